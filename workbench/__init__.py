@@ -1,0 +1,1 @@
+"""A JupyterLab workbench for training MLX models on the Apple GPU."""

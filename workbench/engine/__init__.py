@@ -1,0 +1,1 @@
+"""Devices, placement, fallback and the training loop."""
