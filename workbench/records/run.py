@@ -1,0 +1,151 @@
+"""The public face of a run: its results, and the controls of a live one."""
+
+import asyncio
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from workbench.display import HasPanel, data_frame, panels
+from workbench.errors import WorkbenchError
+from workbench.records.logs import Fallback, Finding
+from workbench.records.record import RunRecord
+from workbench.records.rows import Rows
+
+
+class Controls(Protocol):
+    """Whatever is driving a run in this process."""
+
+    @property
+    def takes_clicks(self) -> bool:
+        """False while the run blocks the event loop, so that a click could not reach it."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def stop(self) -> None: ...
+    async def wait(self) -> None: ...
+
+
+class Run(HasPanel):
+    """One call of `fit` or `start`, live or reopened by `load_run`.
+
+    Example:
+        >>> run = trainer.start(x, y, epochs=3)
+        >>> run.pause(); run.resume()
+        >>> await run
+        >>> run.history["loss"]
+    """
+
+    def __init__(self, record: RunRecord, controls: Controls | None = None) -> None:
+        self._record = record
+        self._controls = controls
+
+    def _latest(self) -> RunRecord:
+        self._record.refresh()
+        return self._record
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def path(self) -> Path | None:
+        """The run's folder, or `None` if it is not stored."""
+        return self._record.path
+
+    @property
+    def status(self) -> str:
+        """One of running, paused, finished, stopped, interrupted, failed and crashed."""
+        return self._latest().status
+
+    @property
+    def step(self) -> int:
+        """How many steps are complete."""
+        return self._latest().step
+
+    @property
+    def seconds(self) -> float:
+        """The time spent training, without pauses."""
+        return self._latest().seconds
+
+    @property
+    def step_ms(self) -> float:
+        """The median time of a step in milliseconds, or NaN before the first."""
+        clock = self._latest().clock
+        if not len(clock):
+            return float("nan")
+        return 1000 * float(np.median(np.diff(clock.column("seconds"), prepend=0)))
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """One value for each epoch, by name. Validation names start with `val_`."""
+        return {name: values.tolist() for name, values in self._latest().epochs.columns().items()}
+
+    @property
+    def steps(self) -> dict[str, np.ndarray]:
+        """One value for each step, by name."""
+        return self._latest().values.columns()
+
+    @property
+    def fallbacks(self) -> Rows[Fallback]:
+        """What left its device during this run, and why."""
+        return self._latest().fallbacks.rows(self._record.hardware.note)
+
+    @property
+    def findings(self) -> Rows[Finding]:
+        """The likely mistakes that this run noticed."""
+        return Rows(Finding, self._latest().findings, self._record.hardware.note)
+
+    def pause(self) -> None:
+        """Hold the run after the current step."""
+        if controls := self._live_controls("pause"):
+            controls.pause()
+
+    def resume(self) -> None:
+        """Go on after `pause`."""
+        if controls := self._live_controls("resume"):
+            controls.resume()
+
+    def stop(self) -> None:
+        """End the run after the current step, keeping its weights."""
+        if controls := self._live_controls("stop"):
+            controls.stop()
+
+    def _live_controls(self, action: str) -> Controls | None:
+        if not self._latest().live:
+            return None
+        if self._controls is None:
+            raise WorkbenchError(
+                f"Cannot {action} the run {self.name!r}: it was opened from its folder, and only "
+                "the process that trains it controls it. Use the Run there, or interrupt it."
+            )
+        return self._controls
+
+    def __await__(self) -> Generator[Any, None, "Run"]:
+        return self._wait().__await__()
+
+    async def _wait(self) -> "Run":
+        if self._controls is not None:
+            await self._controls.wait()
+        while self._latest().live:
+            await asyncio.sleep(0.25)
+        return self
+
+    def to_pandas(self) -> Any:
+        """The steps as a `pandas.DataFrame`, indexed by step."""
+        frame = data_frame(self.steps)
+        frame.index = (frame.index + 1).rename("step")
+        return frame
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a self-contained report that opens with no network or kernel."""
+        return panels().write_report(self._latest(), Path(path))
+
+    def __repr__(self) -> str:
+        record = self._latest()
+        final = (record.epochs if len(record.epochs) else record.values).columns()
+        parts = [f"Run {self.name!r}: {record.status}", f"{record.step} steps"]
+        parts += [f"{name} {values[-1]:.4g}" for name, values in final.items() if len(values)]
+        return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
