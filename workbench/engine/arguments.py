@@ -1,0 +1,55 @@
+"""Checks of the numbers that users pass as arguments."""
+
+import math
+import numbers
+import reprlib
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+
+def whole_number(
+    name: str, value: object, minimum: int = 1, error: type[WorkbenchError] = WorkbenchError
+) -> int:
+    """`value` as an `int`. Whole floats count, since R passes 32 as one; booleans do not."""
+    number = _finite_number(value)
+    if number is None or number != int(number) or number < minimum:
+        raise error(
+            f"{name}={reprlib.repr(value)} is not allowed. "
+            f"Give a whole number of at least {minimum}."
+        )
+    return int(number)
+
+
+def real_number(
+    name: str,
+    value: object,
+    *,
+    minimum: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    error: type[WorkbenchError] = WorkbenchError,
+) -> float:
+    """`value` as a finite `float`. It may equal `minimum`, but not `above` or `below`."""
+    number = _finite_number(value)
+    if (
+        number is None
+        or (minimum is not None and number < minimum)
+        or (above is not None and number <= above)
+        or (below is not None and number >= below)
+    ):
+        limits = {"of at least": minimum, "above": above, "below": below}
+        rule = " and".join(f" {words} {at:g}" for words, at in limits.items() if at is not None)
+        raise error(f"{name}={reprlib.repr(value)} is not allowed. Give a finite number{rule}.")
+    return float(number)
+
+
+def _finite_number(value: Any) -> Any:
+    if getattr(value, "shape", None) == ():  # A NumPy, MLX or PyTorch scalar.
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    try:
+        return value if math.isfinite(value) else None
+    except OverflowError:
+        return None

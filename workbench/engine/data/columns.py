@@ -1,0 +1,147 @@
+"""One of the user's arrays, served by rows in a type that every device takes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from workbench.engine.batch import TargetRange
+from workbench.engine.data.views import is_array, view_of, widen_bfloat16
+
+# Beyond this many values an array may be larger than memory, and is looked at by batch only.
+SCAN_LIMIT = 2**27
+_SCAN_CHUNK = 2**17
+_INT32 = np.iinfo(np.int32)
+
+
+class Column:
+    """An array of samples. Only the rows that are asked for are ever copied.
+
+    Args:
+        value: The user's array.
+        name: What messages call it.
+        lone: Whether it is a whole input or target. Booleans are then numbers, not a mask.
+    """
+
+    def __init__(self, value: Any, name: str, lone: bool) -> None:
+        self.name = name
+        self._view = view_of(value, name)
+        self.shape = self._view.shape
+        self._lone = lone
+
+    def take(self, rows: Any) -> mx.array:
+        block = self._view.read(rows)
+        if self._view.bfloat16:
+            return mx.array(widen_bfloat16(block), dtype=mx.bfloat16)
+        dtype = self._dtype
+        if dtype is None:
+            dtype = self._integer_type(_range_of(block))
+        if block.dtype != dtype:
+            with np.errstate(over="ignore"):  # The engine names rows that are not finite.
+                block = block.astype(dtype)
+        return mx.array(np.asarray(block, order="C"))
+
+    def range(self, rows: Any) -> TargetRange:
+        block = self._view.read(rows)
+        return _range_of(widen_bfloat16(block) if self._view.bfloat16 else block)
+
+    @cached_property
+    def whole_range(self) -> TargetRange | None:
+        """The range of every value, unless there are too many to read in advance."""
+        size = math.prod(self.shape)
+        if size > SCAN_LIMIT:
+            return None
+        if size <= _SCAN_CHUNK:
+            return self.range(...)
+        stride = max(_SCAN_CHUNK * self.shape[0] // size, 1)
+        chunks = [self.range(slice(at, at + stride)) for at in range(0, self.shape[0], stride)]
+        return TargetRange(
+            float(np.fmin.reduce([chunk.low for chunk in chunks])),
+            float(np.fmax.reduce([chunk.high for chunk in chunks])),
+            all(chunk.whole for chunk in chunks),
+        )
+
+    @cached_property
+    def _dtype(self) -> np.dtype | None:
+        """The type of a batch, or `None` where each batch's values decide."""
+        dtype = self._view.dtype.newbyteorder("=")
+        if (dtype.kind == "b" and self._lone) or (dtype.kind == "f" and dtype.itemsize > 4):
+            return np.dtype(np.float32)
+        if dtype.kind == "c":
+            return np.dtype(np.complex64)
+        if dtype.kind in "iu" and dtype.itemsize == 8:
+            return None if self.whole_range is None else self._integer_type(self.whole_range)
+        return dtype
+
+    def _integer_type(self, values: TargetRange) -> np.dtype:
+        # Metal cannot scatter 8-byte integers, so they stay only where they are needed.
+        if _INT32.min <= values.low and values.high <= _INT32.max:
+            return np.dtype(np.int32)
+        return self._view.dtype.newbyteorder("=")
+
+
+def _range_of(block: np.ndarray) -> TargetRange:
+    """Missing values do not count towards the extremes, but they are not whole numbers."""
+    if not block.size:
+        return TargetRange(0.0, 0.0, True)
+    real = block.real
+    low, high = float(np.fmin.reduce(real, axis=None)), float(np.fmax.reduce(real, axis=None))
+    whole = block.dtype.kind in "biu" or (
+        math.isfinite(high - low) and bool((np.floor(real) == block).all())
+    )
+    return TargetRange(low, high, whole)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | complex | np.generic)
+
+
+def is_group(value: object) -> bool:
+    """Whether `value` is a tuple of separate arrays, rather than a row of numbers."""
+    return isinstance(value, tuple) and any(
+        isinstance(item, list | tuple | Mapping) or (is_array(item) and not is_number(item))
+        for item in value
+    )
+
+
+def columns_of(value: Any, name: str, lone: bool = True, collated: bool = False) -> Any:
+    """`value` with a `Column` in place of each array.
+
+    In a `collated` batch a list of arrays is a group, since PyTorch turns tuples into lists.
+    """
+    if isinstance(value, Mapping):
+        return {key: columns_of(value[key], f"{name}[{key!r}]", False, collated) for key in value}
+    if is_group(value) or (collated and isinstance(value, list) and _starts_with_array(value)):
+        return tuple(
+            columns_of(item, f"{name}[{index}]", False, collated)
+            for index, item in enumerate(value)
+        )
+    return Column(value, name, lone)
+
+
+def _starts_with_array(items: list[Any]) -> bool:
+    return bool(items) and (isinstance(items[0], Mapping) or bool(getattr(items[0], "shape", ())))
+
+
+def map_columns(function: Callable[[Column], Any], tree: Any) -> Any:
+    if isinstance(tree, Column):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_columns(function, item) for key, item in tree.items()}
+    return tuple([map_columns(function, item) for item in tree])
+
+
+def each_column(tree: Any) -> Iterator[Column]:
+    if isinstance(tree, Column):
+        yield tree
+    else:
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from each_column(item)
+
+
+def target_column(parts: tuple[Any, ...]) -> Column | None:
+    """The last part, if there are several and it is one array."""
+    return parts[-1] if len(parts) > 1 and isinstance(parts[-1], Column) else None
