@@ -1,22 +1,48 @@
 """Faster CPU paths for a few ops, written with MLX's own ops."""
 
+import functools
+import platform
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
 
-@dataclass(frozen=True)
-class Kernel:
-    """A replacement for one call of an op. `run` takes the op's own arguments."""
+from workbench.engine import blas
+from workbench.engine.kernels import convolution
+from workbench.engine.kernels.base import Kernel
 
-    name: str
-    run: Callable[..., Any]
+__all__ = ["Kernel", "choose"]
 
-
-_CANDIDATES: dict[str, Callable[..., Kernel | None]] = {}
+# Each takes its op's arguments, and gives a kernel or None.
+_CANDIDATES: dict[str, Callable[..., Kernel | None]] = {
+    "conv1d": convolution.plain,
+    "conv2d": convolution.plain,
+    "conv3d": convolution.plain,
+    "conv_general": convolution.general,
+    "conv_transpose1d": convolution.transposed,
+    "conv_transpose2d": convolution.transposed,
+    "conv_transpose3d": convolution.transposed,
+}
 
 
 def choose(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> Kernel | None:
-    """The tuned kernel for this call of op `name`, or `None` where the stock one should run."""
-    candidate = _CANDIDATES.get(name)
-    return candidate(*args, **kwargs) if candidate and mode != "stock" else None
+    """The tuned kernel for this call of op `name`, or `None` where the stock one should run.
+
+    Mode "tuned" takes every kernel that can do the call. "auto" takes only those that are known to
+    be faster, by platform, type and shape. It times nothing, so a seeded run repeats exactly.
+    """
+    if name not in _CANDIDATES or not (mode == "tuned" or (mode == "auto" and _measured_here())):
+        return None
+    try:
+        # Never evaluated. Whatever MLX refuses goes to the stock op, to be refused in its words.
+        getattr(mx, name)(*args, **kwargs)
+        kernel = _CANDIDATES[name](*args, **kwargs)
+    except (TypeError, ValueError):
+        return None
+    return kernel if kernel and (kernel.worthwhile or mode == "tuned") else None
+
+
+@functools.cache
+def _measured_here() -> bool:
+    on_x86_linux = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return on_x86_linux and blas.describe().startswith("tuned")

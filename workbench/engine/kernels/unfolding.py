@@ -1,0 +1,143 @@
+"""A convolution and both its gradients as matrix products, with bounded scratch memory.
+
+Unfolding every window would copy the input once per tap. Here only the axes after the first
+spatial one are unfolded, and that first axis (the rows) is moved outermost. Each row of the kernel
+then sees one contiguous slab of the copy, so the result is a short sum of BLAS products.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+# The unfolded copy is made this much at a time, or one sample at a time if a sample is larger.
+SCRATCH_BYTES = 4 << 20
+
+
+class Axis(NamedTuple):
+    """Output `o` of `outputs` reads, for each tap, the input at `o * stride + offsets[tap]`."""
+
+    inputs: int
+    outputs: int
+    stride: int
+    offsets: tuple[int, ...]
+
+    def positions(self) -> np.ndarray:
+        """Those input positions, by output and tap. Any outside the input stand for zeros."""
+        return np.arange(self.outputs)[:, None] * self.stride + self.offsets
+
+
+Geometry = tuple[Axis, ...]
+
+
+def correlate(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
+    """The convolution of `x` (batch, ..., in) with `weight` (out, ..., in)."""
+    filters = weight.shape[0]
+    by_row = mx.contiguous(weight.reshape(filters, weight.shape[1], -1).transpose(1, 2, 0))
+    kernel_rows = [by_row[row] for row in range(len(by_row))]
+    pieces: list[mx.array] = []
+    for part in _parts(x, axes):
+        slabs = _slabs(_after(x[part], pieces[-1] if pieces else weight), axes)
+        total = slabs[0] @ kernel_rows[0]
+        for slab, kernel_row in zip(slabs[1:], kernel_rows[1:], strict=True):
+            total = mx.addmm(total, slab, kernel_row)
+        rows, *others = (axis.outputs for axis in axes)
+        pieces.append(total.reshape(rows, -1, *others, filters).swapaxes(0, 1))
+    return mx.concatenate(pieces) if len(pieces) > 1 else mx.contiguous(pieces[0])
+
+
+def weight_gradient(x: mx.array, cotangent: mx.array, axes: Geometry) -> mx.array:
+    """The gradient of `correlate` for its weight."""
+    filters = cotangent.shape[-1]
+    totals: list[mx.array] = []
+    for part in _parts(x, axes):
+        earlier = totals or [cotangent]
+        slabs = _slabs(_after(x[part], *earlier), axes)
+        flat = _after(cotangent[part], *earlier).swapaxes(0, 1).reshape(-1, filters)
+        if totals:
+            totals = [mx.addmm(t, slab.T, flat) for t, slab in zip(totals, slabs, strict=True)]
+        else:
+            totals = [slab.T @ flat for slab in slabs]
+    taps = (len(axis.offsets) for axis in axes)
+    return mx.contiguous(mx.stack(totals).transpose(2, 0, 1)).reshape(filters, *taps, -1)
+
+
+def input_gradient(cotangent: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
+    """The gradient of `correlate` for its input, which is also the transposed convolution.
+
+    Inputs a stride apart meet the same few taps. Each such phase is a convolution of its own, so
+    no time goes into multiplying by the zeros between a strided convolution's outputs.
+    """
+    shape = (len(cotangent), *(axis.inputs for axis in axes), weight.shape[-1])
+    result = mx.zeros(shape, weight.dtype)
+    for phase in itertools.product(*(_phases(axis) for axis in axes)):
+        places, taps, geometry = zip(*phase, strict=True)
+        kernel = weight.swapaxes(0, -1)
+        for dimension, chosen in enumerate(taps, start=1):
+            kernel = mx.take(kernel, mx.array(chosen), dimension)
+        piece = correlate(cotangent, kernel, geometry)
+        if piece.shape == shape:
+            return piece
+        result[(slice(None), *places)] = piece
+    return result
+
+
+def _phases(axis: Axis) -> Iterator[tuple[slice, list[int], Axis]]:
+    for first in range(min(axis.stride, axis.inputs)):
+        taps = [t for t, offset in enumerate(axis.offsets) if (first - offset) % axis.stride == 0]
+        if taps:
+            offsets = tuple((first - axis.offsets[tap]) // axis.stride for tap in taps)
+            count = len(range(first, axis.inputs, axis.stride))
+            yield slice(first, None, axis.stride), taps, Axis(axis.outputs, count, 1, offsets)
+
+
+def _parts(x: mx.array, axes: Geometry) -> list[slice]:
+    """Nearly equal parts of the batch, each of which unfolds within the scratch limit."""
+    sample_bytes = _sources(axes, 1)[0].size * x.shape[-1] * x.itemsize
+    count = math.ceil(len(x) / max(1, SCRATCH_BYTES // sample_bytes))
+    size = math.ceil(len(x) / count)
+    return [slice(start, start + size) for start in range(0, len(x), size)]
+
+
+def _slabs(x: mx.array, axes: Geometry) -> list[mx.array]:
+    """For each kernel row, a matrix of (row, sample, other positions) by (taps, channels)."""
+    sources, starts, padded = _sources(axes, len(x))
+    pixels = x.reshape(-1, x.shape[-1])
+    if padded:
+        pixels = mx.concatenate([pixels, mx.zeros((1, x.shape[-1]), x.dtype)])
+    unfolded = mx.take(pixels, sources, axis=0).reshape(*sources.shape[:2], -1)
+    return [unfolded[start : start + axes[0].outputs].flatten(0, 1) for start in starts]
+
+
+@functools.lru_cache(maxsize=128)
+def _sources(axes: Geometry, samples: int) -> tuple[mx.array, list[int], bool]:
+    """The pixels of the unfolded copy, where each slab starts, and whether any is padding."""
+    first, *others = axes
+    # Sorted by phase, the rows that one tap reads are neighbours whatever the stride.
+    rows = sorted(set(first.positions().flat), key=lambda row: (row % first.stride, row))
+    index = np.array(rows)[:, None, None]
+    inside = np.broadcast_to((index >= 0) & (index < first.inputs), (len(rows), samples, 1))
+    index = index + first.inputs * np.arange(samples)[:, None]
+    for axis in others:
+        at = axis.positions()[:, None, :]
+        index = index[:, :, None, :, None] * axis.inputs + at
+        inside = inside[:, :, None, :, None] & (at >= 0) & (at < axis.inputs)
+        shape = (len(rows), index.shape[1] * axis.outputs, -1)
+        index, inside = index.reshape(shape), inside.reshape(shape)
+    zeros = samples * math.prod(axis.inputs for axis in axes)
+    sources = mx.array(np.where(inside, index, zeros).astype(np.uint32))
+    return sources, [rows.index(offset) for offset in first.offsets], not inside.all()
+
+
+def _after(x: mx.array, *earlier: mx.array) -> mx.array:
+    """`x`, but not before `earlier`. MLX would otherwise unfold every part before using any.
+
+    This is `mx.depends`, which has no rule for `vmap`.
+    """
+    first = mx.custom_function(lambda x, *_: x)
+    first.vjp(lambda inputs, cotangent, _: (cotangent, *map(mx.zeros_like, inputs[1:])))
+    return first(x, *map(mx.stop_gradient, earlier))
