@@ -1,0 +1,226 @@
+"""Finding a whole checkpoint, checking that it fits, and only then putting it in place."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+
+from workbench.engine.checkpoints import layout
+from workbench.engine.checkpoints.trainee import (
+    Trainee,
+    dtype_name,
+    fingerprint,
+    on_cpu,
+    optimizer_name,
+    slots_of,
+)
+from workbench.errors import CheckpointError
+from workbench.records.store.files import Damaged, as_path, read_versioned, reading
+from workbench.records.store.reader import is_run, no_run
+
+Check = Callable[[dict[str, Any]], object]
+
+
+def load(path: str | os.PathLike[str], trainee: Trainee, check: Check) -> dict[str, Any]:
+    """Restore `trainee` from a checkpoint, or from the latest whole one of a run.
+
+    `check` receives the checkpoint's extras, which are also returned. If it raises, or anything
+    is wrong, `trainee` is unchanged.
+    """
+    checkpoint = find(as_path(path))
+    checkpoint.restore(trainee, check)
+    return checkpoint.extras
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that was read into memory and found whole."""
+
+    folder: Path
+    extras: dict[str, Any]
+    weights: dict[str, mx.array]
+    private: dict[str, mx.array]
+    masters: dict[str, mx.array]
+    frozen: dict[str, tuple[tuple[int, ...], str, str]]
+    overwritten: set[str]
+    optimizer_type: str
+    optimizer_state: dict[str, Any]
+
+    def restore(self, trainee: Trainee, check: Check) -> None:
+        self._require_fit(trainee)
+        check(self.extras)
+        slots = slots_of(trainee.model)
+        for path, array in {**self.weights, **self.private}.items():
+            if path in slots:  # A private cache may be one that a layer makes on first use.
+                slots[path].holder[slots[path].key] = array
+        _set_state(trainee.optimizer, self.optimizer_state)
+        trainee.masters.clear()
+        trainee.masters.update(self.masters)
+        trainee.overwritten.update(self.overwritten)
+
+    def _require_fit(self, trainee: Trainee) -> None:
+        slots = slots_of(trainee.model)
+        mine = {path: slot.value for path, slot in slots.items() if not slot.private}
+        stored = {path: (array.shape, dtype_name(array)) for path, array in self.weights.items()}
+        stored |= {path: (shape, dtype) for path, (shape, dtype, _) in self.frozen.items()}
+        differences = [f"{path} is only in the checkpoint" for path in stored if path not in mine]
+        for path, array in mine.items():
+            if path not in stored:
+                differences.append(f"{path} is only in the model")
+                continue
+            (shape, dtype), own = stored[path], dtype_name(array)
+            if shape != array.shape or (dtype != own and not ("float" in dtype and "float" in own)):
+                differences.append(
+                    f"{path} is {dtype} {shape} in the checkpoint but {own} {array.shape} here"
+                )
+        if differences:
+            raise CheckpointError(
+                f"{self.folder} is a checkpoint of another model: {_some(differences)}. "
+                "Build the model as it was built for that run."
+            )
+        if self.optimizer_type != optimizer_name(trainee.optimizer):
+            raise CheckpointError(
+                f"{self.folder} was trained with the optimizer {self.optimizer_type}, and this "
+                f"trainer has {optimizer_name(trainee.optimizer)}. Use the same one, or take the "
+                f"weights alone with `model.load_weights({str(self.folder / layout.WEIGHTS)!r})`."
+            )
+        with on_cpu():
+            changed = [
+                path
+                for path, (*_, known) in self.frozen.items()
+                if fingerprint(mine[path]) != known
+            ]
+        if changed:
+            raise CheckpointError(
+                f"{self.folder} was trained with other frozen weights: {_some(changed)}. A run "
+                "keeps only a fingerprint of those. Give the model the same frozen weights first, "
+                "by loading them, or by seeding MLX as before if they are random."
+            )
+
+
+def _some(items: list[str], most: int = 12) -> str:
+    return "; ".join(items[:most]) + (f"; and {len(items) - most} more" if items[most:] else "")
+
+
+def _set_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    if hasattr(optimizer, "optimizers"):
+        for inner, inner_state in zip(optimizer.optimizers, state["states"], strict=True):
+            _set_state(inner, inner_state)
+        return
+    # The same dict, as a compiled function may have captured it. Assigning it makes the optimizer
+    # fill in the state of any parameter that has none yet.
+    own = optimizer.state
+    own.clear()
+    own.update(state)
+    optimizer.state = own
+
+
+def find(path: Path) -> Checkpoint:
+    """The checkpoint that `path` is or lies in, or the latest whole one of the run that it is."""
+    if path.name in (layout.MANIFEST, layout.WEIGHTS, layout.STATE) and os.path.isfile(path):
+        path = path.parent
+    if path.name == layout.CHECKPOINTS and is_run(path.parent):
+        path = path.parent
+    if is_run(path):
+        return _latest_whole(path)
+    for folder in (path, layout.set_aside(path)):
+        if any(os.path.isfile(folder / name) for name in (layout.MANIFEST, layout.STATE)):
+            return read(Path(os.path.realpath(folder)))
+    if os.path.isfile(path):
+        raise CheckpointError(
+            f"{path} is a file, and a checkpoint is a folder: a run's, or one that `trainer.save` "
+            "wrote. For a file of weights alone, use `model.load_weights`."
+        )
+    raise no_run(path, "run or checkpoint")
+
+
+def _latest_whole(run: Path) -> Checkpoint:
+    problems: list[Damaged] = []
+    for folder in layout.checkpoints_in(run):
+        try:
+            checkpoint = read(folder)
+        except Damaged as problem:
+            problems.append(problem)
+            continue
+        if problems:
+            warnings.warn(
+                f"The latest checkpoint is damaged, so the earlier {folder.name} is used. "
+                f"{problems[0]}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return checkpoint
+    if problems:
+        raise CheckpointError(f"No checkpoint of the run in {run} is whole. {problems[0]}")
+    raise CheckpointError(
+        f"The run in {run} has curves but no checkpoint. `load_run` opens it; to train, start a "
+        "new run."
+    )
+
+
+def verified_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of a checkpoint whose files are as they were written."""
+    manifest = read_versioned(folder / layout.MANIFEST, "checkpoint")
+    for name in (layout.WEIGHTS, layout.STATE):
+        with reading(folder / layout.MANIFEST):
+            size, checksum = (manifest["files"][name][key] for key in ("bytes", "crc32"))
+        with reading(folder / name):
+            found = layout.file_facts(folder / name)
+            if found["bytes"] != size:
+                raise ValueError(f"it has {found['bytes']} bytes, not {size}")
+            if found["crc32"] != checksum:
+                raise ValueError("its checksum differs")
+    return manifest
+
+
+def read(folder: Path) -> Checkpoint:
+    manifest = verified_manifest(folder)
+    with reading(folder / layout.MANIFEST):
+        weights, state = (
+            _read_arrays(folder / name, manifest["files"][name]["float64"])
+            for name in (layout.WEIGHTS, layout.STATE)
+        )
+        extras = dict(manifest["extras"])
+        if not all(
+            type(extras[key]) is int and extras[key] >= 0 for key in ("step", "epochs_done")
+        ):
+            raise ValueError("its step and epoch are not counts")
+        return Checkpoint(
+            folder=folder,
+            extras=extras,
+            weights=weights,
+            private=_under("private.", state),
+            masters=_under("masters.", state),
+            frozen={
+                path: (tuple(facts["shape"]), str(facts["dtype"]), facts["sha256"])
+                for path, facts in manifest["frozen"].items()
+            },
+            overwritten=set(manifest["overwritten"]),
+            optimizer_type=manifest["optimizer"]["type"],
+            optimizer_state=dict(_with_arrays(manifest["optimizer"]["state"], state)),
+        )
+
+
+def _read_arrays(path: Path, doubles: list[str]) -> dict[str, mx.array]:
+    with on_cpu():
+        arrays: Any = mx.load(str(path))
+        arrays |= {name: mx.view(arrays[name], mx.float64) for name in doubles}
+        mx.eval(arrays)  # Loading is lazy, and the file may be replaced later.
+    return arrays
+
+
+def _under(prefix: str, arrays: dict[str, mx.array]) -> dict[str, mx.array]:
+    return {name[len(prefix) :]: array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _with_arrays(tree: Any, arrays: dict[str, mx.array]) -> Any:
+    if isinstance(tree, dict):
+        if layout.ARRAY in tree:
+            return arrays[tree[layout.ARRAY]]
+        return {key: _with_arrays(item, arrays) for key, item in tree.items()}
+    return [_with_arrays(item, arrays) for item in tree] if isinstance(tree, list) else tree

@@ -1,0 +1,139 @@
+"""Opens a stored run, and follows one that is still being written."""
+
+import os
+import warnings
+from pathlib import Path
+
+from workbench.errors import CheckpointError, suggest
+from workbench.records.plan import Hardware
+from workbench.records.record import LIVE_STATUSES, RunRecord
+from workbench.records.run import Run
+from workbench.records.store import documents
+from workbench.records.store.curves import CurveReader, Epochs, Steps
+from workbench.records.store.files import Damaged, as_path, read_json, read_versioned, reading
+from workbench.records.store.lock import is_held
+
+_SIDE_FILES = {
+    documents.LOG: documents.read_log,
+    documents.PLAN: documents.read_plan,
+    documents.ATTACHMENTS: documents.read_attachments,
+}
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a stored run. One that is still being written is followed as it grows.
+
+    Args:
+        path: The run's folder, as in `run.path`.
+
+    Raises:
+        CheckpointError: The folder holds no run, or one that is damaged or too new.
+
+    Example:
+        >>> run = wb.load_run("runs/digits-20260301-101500")
+        >>> run.status, run.history["val_loss"]
+    """
+    return Run(read_record(as_path(path)))
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / documents.RUN)
+
+
+def read_record(folder: Path) -> RunRecord:
+    if folder.name == documents.RUN:
+        folder = folder.parent
+    if not is_run(folder):
+        raise no_run(folder)
+    return _Reader(folder).record
+
+
+def no_run(path: Path, wanted: str = "run") -> CheckpointError:
+    """The error for a path that should have been a run's folder."""
+    exists = os.path.exists(path)
+    nearby = path if exists else path.parent
+    try:
+        runs = [folder.name for folder in sorted(nearby.iterdir(), reverse=True) if is_run(folder)]
+    except OSError:
+        runs = []
+    remedy = "Give a run's folder, as in `run.path`."
+    if runs:
+        remedy = f"Give one of the runs in {nearby}. {suggest('' if exists else path.name, runs)}"
+    return CheckpointError(
+        f"{path} {f'is not a stored {wanted}' if exists else 'does not exist'}. {remedy}"
+    )
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self.record = RunRecord("", Hardware(""), {})
+        self.record.path = self._folder = folder
+        self._curves = [CurveReader(kind(self.record), folder) for kind in (Steps, Epochs)]
+        self._stamps: dict[str, object] = {}
+        self._logged_step = 0
+        self._reading = False
+        self._read()
+        if self.record.live:
+            self.record.refresh = self._refresh
+
+    def _refresh(self) -> None:
+        record = self.record
+        if self._reading or not record.live:
+            return
+        self._reading = True  # A listener may well ask for the status in turn.
+        try:
+            before = self._summary()
+            try:
+                self._read()
+            except CheckpointError as problem:  # The folder was removed or moved.
+                record.status, record.error = "crashed", str(problem)
+            if self._summary() != before:
+                record.changed.send()
+        finally:
+            self._reading = False
+
+    def _summary(self) -> object:
+        return self.record.status, self.record.step, len(self.record.epochs), dict(self._stamps)
+
+    def _read(self) -> None:
+        record, path = self.record, self._folder / documents.RUN
+        # Ask before and after, as a run may end or be resumed in between.
+        held = is_held(self._folder)
+        content = read_versioned(path, "run")
+        if content.get("status") in LIVE_STATUSES and not held and not is_held(self._folder):
+            content["status"] = "crashed"
+        with reading(path):
+            documents.read_run(record, content)
+        for name in _SIDE_FILES:
+            self._read_side_file(name)
+        for curve in self._curves:
+            with reading(self._folder / curve.table.file):
+                curve.read(content.get("edition"))
+        if record.step < self._logged_step and not record.live:
+            _warn(
+                f"{self._folder / Steps.file} is cut short: it has {record.step} of "
+                f"{self._logged_step} steps. Restore it from a copy."
+            )
+
+    def _read_side_file(self, name: str) -> None:
+        """The curves are worth having without these, so damage here is only a warning."""
+        path = self._folder / name
+        try:
+            with reading(path):
+                if not path.exists():
+                    return
+                facts = path.stat()
+                stamp = facts.st_ino, facts.st_mtime_ns, facts.st_size
+                if stamp == self._stamps.get(name):
+                    return
+                self._stamps[name] = stamp
+                content = read_json(path)
+                _SIDE_FILES[name](self.record, content)
+                if name == documents.LOG:
+                    self._logged_step = int(content["step"])
+        except Damaged as problem:
+            _warn(f"{problem} The run opens without it.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

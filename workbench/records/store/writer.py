@@ -1,0 +1,174 @@
+"""Keeps a run's folder up to date with its record."""
+
+import errno
+import itertools
+import re
+import secrets
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from workbench.records.plan import Plan
+from workbench.records.record import RunRecord
+from workbench.records.store import documents
+from workbench.records.store.curves import CurveWriter, Epochs, Steps
+from workbench.records.store.files import replace_file, sync, to_json
+from workbench.records.store.lock import RunLock
+
+FLUSH_SECONDS = 0.5
+_MOST_APPENDS = 2_000  # A file of more lines is packed at the end, to load quickly.
+
+
+class RunWriter:
+    """Stores a record as it changes. A fault of the disk gives one warning and never raises.
+
+    Args:
+        record: The run. If it has a `path`, what that folder holds is replaced by the record.
+        runs_dir: Where a new folder is made otherwise.
+        prepare: Called with the locked folder before anything else is written, and before a new
+            one can be seen.
+    """
+
+    def __init__(
+        self,
+        record: RunRecord,
+        runs_dir: Path,
+        prepare: Callable[[Path], object] = lambda folder: None,
+    ) -> None:
+        self._record = record
+        self._where = record.path or runs_dir
+        self._curves = CurveWriter(Steps(record)), CurveWriter(Epochs(record))
+        self._edition = secrets.token_hex(4)
+        self._texts: dict[str, str] = {}
+        self._plan: Plan | None = None
+        self._attachments: dict[str, Any] = {}
+        self._status = record.status
+        self._due = 0.0
+        self._warned = False
+        self._lock: RunLock | None = None
+        folder, record.path = record.path, None
+        with self.surviving_faults():
+            record.path = self._take_over(folder, prepare) if folder else self._create(prepare)
+            record.changed.connect(self._on_change)
+
+    @contextmanager
+    def surviving_faults(self, faults: Any = OSError) -> Iterator[None]:
+        try:
+            yield
+        except faults as fault:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"The run could not be stored in {self._where}: {fault}. Training goes on, but "
+                    "a crash would lose it. Free some space or choose another runs_dir, and keep "
+                    "the weights with `trainer.save`.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+
+    def flush(self, durable: bool = False) -> None:
+        """Write the news now. `durable` also waits until the curves are on the disk."""
+        self._status = self._record.status
+        self._due = monotonic() + FLUSH_SECONDS
+        if folder := self._record.path:
+            with self.surviving_faults():
+                self._write(folder)
+                for curve in self._curves if durable else ():
+                    sync(folder / curve.table.file)
+
+    def close(self) -> None:
+        """Store the final state and free the folder. Later attachments are still stored."""
+        folder = self._record.path
+        if folder is None or self._lock is None:
+            return
+        self._record.changed.disconnect(self._on_change)
+        try:
+            with self.surviving_faults():
+                for curve in self._curves:
+                    if curve.appends > _MOST_APPENDS:
+                        curve.rewrite(folder)
+            self.flush()
+        finally:
+            self._lock.release()
+            self._lock = None
+        self._record.changed.connect(self._on_late_change)
+
+    def _on_change(self) -> None:
+        # No step follows a pause to bring a later flush, so then nothing may wait.
+        if monotonic() >= self._due or not self._status == self._record.status == "running":
+            self.flush()
+
+    def _on_late_change(self) -> None:
+        folder = self._record.path
+        if folder and folder.exists():
+            with self.surviving_faults():
+                self._write_attachments(folder)
+
+    def _take_over(self, folder: Path, prepare: Callable[[Path], object]) -> Path:
+        self._lock = RunLock(folder)
+        with self.surviving_faults():
+            prepare(folder)
+            self._write(folder)
+        return folder
+
+    def _create(self, prepare: Callable[[Path], object]) -> Path:
+        """Fill a hidden folder and then name it, so that no run is ever seen half made."""
+        self._where.mkdir(parents=True, exist_ok=True)
+        hidden = self._where / f".new-{secrets.token_hex(8)}"
+        hidden.mkdir()
+        try:
+            self._lock = RunLock(hidden)
+            prepare(hidden)
+            self._write(hidden)
+            return _rename_uniquely(hidden, _folder_name(self._record.name))
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def _write(self, folder: Path) -> None:
+        record = self._record
+        for curve in self._curves:
+            curve.write(folder)
+        self._put(folder / documents.LOG, documents.log_document(record))
+        if record.plan is not None and record.plan is not self._plan:
+            self._put(folder / documents.PLAN, documents.plan_document(record.plan))
+            self._plan = record.plan
+        self._write_attachments(folder)
+        # Last, so that whoever reads a final status finds everything else in place.
+        run = documents.run_document(record, self._edition)
+        self._put(folder / documents.RUN, run, durable=True)
+
+    def _write_attachments(self, folder: Path) -> None:
+        attachments = self._record.attachments
+        if any(self._attachments.get(name) is not content for name, content in attachments.items()):
+            self._put(folder / documents.ATTACHMENTS, attachments)
+            self._attachments = dict(attachments)
+
+    def _put(self, path: Path, content: Any, durable: bool = False) -> None:
+        text = to_json(content)
+        if text != self._texts.get(path.name):
+            replace_file(path, [text], durable)
+            self._texts[path.name] = text
+
+
+def _folder_name(name: str) -> str:
+    words = re.sub(r"\W+", "-", name)[:40].strip("-") or "run"
+    return f"{words}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def _rename_uniquely(folder: Path, name: str) -> Path:
+    """Renaming onto a folder that holds anything fails, so two runs never share one."""
+    target = folder.with_name(name)
+    for number in itertools.count(2):
+        try:
+            folder.rename(target)
+            break
+        except OSError as fault:
+            if fault.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                raise
+        target = folder.with_name(f"{name}-{number}")
+    return target
