@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from tests.widgets.records import add_steps, make_record
+from workbench.errors import WorkbenchError
+from workbench.records.comparison import MAX_RUNS, compare
+from workbench.records.events import PlacementChanged
+from workbench.records.plan import Hardware
+from workbench.records.run import Run
+from workbench.records.store import RunWriter
+
+
+def run_of(*arguments, **settings):
+    return Run(make_record(*arguments, **settings))
+
+
+def test_figures_and_speed():
+    frame = compare([run_of("slow", 2, 0.04), run_of("fast", 3, 0.01)]).to_pandas()
+    assert frame.index.tolist() == ["slow", "fast"]
+    assert frame["steps"].tolist() == [200, 300]
+    np.testing.assert_allclose(frame["step_ms"], [40, 10])
+    np.testing.assert_allclose(frame["samples_per_second"], [800, 3200])
+    np.testing.assert_allclose(frame["val_loss"], [1 / 4, 1 / 6])
+    assert frame.loc["slow", "loss"] == pytest.approx(np.mean(1 / np.arange(101, 201)))
+    assert frame.loc["fast", "accuracy"] == pytest.approx(1 - 1 / 300)
+
+
+def test_only_what_differs_is_listed():
+    one = run_of("a", seed=1, batch_size=32, optimizer={"type": "Adam", "rate": 0.1})
+    other = run_of(
+        "b", hardware=Hardware("Test CPU"), batch_size=32, optimizer={"type": "Adam", "rate": 0.2}
+    )
+    other._record.placements.append(PlacementChanged(40, "head on cpu", {}))
+    columns = compare([one, other]).columns
+    assert columns["seed"] == [1, None]
+    assert columns["optimizer.rate"] == [0.1, 0.2]
+    assert columns["gpu"] == ["simulated", None]
+    assert columns["placement"][1] == "everything on gpu; head on cpu from step 40"
+    assert not {"batch_size", "optimizer.type", "cpu", "versions.mlx"} & set(columns)
+
+
+def test_a_metric_or_setting_never_replaces_a_figure_of_the_same_name():
+    one, other = run_of("a", steps=7), run_of("b", steps=8)
+    add_steps(one._record, seconds=[123.0])
+    columns = compare([one, other]).columns
+    assert columns["steps"] == [301, 300]
+    assert columns["setting steps"] == [7, 8]
+    assert columns["final seconds"] == [123, None]
+
+
+def test_runs_that_share_a_name_get_labels_of_their_own():
+    labels = compare([run_of("a"), run_of("a"), run_of("a (1)"), run_of("b")]).labels
+    assert labels == ("a (2)", "a (3)", "a (1)", "b")
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_it_prints_as_a_table_even_with_no_steps(count):
+    text = str(compare([run_of(f"run{index}", epochs=index) for index in range(count)]))
+    assert all(f"run{index}" in text for index in range(count))
+    assert "step_ms" in text
+    assert "simulated" in text
+
+
+def test_runs_paths_and_a_folder_give_the_same_table(tmp_path):
+    runs = [run_of("a", 1), run_of("b", 2)]
+    for run in runs:
+        RunWriter(run._record, tmp_path).close()
+    (tmp_path / "notes").mkdir()
+    (tmp_path / ".DS_Store").touch()
+    expected = str(compare(runs))
+    assert str(compare(tmp_path)) == expected
+    assert str(compare(str(tmp_path))) == expected
+    assert str(compare(iter([runs[0], str(runs[1].path)]))) == expected
+    assert compare(runs[0].path).labels == ("a",)
+
+
+def test_bad_input_names_its_cause(tmp_path):
+    cases = [
+        ([], "no runs"),
+        (None, "NoneType"),
+        ([run_of(), 3], "int"),
+        (tmp_path, "not a stored run"),
+        (tmp_path / "absent", "does not exist"),
+        ([run_of()] * (MAX_RUNS + 1), f"limit is {MAX_RUNS}"),
+    ]
+    for runs, message in cases:
+        with pytest.raises(WorkbenchError, match=message):
+            compare(runs)

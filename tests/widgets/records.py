@@ -1,0 +1,61 @@
+"""Records filled by hand, so that a test knows every value that a panel should show."""
+
+import numpy as np
+
+from workbench.records.events import PlacementChanged
+from workbench.records.logs import Fallback, Finding
+from workbench.records.plan import LOSS, OPTIMIZER, Hardware, Plan, PlannedLayer, PlannedOp
+from workbench.records.record import RunRecord
+from workbench.records.rows import Rows
+
+SIMULATED = Hardware("Test CPU", "Simulated GPU", simulated=True)
+MARKUP = '</script><img src=x onerror="window.ran=1"><a href="#x">$a$</a>'
+
+
+def make_plan(names=("encoder", "head"), devices=("gpu", "cpu"), hardware=SIMULATED):
+    """One layer for each name, with one op each, on `devices` in turn."""
+    layers = [PlannedLayer("", None, "Net", 20 * len(names), 20, (8, 4), "gpu", "default")]
+    ops = []
+    for index, name in enumerate(names):
+        device = devices[index % len(devices)]
+        reason = "default" if device == "gpu" else "rule"
+        layers.append(PlannedLayer(name, "", "Linear", 20, 20, (8, 4), device, reason))
+        ops.append(PlannedOp(name, "addmm", device, reason, "float32", (8, 4), "net.py:7"))
+    layers += [
+        PlannedLayer(name, None, "", 0, 0, None, "gpu", "default") for name in (LOSS, OPTIMIZER)
+    ]
+    return Plan(Rows(PlannedOp, ops), Rows(PlannedLayer, layers), hardware)
+
+
+def add_steps(record, seconds_per_step=0.01, batch_size=32, **columns):
+    count = len(next(iter(columns.values())))
+    seconds = record.seconds + seconds_per_step * np.arange(1, count + 1)
+    record.clock.extend({"seconds": seconds, "samples": np.full(count, batch_size, float)}, count)
+    record.values.extend(columns, count)
+
+
+def make_record(name="digits", epochs=3, seconds_per_step=0.01, hardware=SIMULATED, **settings):
+    """A finished run of 100 steps an epoch, whose loss at step n is 1/n."""
+    record = RunRecord(name, hardware, {"epochs": epochs, "versions": {"mlx": "0.32.5"}} | settings)
+    record.total_steps = 100 * epochs
+    record.plan = make_plan(hardware=hardware)
+    record.placements.append(PlacementChanged(1, "everything on gpu", {}))
+    for epoch in range(1, epochs + 1):
+        loss = 1 / np.arange(record.step + 1, record.step + 101)
+        monitors = {"grad_norm": 3 * loss, "learning_rate": np.full(100, 1e-3)}
+        add_steps(record, seconds_per_step, loss=loss, accuracy=1 - loss, **monitors)
+        record.add_epoch({"loss": loss.mean(), "val_loss": 1 / epoch / 2})
+    record.status = "finished"
+    return record
+
+
+def make_record_named(text):
+    """A failed run with `text` in every place where a user's text can be."""
+    record = make_record(text, epochs=1, hardware=Hardware(text, text), **{text: text})
+    add_steps(record, **{"loss": [0.5, 0.4], text: [1.0, 2.0]})
+    record.plan = make_plan([text, "head"], hardware=record.hardware)
+    record.placements.append(PlacementChanged(50, text, {}))
+    record.fallbacks.add([Fallback(text, text, "unsupported", "gpu", "cpu", text, text, text)], 1)
+    record.findings.append(Finding("diverging", text, 7, text))
+    record.status, record.error = "failed", text
+    return record

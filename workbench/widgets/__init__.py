@@ -1,0 +1,1 @@
+"""The panels. Python turns records into plain state, and the modules in static/ draw it."""

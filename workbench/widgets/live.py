@@ -1,0 +1,144 @@
+"""The panel of one run, which follows it while it trains here or in another process."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.records.plan import Plan
+from workbench.records.run import Run
+from workbench.widgets import state
+from workbench.widgets.curves import Curves
+from workbench.widgets.pacing import Pacer, running_loop
+from workbench.widgets.panel import Panel
+from workbench.widgets.saved import run_summary
+from workbench.widgets.state import State
+
+POLL_SECONDS = 0.5
+SAVE_SECONDS = 20
+
+BLOCKED_HINT = (
+    "This cell holds the kernel, so clicks cannot reach the run. For live controls use "
+    "trainer.start(...) in place of fit, or await session.tick() in your own loop."
+)
+FOREIGN_HINT = "Another process is training this run. Only that process can control it."
+
+
+class RunPanel:
+    """Keeps a `Panel` up to date with a run, and carries out the clicks that come back."""
+
+    def __init__(self, run: Run | None) -> None:
+        self.run: Run | None = None
+        self._curves: Curves | None = None
+        self._status = ""
+        self._plan: Plan | None = None
+        self._attachments: dict[str, object] = {}
+        self._profiles: list[State] = []
+        self._saved: tuple[object, float] | None = None
+        self._pacer = Pacer(self._update)
+        self._thread, self._loop = threading.current_thread(), running_loop()
+        self._watch(run)
+        self.widget = Panel("dashboard", **self._sections())
+        self.widget.send_clicks_to(self._receive)
+        self._poll()
+
+    def show(self) -> None:
+        self._pacer.now()
+        self.widget.show(*self._summary())
+        self._saved = self._milestone(), time.monotonic()
+
+    def _watch(self, run: Run | None) -> None:
+        if self.run is not None:
+            self.run._record.changed.disconnect(self._on_change)
+        self.run, self._curves = run, None
+        if run is not None:
+            self._curves = Curves(run._record)
+            run._record.changed.connect(self._on_change)
+
+    def _on_change(self) -> None:
+        if self.run is not None and self.run._record.status != self._status:
+            self._pacer.now()
+        else:
+            self._pacer.request()
+
+    def _poll(self) -> None:
+        """Nothing announces the steps of a run in another process, so ask for them."""
+        if self.run and self.run._controls is None and self.run._latest().live and self._loop:
+            self._loop.call_later(POLL_SECONDS, self._poll)
+
+    def _update(self) -> None:
+        self.widget.update(self._sections())
+        self._save_if_due()
+
+    def _sections(self) -> State:
+        sections: State = {"controls": self._controls()}
+        if (plan := self._current_plan()) is not self._plan:
+            self._plan = plan
+            sections["plan"] = plan and state.plan_state(plan)
+        if self.run is None or self._curves is None:
+            return sections
+        record = self.run._record
+        self._status = record.status
+        for name, content in record.attachments.items():
+            if content is not self._attachments.get(name):
+                self._attachments[name] = content
+                sections |= self._result_sections(name, content)
+        return sections | state.run_state(record, self._curves)
+
+    def _result_sections(self, name: str, content: State) -> State:
+        """A check replaces the last one. A profile is shown beside the one before it."""
+        content = state.plain(content)
+        if name == "profile" and [content] != self._profiles[-1:]:
+            self._profiles = [*self._profiles[-1:], content]
+            return {"profiles": self._profiles}
+        return {"check": content} if name == "check" else {}
+
+    def _current_plan(self) -> Plan | None:
+        return self.run._record.plan if self.run else None
+
+    def _controls(self) -> State:
+        """Which controls can work now, and why the others cannot."""
+        controls = self.run._controls if self.run else None
+        live = self.run is not None and self.run._record.live
+        hint = ""
+        if live and not (controls and controls.takes_clicks):
+            hint = BLOCKED_HINT if controls else FOREIGN_HINT
+        return {"has_buttons": controls is not None, "run": live and not hint, "hint": hint}
+
+    def _summary(self) -> tuple[str, str]:
+        assert self.run is not None
+        return run_summary(self.run._record)
+
+    def _milestone(self) -> object:
+        return id(self.run), self._status
+
+    def _save_if_due(self) -> None:
+        if self._saved is None:
+            return
+        milestone, when = self._saved
+        if milestone != self._milestone() or time.monotonic() > when + SAVE_SECONDS:
+            self.widget.save(*self._summary())
+            self._saved = self._milestone(), time.monotonic()
+
+    def _actions(self) -> dict[str, Callable[..., object]]:
+        run = self.run
+        return {"pause": run.pause, "resume": run.resume, "stop": run.stop} if run else {}
+
+    def _receive(self, command: dict[str, Any]) -> None:
+        if self._loop and threading.current_thread() is not self._thread:
+            # JupyterLab can be set to deliver clicks on another thread, which MLX cannot survive.
+            self._loop.call_soon_threadsafe(self._receive, command)
+            return
+        arguments = dict(command)
+        action = self._actions().get(arguments.pop("action", ""))
+        self.widget.notice = None
+        try:
+            if action is not None:  # A click can be overtaken by the end of what it was for.
+                action(**arguments)
+        except WorkbenchError as error:
+            self.widget.notify(str(error), "bad")
+        except Exception as error:  # Jupyter would show an error of the user's model nowhere.
+            self.widget.notify("".join(traceback.format_exception_only(error)).strip(), "bad")
+        self._pacer.now()

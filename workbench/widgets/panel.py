@@ -1,0 +1,114 @@
+"""The one widget behind every panel, and its two outputs in a notebook."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+from IPython.display import display, update_display
+
+from workbench.widgets import assets
+from workbench.widgets.saved import without_math
+
+SECTIONS = (
+    *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
+    *("log", "counts", "details", "profiles", "check", "comparison"),
+)
+
+# With no kernel, the widget's own output holds only an error, just above the saved view.
+_HIDE_DEAD_WIDGET = (
+    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child [data-wb-saved]):not(:has(.wb))"
+    "{display:none}</style>"
+)
+
+
+class _Plotly(ipywidgets.Widget):
+    """Carries plotly.js to the browser, once for all panels. It is never displayed."""
+
+    _model_name = traitlets.Unicode("DOMWidgetModel").tag(sync=True)
+    gzip = traitlets.Bytes().tag(sync=True)
+
+    _shared: "_Plotly | None" = None
+
+    @classmethod
+    def shared(cls) -> "_Plotly":
+        if cls._shared is None or cls._shared.comm is None:
+            cls._shared = cls(gzip=assets.plotly_gzip())
+        return cls._shared
+
+
+class Panel(anywidget.AnyWidget):
+    """Sends `SECTIONS` of state to static/widget.js, each only when it has changed.
+
+    Args:
+        kind: The view that draws it, from static/views.js.
+    """
+
+    _esm = f"export default {assets.script('widget.js')};"
+    _css = assets.panel_styles()
+    _sections = traitlets.List(SECTIONS).tag(sync=True)
+    _kind = traitlets.Unicode().tag(sync=True)
+    _key = traitlets.Unicode().tag(sync=True)
+    _library = traitlets.Unicode().tag(sync=True)
+
+    title = traitlets.Any().tag(sync=True)
+    hardware = traitlets.Any().tag(sync=True)
+    progress = traitlets.Any().tag(sync=True)
+    controls = traitlets.Any().tag(sync=True)
+    notice = traitlets.Any().tag(sync=True)
+    curves = traitlets.Any().tag(sync=True)
+    plan = traitlets.Any().tag(sync=True)
+    rules = traitlets.Any().tag(sync=True)
+    log = traitlets.Any().tag(sync=True)
+    counts = traitlets.Any().tag(sync=True)
+    details = traitlets.Any().tag(sync=True)
+    profiles = traitlets.Any().tag(sync=True)
+    check = traitlets.Any().tag(sync=True)
+    comparison = traitlets.Any().tag(sync=True)
+
+    def __init__(self, kind: str, **sections: Any) -> None:
+        library = "" if kind == "plan" else _Plotly.shared().model_id
+        super().__init__(_kind=kind, _key=uuid.uuid4().hex, _library=library, **sections)
+
+    def update(self, sections: dict[str, Any]) -> None:
+        """Send the sections that differ, in one message."""
+        with self.hold_sync():
+            for name, value in sections.items():
+                setattr(self, name, value)
+
+    def notify(self, text: str, tone: str = "good") -> None:
+        """Show a message until the next click. `tone` is "good", "warn" or "bad"."""
+        self.notice = {"id": uuid.uuid4().hex, "text": text, "tone": tone}
+
+    def send_clicks_to(self, method: Callable[[dict[str, Any]], None]) -> None:
+        """Jupyter keeps every widget for good, so a strong link would keep every model too."""
+        link = weakref.WeakMethod(method)
+
+        def receive(widget: Panel, command: dict[str, Any], buffers: object) -> None:
+            if receiver := link():
+                receiver(command)
+            else:
+                self.controls = None
+                self.notify(
+                    "What this panel controlled no longer exists. Run its cell again.", "warn"
+                )
+
+        self.on_msg(receive)
+
+    def show(self, text: str, html: str) -> None:
+        """Display the widget, then a saved view that the widget hides for as long as it works."""
+        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
+        widget = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+        display(widget, raw=True)
+        display(self._saved(text, html), raw=True, display_id=self._key)
+
+    def save(self, text: str, html: str) -> None:
+        """Replace the saved view wherever this panel is shown."""
+        update_display(self._saved(text, html), raw=True, display_id=self._key)
+
+    def _saved(self, text: str, html: str) -> dict[str, str]:
+        view = f'<div data-wb-saved="{self._key}">{without_math(html)}</div>{_HIDE_DEAD_WIDGET}'
+        return {"text/plain": text, "text/html": view}

@@ -1,0 +1,67 @@
+"""A run as one page that opens with no network or kernel, drawn by the dashboard's own code."""
+
+import base64
+import hashlib
+import json
+from html import escape
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.records.record import RunRecord
+from workbench.widgets import assets
+from workbench.widgets.saved import run_summary
+from workbench.widgets.state import report_state
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{title}</title>
+<style>{styles}</style>
+</head>
+<body>
+<main><noscript>{summary}</noscript></main>
+<script type="application/json" id="state">{state}</script>
+<!-- plotly.js, gzipped. Copyright Plotly, Inc., under the MIT license. -->
+<script type="application/gzip" id="plotly">{plotly}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def write_report(record: RunRecord, path: Path) -> Path:
+    """Write the report of `record` to the file `path`, making its folder if need be."""
+    path = path.expanduser()
+    page = _page(record)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A name read from a file system may hold a lone surrogate, which UTF-8 cannot encode.
+        path.write_text(page, encoding="utf-8", errors="replace", newline="\n")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise WorkbenchError(
+            f"Cannot write the report to {str(path)!r}: {reason}. "
+            "Give the path of a file in a folder that can be written to, such as 'report.html'."
+        ) from error
+    return path
+
+
+def _page(record: RunRecord) -> str:
+    script = f"{assets.script('page.js')}.start();"
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return _PAGE.format(
+        # The page may run its own script and nothing else, and may fetch nothing.
+        policy=(
+            f"default-src 'none'; script-src 'sha256-{digest}' 'unsafe-eval'; "
+            "style-src 'unsafe-inline'; img-src data: blob:"
+        ),
+        title=escape(record.name),
+        styles=assets.panel_styles() + assets.stylesheet("page.css"),
+        summary=run_summary(record)[1],
+        state=json.dumps(report_state(record), allow_nan=False).replace("<", "\\u003c"),
+        plotly=base64.b64encode(assets.plotly_gzip()).decode(),
+        script=script,
+    )

@@ -1,0 +1,123 @@
+"""Plain HTML and text: what a saved notebook shows when there is no kernel to run a panel.
+
+An untrusted notebook drops the SVG and keeps the tables, so the tables hold the results too.
+"""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+import numpy as np
+
+from workbench.records.record import MONITORS, RunRecord
+from workbench.records.rows import Rows, cell_text, text_table
+from workbench.widgets.curves import Envelope
+
+MAX_ROWS = 500
+MAX_FIGURES = 24
+
+_LEFT = 'style="text-align:left"'
+
+
+def table_html(header: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
+    def row(tag: str, texts: Sequence[str]) -> str:
+        return (
+            "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+        )
+
+    body = "".join(row("td", texts) for texts in cells)
+    head = f"<thead>{row('th', header)}</thead>"
+    return f'<table style="margin-left:0">{head}<tbody>{body}</tbody></table>'
+
+
+def rows_html(rows: Rows) -> str:
+    cells = [[cell_text(getattr(row, name)) for name in rows.columns] for row in rows[:MAX_ROWS]]
+    notes = [rows.note] if rows.note else []
+    if len(rows) > MAX_ROWS:
+        notes.insert(0, f"{len(rows) - MAX_ROWS} more rows. print() or to_pandas() gives them all.")
+    table = table_html(rows.columns, cells) if cells else "<p>(no rows)</p>"
+    return without_math(
+        f'<div style="max-height:420px;overflow:auto">{table}</div>'
+        + "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)
+    )
+
+
+def without_math(html: str) -> str:
+    """Keeps Jupyter from typesetting a name that holds dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+
+
+def text_html(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"
+
+
+def run_summary(record: RunRecord) -> tuple[str, str]:
+    """A run's results as text and as HTML."""
+    title = f"Run {record.name!r}: {record.status}, {record.step} steps in {record.seconds:.1f} s"
+    figures = _figures(record)
+    header = ("", "last step", "last epoch")
+    remarks = [
+        record.error,
+        *(f"Placement from step {row.step}: {row.summary}" for row in record.placements[-5:]),
+        *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in record.findings),
+        *(
+            f"Fallback, {row.op} in {row.layer or 'the model'} ({row.kind}): {row.message}"
+            for row in record.fallbacks.rows()[:MAX_FIGURES]
+        ),
+        record.hardware.note,
+    ]
+    remarks = [remark for remark in remarks if remark]
+    text = "\n".join([title, *([text_table(header, figures)] if figures else []), *remarks])
+    html = (
+        f'<p><b>{escape(title)}</b></p><div style="display:flex;flex-wrap:wrap;gap:24px">'
+        f"{_curve(record)}{table_html(header, figures) if figures else ''}</div>"
+        f"<ul>{''.join(f'<li>{escape(remark)}</li>' for remark in remarks)}</ul>"
+    )
+    return text, html
+
+
+def _figures(record: RunRecord) -> list[list[str]]:
+    names = dict.fromkeys([*record.values.names, *record.epochs.names])
+    return [
+        [cell_text(name)]
+        + [
+            cell_text(float(series.column(name, len(series) - 1)[0]))
+            if len(series) and name in series.names
+            else "-"
+            for series in (record.values, record.epochs)
+        ]
+        for name in list(names)[:MAX_FIGURES]
+    ]
+
+
+def _curve(record: RunRecord) -> str:
+    """The loss as a small SVG: its mean, inside the band between its extremes."""
+    names = [name for name in record.values.names if name not in MONITORS]
+    if not names:
+        return ""
+    name = "loss" if "loss" in names else names[0]
+    envelope = Envelope()
+    envelope.extend(record.values.column(name))
+    present = np.isfinite(envelope.mean)
+    if present.sum() < 2:
+        return ""
+    x = 56 + 400 * envelope.ends[present] / envelope.length
+    low, high, mean = envelope.low[present], envelope.high[present], envelope.mean[present]
+    bottom, top = low.min(), high.max()
+
+    def points(x: np.ndarray, values: np.ndarray) -> str:
+        y = 150 - 130 * (values - bottom) / (top - bottom or 1)
+        return " ".join(f"{across:.0f},{down:.0f}" for across, down in zip(x, y, strict=True))
+
+    labels = [(50, 24, "end", f"{top:.3g}"), (50, 152, "end", f"{bottom:.3g}")]
+    labels += [(56, 12, "start", name), (456, 166, "end", f"step {record.step}")]
+    return (
+        '<svg width="464" height="170" viewBox="0 0 464 170" font-size="11" fill="currentColor">'
+        '<path d="M56 18V152H458" fill="none" stroke="currentColor" opacity="0.25"/>'
+        f'<polygon points="{points(x, high)} {points(x[::-1], low[::-1])}" fill="#12a3a8" '
+        f'opacity="0.25"/><polyline points="{points(x, mean)}" fill="none" stroke="#12a3a8"/>'
+        + "".join(
+            f'<text x="{across}" y="{down}" text-anchor="{anchor}">{escape(text)}</text>'
+            for across, down, anchor, text in labels
+        )
+        + "</svg>"
+    )

@@ -1,0 +1,73 @@
+"""Which panel shows what. `workbench.display` comes here on first use."""
+
+import weakref
+
+from IPython import get_ipython
+from IPython.display import display
+
+from workbench.engine.bench import Bench
+from workbench.records.comparison import Comparison
+from workbench.records.plan import Plan
+from workbench.records.rows import Rows
+from workbench.records.run import Run
+from workbench.widgets import state
+from workbench.widgets.dashboard import Dashboard
+from workbench.widgets.live import RunPanel
+from workbench.widgets.panel import Panel
+from workbench.widgets.report import write_report
+from workbench.widgets.saved import rows_html, text_html
+
+__all__ = ["follow", "show", "write_report"]
+
+# Each panel of a run, with the execution of the cell that last showed it.
+_shown: "weakref.WeakKeyDictionary[RunPanel, str]" = weakref.WeakKeyDictionary()
+
+
+def show(thing: object) -> None:
+    """Display the panel of `thing` in the current cell."""
+    if isinstance(thing, Bench):
+        _show_bench(thing)
+    elif isinstance(thing, Run):
+        _show_run(thing)
+    elif isinstance(thing, Rows):
+        display({"text/plain": repr(thing), "text/html": rows_html(thing)}, raw=True)
+    elif isinstance(thing, Plan):
+        hardware = state.hardware_state(thing.hardware)
+        panel = Panel("plan", plan=state.plan_state(thing), hardware=hardware, title="Plan")
+        panel.show(repr(thing), rows_html(thing.ops))
+    elif isinstance(thing, Comparison):
+        panel = Panel("comparison", comparison=state.comparison_state(thing))
+        panel.show(repr(thing), text_html(repr(thing)))
+    else:
+        display({"text/plain": repr(thing)}, raw=True)
+
+
+def follow(bench: Bench) -> None:
+    """Show the run that is beginning, unless this cell already does."""
+    if not _shown_here(bench._run):
+        _present(Dashboard(bench, bench._run))
+
+
+def _show_bench(bench: Bench) -> None:
+    own = [panel for panel in _shown if isinstance(panel, Dashboard) and panel.bench is bench]
+    if not any(_shown[panel] == _cell() for panel in own):
+        _present(next((panel for panel in own if not panel.stays), None) or Dashboard(bench))
+
+
+def _show_run(run: Run) -> None:
+    if not _shown_here(run):
+        _present(RunPanel(run))
+
+
+def _shown_here(run: Run | None) -> bool:
+    return any(panel.run is run and cell == _cell() for panel, cell in list(_shown.items()))
+
+
+def _present(panel: RunPanel) -> None:
+    _shown[panel] = _cell()
+    panel.show()
+
+
+def _cell() -> str:
+    """An identity for this execution of the current cell."""
+    return get_ipython().get_parent().get("header", {}).get("msg_id", "")

@@ -1,0 +1,153 @@
+"""Records as the plain JSON that the modules in static/ draw."""
+
+import dataclasses
+import importlib.metadata
+import math
+import platform
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench.records.comparison import Comparison
+from workbench.records.logs import Fallback, Finding
+from workbench.records.plan import Hardware, Plan
+from workbench.records.record import RunRecord
+from workbench.records.rows import cell_text
+from workbench.widgets.curves import Curves
+
+MAX_SEGMENTS = 400
+MAX_CHANGES = 100
+RECENT_STEPS = 50
+
+State = dict[str, Any]
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON, which has no NaN or infinity. Those become their names."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def hardware_state(hardware: Hardware) -> State:
+    return dataclasses.asdict(hardware) | {"note": hardware.note}
+
+
+def progress_state(record: RunRecord) -> State:
+    """The figures in the header. Speed is that of the latest steps, so it follows a move."""
+    state: State = {
+        "name": record.name,
+        "status": record.status,
+        "error": record.error,
+        "step": record.step,
+        "total_steps": record.total_steps,
+        "epoch": len(record.epoch_ends) + (record.step > max(record.epoch_ends[-1:], default=0)),
+        "epochs": record.settings.get("epochs"),
+        "seconds": record.seconds,
+        "memory": record.memory,
+    }
+    if record.step > 1:
+        start = max(record.step - RECENT_STEPS, 0)
+        seconds = record.clock.column("seconds", start)
+        if (elapsed := float(seconds[-1] - seconds[0])) > 0:
+            state["step_ms"] = 1000 * elapsed / (len(seconds) - 1)
+            state["rate"] = float(record.clock.column("samples", start + 1).sum()) / elapsed
+            if record.live and record.total_steps:
+                state["left"] = max(record.total_steps - record.step, 0) * state["step_ms"] / 1000
+    if "learning_rate" in record.values.names and record.step:
+        state["learning_rate"] = float(record.values.column("learning_rate", record.step - 1)[0])
+    return plain(state)
+
+
+def plan_state(plan: Plan) -> State:
+    """The layer tree and the strip. Repeated calls of an op in one layer share a row."""
+    calls = Counter((op.layer, op.op, op.device, op.reason) for op in plan.ops)
+    first = {(op.layer, op.op, op.device, op.reason): op for op in reversed(plan.ops)}
+    return plain(
+        {
+            "layers": [vars(layer) for layer in plan.layers],
+            "ops": [vars(first[key]) | {"calls": count} for key, count in calls.items()],
+            "segments": _strip(plan),
+            "crossings": plan.crossings,
+        }
+    )
+
+
+def _strip(plan: Plan) -> list[State]:
+    """The segments. Where there are too many to see, neighbours are joined as "mixed"."""
+    segments = list(plan.segments)
+    size = max(math.ceil(len(segments) / MAX_SEGMENTS), 1)
+    groups = (segments[start : start + size] for start in range(0, len(segments), size))
+    return [
+        {
+            "device": group[0].device if len(group) == 1 else "mixed",
+            "count": sum(segment.count for segment in group),
+            "first_layer": group[0].first_layer,
+            "last_layer": group[-1].last_layer,
+        }
+        for group in groups
+    ]
+
+
+def log_state(
+    fallbacks: Sequence[Fallback], findings: Sequence[Finding], settings: Mapping[str, Any]
+) -> State:
+    """Two sections: the counts change at every step, so they travel apart from the rows."""
+    log = {
+        "fallbacks": [vars(row) | {"count": None} for row in fallbacks],
+        "findings": [vars(row) for row in findings],
+        "versions": settings.get("versions") or _versions_here(),
+    }
+    return {"log": plain(log), "counts": [row.count for row in fallbacks]}
+
+
+def _versions_here() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("mlx-workbench", "mlx")}
+    return packages | {"python": platform.python_version(), "platform": platform.platform()}
+
+
+def details_state(record: RunRecord) -> State:
+    """The settings and the history of the placement."""
+    settings = {name: value for name, value in record.settings.items() if name != "versions"}
+    if record.path is not None:
+        settings["folder"] = record.path
+    return {
+        "settings": [[name, cell_text(value)] for name, value in settings.items()],
+        "changes": [[change.step, change.summary] for change in record.placements[-MAX_CHANGES:]],
+    }
+
+
+def run_state(record: RunRecord, curves: Curves) -> State:
+    """The sections of a run that can change at any step."""
+    return {
+        "hardware": hardware_state(record.hardware),
+        "progress": progress_state(record),
+        "curves": curves.state(),
+        **log_state(record.fallbacks.rows(), record.findings, record.settings),
+        "details": details_state(record),
+    }
+
+
+def report_state(record: RunRecord) -> State:
+    profile = record.attachments.get("profile")
+    return run_state(record, Curves(record)) | {
+        "plan": record.plan and plan_state(record.plan),
+        "profiles": plain([profile] if profile else []),
+        "check": plain(record.attachments.get("check")),
+    }
+
+
+def comparison_state(comparison: Comparison) -> State:
+    runs = zip(comparison.labels, comparison.runs, strict=True)
+    return {
+        "runs": [{"label": label, "curves": Curves(run._record).state()} for label, run in runs],
+        "columns": [
+            {"name": name, "cells": [cell_text(value) for value in values]}
+            for name, values in comparison.columns.items()
+        ],
+        "note": comparison.note,
+    }

@@ -1,0 +1,145 @@
+// The step as a strip of device segments, and the layer tree with its toggles.
+import { h } from "./dom.js";
+import { count, layerName, plural, shape, whole } from "./format.js";
+import { badge, deviceToggle, empty, heading } from "./parts.js";
+
+const ROWS_OPEN_AT_FIRST = 40;
+const MAX_ROWS = 2000;
+const REASONS = {
+  default: "On the default device",
+  rule: "Placed by a rule",
+  code: "The model's own code names this stream, which beats every rule",
+  fallback: "The other device refused it. The fallback log says why",
+};
+
+/** The layers as nodes, each with its children, its ops, and the devices in use below it. */
+function buildTree(plan) {
+  const nodes = new Map(plan.layers.map((row) =>
+    [row.layer, { ...row, children: [], ops: [], devices: new Set([row.device]), fallback: false }]));
+  const roots = [];
+  for (const node of nodes.values()) (nodes.get(node.parent)?.children ?? roots).push(node);
+  for (const op of plan.ops) nodes.get(op.layer)?.ops.push(op);
+  const gather = (node) => {
+    node.children.forEach(gather);
+    for (const op of node.ops) node.devices.add(op.device);
+    for (const child of node.children) child.devices.forEach((device) => node.devices.add(device));
+    node.fallback = node.ops.some((op) => op.reason === "fallback") || node.children.some((child) => child.fallback);
+  };
+  roots.forEach(gather);
+
+  // Whole levels are open at first, as many as fit. The model's own level always is.
+  let [level, rows] = [roots, roots.length];
+  while (level.length) {
+    const next = level.flatMap((node) => node.children);
+    rows += next.length;
+    if (level !== roots && rows > ROWS_OPEN_AT_FIRST) break;
+    for (const node of level) node.open = node.children.length > 0;
+    level = next;
+  }
+  return roots;
+}
+
+function reasonBadge(panel, { layer, op = null, reason }) {
+  const { rules, controls } = panel.state;
+  const rule = rules?.find((rule) => rule.layer === layer && rule.op === op);
+  if (rule && controls?.place) {
+    const name = op ? `${layerName(layer)} ${op}` : layerName(layer);
+    return h("button.wb-badge", {
+      type: "button", title: "Remove this rule", "aria-label": `Remove the rule for ${name}`,
+      onclick: () => panel.send({ action: "place", layer, op, device: "auto" }),
+    }, "rule ×");
+  }
+  return (op || reason !== "default") && badge(reason, reason === "fallback" ? "warn" : "", REASONS[reason]);
+}
+
+function layerRow(panel, node, depth, open) {
+  const { layer, parent } = node;
+  const short = parent && layer.startsWith(`${parent}.`) ? layer.slice(parent.length + 1) : layerName(layer);
+  const opens = node.children.length + node.ops.length > 0;
+  const other = [...node.devices].find((device) => device !== node.device);
+  const frozen = node.parameters > 0 && node.trainable === 0;
+  return h("div.wb-row", { class: panel.ui.selected === layer ? "wb-selected" : null, "data-layer": layer },
+    h("button.wb-opener", {
+      type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${node.type})`,
+      "aria-expanded": opens ? open : null,
+      onclick: () => panel.set({ opened: new Map(panel.ui.opened).set(layer, !open), selected: null }),
+    }, h("code", null, short), h("span.wb-muted", null, node.type)),
+    h("span.wb-flags", null,
+      node.fallback && !open ? badge("fallback", "warn", "An op in this layer was refused. Open it to see which")
+        : other && !open && badge(`+${other.toUpperCase()}`, other, `Part of this layer runs on the ${other.toUpperCase()}`),
+      reasonBadge(panel, node)),
+    h("span.wb-shape", { title: `Output shape ${shape(node.shape)}` }, shape(node.shape)),
+    h("span.wb-count", {
+      class: frozen ? "wb-frozen" : null,
+      title: `${plural(node.parameters, "parameter")}, ${whole(node.trainable)} trainable`,
+    }, node.parameters ? count(node.parameters) : ""),
+    deviceToggle(panel, node));
+}
+
+function opRow(panel, op, depth) {
+  const title = [op.dtype, op.kernel !== "stock" && `${op.kernel} kernel`, op.source].filter(Boolean).join(" · ");
+  // Until the next step is traced, an op's own rule says more than where it last ran.
+  const rule = panel.state.rules?.find((rule) => rule.layer === op.layer && rule.op === op.op);
+  const device = rule && (op.reason === "default" || op.reason === "rule") ? rule.device : op.device;
+  return h("div.wb-row.wb-op", { "data-op": op.op },
+    h("span.wb-opener", { style: `padding-left:${4 + 12 * Math.min(depth, 9)}px`, title },
+      h("code", null, op.op), op.calls > 1 && h("span.wb-muted", null, `×${op.calls}`)),
+    h("span.wb-flags", null, op.reason === "fallback" && rule && badge("fallback", "warn", REASONS.fallback), reasonBadge(panel, op)),
+    h("span.wb-shape", { title: `Output shape ${shape(op.shape)}` }, shape(op.shape)),
+    h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c")),
+    deviceToggle(panel, { ...op, device }, op.reason === "code" ? REASONS.code : null));
+}
+
+function treeRows(panel, roots) {
+  const { opened } = panel.ui;
+  const words = panel.ui.filter.toLowerCase().split(/\s+/).filter(Boolean);
+  const matches = (...texts) => words.every((word) => texts.some((text) => text.toLowerCase().includes(word)));
+  // Each entry draws one row, so that rows past the limit cost nothing.
+  const visit = (node, depth) => {
+    const found = matches(layerName(node.layer), node.type, node.device);
+    const ops = found ? node.ops : node.ops.filter((op) => matches(node.layer, op.op, op.device, op.reason));
+    const wanted = opened.get(node.layer);
+    const below = words.length || (wanted ?? node.open) ? node.children.flatMap((child) => visit(child, depth + 1)) : [];
+    if (!found && !ops.length && !below.length) return [];
+    const open = wanted ?? (words.length ? !found || below.length > 0 : Boolean(node.open));
+    const row = () => layerRow(panel, node, depth, open);
+    return open ? [row, ...below, ...ops.map((op) => () => opRow(panel, op, depth + 1))] : [row];
+  };
+  const rows = roots.flatMap((node) => visit(node, 0));
+  if (!rows.length) return empty("No layer or op matches the filter.");
+  const more = rows.length > MAX_ROWS && empty(`${plural(rows.length - MAX_ROWS, "more row")}. Use the filter to reach them.`);
+  return [rows.slice(0, MAX_ROWS).map((row) => row()), more];
+}
+
+function strip(panel, plan) {
+  if (!plan.segments.length) return h("div.wb-strip-text", null, "The ops appear with the first step.");
+  const pieces = plan.segments.map(({ device, count: ops, first_layer: first, last_layer: last }) => {
+    const span = first === last ? layerName(first) : `${layerName(first)} to ${layerName(last)}`;
+    const title = `${device}: ${plural(ops, "op")}, ${span}`;
+    return h("i", { class: `wb-${device}`, style: `flex-grow:${ops}`, title, onclick: () => panel.reveal(first) });
+  });
+  const total = (device) => plan.ops.reduce((sum, op) => sum + (op.device === device ? op.calls : 0), 0);
+  const key = (device) => total(device) > 0 &&
+    h("span.wb-key", { class: `wb-${device}` }, h("i"), `${plural(total(device), "op")} on ${device.toUpperCase()}`);
+  return h("div", null,
+    h("div.wb-strip", { role: "img", "aria-label": "The step's ops in order, coloured by device" }, pieces),
+    h("div.wb-strip-text", null, key("gpu"), key("cpu"), h("span.wb-grow"), h("span.wb-crossings", null, plural(plan.crossings, "crossing"))));
+}
+
+export function layersView(panel) {
+  const { plan, rules, controls } = panel.state;
+  const { filter, opened, selected } = panel.ui;
+  return panel.memo("layers", [plan, rules, controls?.place, filter, opened, selected], () => {
+    if (!plan) return h("section.wb-layers", null, heading("Layers"), empty("This run has recorded no layers."));
+    const roots = panel.memo("tree", [plan], () => buildTree(plan));
+    const search = h("input.wb-filter", {
+      type: "search", placeholder: "Filter", "aria-label": "Filter layers", value: filter,
+      title: "By path, type, op, device or reason",
+      oninput: (event) => panel.set({ filter: event.target.value, opened: new Map() }),
+    });
+    return h("section.wb-layers", null,
+      heading("Layers", search),
+      strip(panel, plan),
+      h("div.wb-tree", null, treeRows(panel, roots)));
+  });
+}

@@ -1,0 +1,86 @@
+// The fallback log and the findings.
+import { h } from "./dom.js";
+import { layerName, plural, whole } from "./format.js";
+import { badge, banner, button, deviceBadge, heading, layerLink } from "./parts.js";
+
+// A missing gradient or a failed compilation is not cured by a rule.
+const PINNABLE = ["unsupported", "dtype"];
+
+export function versionsText(versions) {
+  return Object.entries(versions).map(([name, version]) => `${name} ${version}`).join(", ");
+}
+
+function reportText({ hardware, log }, row, steps) {
+  const gpu = hardware.simulated ? "simulated, not a real GPU" : (hardware.gpu ?? "none");
+  const lines = {
+    Fallback: `${row.op} in ${layerName(row.layer)} (${row.kind}), ${row.from_device} -> ${row.to_device}`,
+    Message: row.message,
+    Remedy: row.remedy,
+    Source: row.source,
+    Steps: `${steps}, from step ${row.first_step}`,
+    Hardware: `GPU: ${gpu}; CPU: ${hardware.cpu}`,
+    Versions: versionsText(log.versions),
+  };
+  return Object.entries(lines).filter(([, text]) => text).map(([name, text]) => `${name}: ${text}`).join("\n");
+}
+
+async function copy(panel, index, text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    panel.set({ copied: { index } });
+    setTimeout(() => panel.ui.copied?.index === index && panel.set({ copied: null }), 2000);
+  } catch {
+    // The clipboard is closed to pages served over plain HTTP, so show the text to copy by hand.
+    panel.set({ copied: { index, text } });
+  }
+}
+
+function fallbackRow(panel, row, index) {
+  const { controls, counts, rules } = panel.state;
+  const { layer, op, to_device: device } = row;
+  const moved = row.from_device !== device && Boolean(row.from_device && device);
+  const pinned = rules?.some((rule) => rule.layer === layer && rule.op === op && rule.device === device);
+  const copied = panel.ui.copied?.index === index && panel.ui.copied;
+  return h("div.wb-fallback", null,
+    h("div.wb-line", null,
+      layerLink(panel, layer),
+      h("code", null, h("b", null, op)),
+      moved && h("span", null, deviceBadge(row.from_device), " → ", deviceBadge(device)),
+      badge(row.kind),
+      h("span.wb-muted.wb-grow", null, `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
+      rules && moved && op && PINNABLE.includes(row.kind) &&
+        button(pinned ? "Pinned" : "Pin as rule", () => panel.send({ action: "place", layer, op, device }), {
+          disabled: pinned || !controls.place,
+          title: `Place this op on the ${device.toUpperCase()} from the start, so that it is never refused`,
+        }),
+      button(copied && !copied.text ? "Copied" : "Copy report", () => copy(panel, index, reportText(panel.state, row, counts[index])))),
+    h("div.wb-message", null, row.message),
+    h("div.wb-muted", null, row.remedy, " ", h("code", null, row.source)),
+    copied && copied.text && h("pre.wb-report", null, copied.text));
+}
+
+export function fallbacksView(panel) {
+  const rows = panel.state.log?.fallbacks ?? [];
+  const summary = rows.length ? badge(whole(rows.length), "warn") : h("span.wb-muted", null, "Nothing has left its device.");
+  return h("section.wb-log", null,
+    h("div.wb-line", null, h("span.wb-title", null, "Fallbacks"), summary),
+    h("div.wb-fallbacks", null, rows.map((row, index) => fallbackRow(panel, row, index))));
+}
+
+export function findingsView(panel) {
+  return h("div.wb-findings", null, (panel.state.log?.findings ?? []).map((finding) =>
+    banner(finding.code === "non-finite" ? "bad" : "warn", h("span", null,
+      h("b", null, finding.code), ` at step ${whole(finding.step)}`,
+      finding.layer && [" in ", layerLink(panel, finding.layer)], ": ", finding.message))));
+}
+
+export function detailsView(panel) {
+  const { details, log, hardware } = panel.state;
+  const table = (rows) => h("dl.wb-pairs", null, rows.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]));
+  const machine = [["GPU", hardware.gpu ?? "none"], ["CPU", hardware.cpu], ...Object.entries(log.versions)];
+  return h("div.wb-details", null,
+    h("section", null, heading("Settings"), table(details.settings)),
+    h("section", null,
+      heading("Placement"), table(details.changes.map(([step, summary]) => [`from step ${whole(step)}`, summary])),
+      heading("Machine"), table(machine)));
+}

@@ -1,0 +1,77 @@
+// The small controls that several panels share.
+import { h } from "./dom.js";
+import { layerName } from "./format.js";
+
+export const DEVICES = ["gpu", "cpu"];
+
+export function button(label, onclick, props = {}) {
+  return h("button.wb-button", { type: "button", onclick, ...props }, label);
+}
+
+export function badge(text, tone = "", title = null) {
+  return h("span.wb-badge", { class: tone && `wb-${tone}`, title }, text);
+}
+
+export function deviceBadge(device) {
+  return badge(device.toUpperCase(), DEVICES.includes(device) ? device : "");
+}
+
+export function heading(title, ...rest) {
+  return h("div.wb-heading", null, h("span.wb-title", null, title), rest);
+}
+
+export function empty(...text) {
+  return h("div.wb-empty", null, text);
+}
+
+export function banner(tone, ...children) {
+  return h("div.wb-banner", { class: `wb-${tone}`, role: tone === "bad" ? "alert" : "status" }, children);
+}
+
+/** One of several choices, kept in `panel.ui[key]`. `options` maps each value to its label. */
+export function choice(panel, key, options) {
+  const buttons = Object.entries(options).map(([value, label]) =>
+    h("button", {
+      type: "button",
+      "aria-pressed": panel.ui[key] === value,
+      onclick: () => panel.set({ [key]: value }),
+    }, label));
+  return h("span.wb-choice", { role: "group" }, buttons);
+}
+
+/** The two buttons that move a layer, or one of its ops. */
+export function deviceToggle(panel, { layer, op = null, device }, locked = null) {
+  const name = op ? `${layerName(layer)} ${op}` : layerName(layer);
+  const buttons = DEVICES.map((target) => {
+    const absent = target === "gpu" && !panel.state.hardware.gpu;
+    return h("button", {
+      type: "button",
+      class: `wb-${target}`,
+      "aria-label": `${name} on ${target}`,
+      "aria-pressed": device === target,
+      disabled: !panel.state.controls?.place || absent || Boolean(locked),
+      title: absent ? "There is no GPU here" : locked,
+      onclick: () => panel.send({ action: "place", layer, op, device: target }),
+    }, target.toUpperCase());
+  });
+  return h("span.wb-choice.wb-toggle", { role: "group" }, buttons);
+}
+
+/** A layer's name, which leads to its row where the panel has a layer tree. */
+export function layerLink(panel, layer) {
+  const known = panel.memo("paths", [panel.state.plan], () =>
+    new Set(panel.state.plan?.layers.map((row) => row.layer)));
+  if (!known.has(layer)) return h("code", null, layerName(layer));
+  const onclick = () => panel.reveal(layer);
+  return h("button.wb-link", { type: "button", title: "Show in the layer tree", onclick }, layerName(layer));
+}
+
+export function stat(label, value, detail = null) {
+  return h("div.wb-stat", { "data-stat": label },
+    h("span.wb-label", null, label),
+    h("span", null, h("b", null, value), detail && h("span.wb-muted", null, ` ${detail}`)));
+}
+
+export function swatch(color, label) {
+  return h("span.wb-key", null, h("i", { style: `background:${color}` }), label);
+}

@@ -1,0 +1,42 @@
+// The kinds of panel, by the name that Python gives.
+import { comparisonView } from "./compare.js";
+import { curvesView } from "./curves.js";
+import { h } from "./dom.js";
+import { hardwareNote, header } from "./header.js";
+import { layersView } from "./layers.js";
+import { detailsView, fallbacksView, findingsView } from "./log.js";
+
+function trainingView(panel) {
+  return [h("div.wb-columns", null, curvesView(panel), layersView(panel)), fallbacksView(panel)];
+}
+
+/** The tabs that have something to show, or a button that would give them something. */
+function tabsOf({ controls, profiles, check, details }) {
+  return [
+    { key: "training", label: "Training", view: trainingView },
+    details && { key: "details", label: "Details", view: detailsView },
+  ].filter(Boolean);
+}
+
+function dashboard(panel) {
+  const tabs = tabsOf(panel.state);
+  const current = tabs.find((tab) => tab.key === panel.ui.tab) ?? tabs[0];
+  return [
+    header(panel),
+    findingsView(panel),
+    h("div.wb-tabs", { role: "tablist" }, tabs.map((tab) => h("button", {
+      type: "button", role: "tab", "aria-selected": tab === current, onclick: () => panel.set({ tab: tab.key }),
+    }, tab.label))),
+    h("div.wb-body", { role: "tabpanel" }, current.view(panel), hardwareNote(panel)),
+  ];
+}
+
+/** A report has no tabs, so that it can be searched and printed whole. */
+function report(panel) {
+  return [header(panel), findingsView(panel), tabsOf(panel.state).map((tab, index) =>
+    h("div.wb-body", null, tab.view(panel), !index && hardwareNote(panel)))];
+}
+
+const alone = (view) => (panel) => h("div.wb-body", null, view(panel), hardwareNote(panel));
+
+export const VIEWS = { dashboard, report, comparison: comparisonView, plan: alone(layersView) };

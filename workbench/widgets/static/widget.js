@@ -1,0 +1,19 @@
+// The entry point in a notebook: anywidget calls `render` for each view of a panel.
+import { Panel } from "./panel.js";
+import { loadPlotly } from "./plots.js";
+import { VIEWS } from "./views.js";
+
+export function render({ model, el }) {
+  const sections = model.get("_sections");
+  const read = () => Object.fromEntries(sections.map((name) => [name, model.get(name)]));
+  const plotly = () => loadPlotly(async () => (await model.widget_manager.get_model(model.get("_library"))).get("gzip"));
+  const panel = new Panel(el, VIEWS[model.get("_kind")], read(), { send: (command) => model.send(command), plotly });
+  model.on("change", () => panel.update(read()));
+
+  // The saved view in the next output is for when this code cannot run.
+  const saved = `[data-wb-saved="${model.get("_key")}"]`;
+  const style = document.createElement("style");
+  style.textContent = `${saved}, .jp-OutputArea-child:has(${saved}) { display: none !important; }`;
+  el.append(style);
+  return () => panel.dispose();
+}
