@@ -37,7 +37,7 @@ class Awkward(nn.Module):
             shared,
             nn.QuantizedLinear(32, 4, 1, 32),
         ]
-        self.by_number = {"0": mx.random.normal((4,)).astype(mx.bfloat16)}
+        self.by_name = {"scale": mx.random.normal((4,)).astype(mx.bfloat16)}
         self.constant = mx.random.normal((2,)).astype(mx.float64, stream=mx.cpu)
         self.freeze(recurse=False, keys="constant")
         self._calls = mx.array(0)
@@ -46,7 +46,7 @@ class Awkward(nn.Module):
         self._calls += 1
         for layer in self.layers:
             x = layer(x)
-        return x * self.by_number["0"] / self._calls
+        return x * self.by_name["scale"] / self._calls
 
 
 def build(seed, optimizer="scheduled"):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -65,14 +66,17 @@ class Keeper:
         self._frozen = FrozenArrays(trainee) if trainee else None
         self._shelf = Shelf()
         self._held: Snapshot | None = None
-        self._due = 0.0
-        self._writer = RunWriter(
-            record,
-            as_path(runs_dir, "runs_dir"),
-            lambda run: self._shelf.take_over(run, record.step),
-        )
+        self._writer = RunWriter(record, as_path(runs_dir, "runs_dir"), self._prepare)
+        self._due = monotonic() + CHECKPOINT_SECONDS
         self._writing = _Budget(_WRITING_SHARE, allowance=0.02)
         self._holding = _Budget(_HOLDING_SHARE, allowance=0.02)
+
+    def _prepare(self, run: Path) -> None:
+        """A new run gets its first checkpoint before it can be seen, so it is never without one."""
+        self._shelf.take_over(run, self._record.step)
+        if self._trainee and not layout.checkpoints_in(run):
+            with suppress(*WRITE_FAULTS):  # "start" tries again, and gives the warning.
+                self._shelf.add(run, Snapshot(self._trainee, self._extras(), self._frozen))
 
     def checkpoint(self, moment: str) -> None:
         """Write a checkpoint if one is due. `moment` is "start", "step", "epoch" or "end"."""
@@ -80,6 +84,8 @@ class Keeper:
             return
         run = self._record.path
         if run is None or self._trainee is None:
+            return
+        if moment == "start" and layout.checkpoints_in(run):
             return
         score = self._epoch_score() if moment == "epoch" else None
         began = monotonic()
@@ -90,8 +96,7 @@ class Keeper:
                 finally:
                     took = monotonic() - began
                     self._due = monotonic() + max(CHECKPOINT_SECONDS, took / _WRITING_SHARE)
-                    if moment != "start":
-                        self._writing.charge(began)
+                    self._writing.charge(began)
             elif self._is_best(score) and self._holding.has_room:
                 # Epochs are too short to write each one, so the best waits in memory for its turn.
                 snapshot = Snapshot(self._trainee, self._extras(), self._frozen, score)
