@@ -1,0 +1,214 @@
+"""Spoken words: WAV files as one-second clips, split as their data set prescribes."""
+
+import hashlib
+import math
+import re
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+
+import workbench as wb
+
+COMMANDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
+MAX_SECONDS = 600  # The longest background recording of Speech Commands lasts 95 s.
+RATES = range(1_000, 768_001)
+
+_SPLITS = ("train", "validation", "test")
+_NOISE_FOLDER = "_background_noise_"
+_DIGIT_NAME = re.compile(r"(?P<digit>\d)_.+_(?P<take>\d+)")
+
+
+class Clips(NamedTuple):
+    """Waveforms shaped (clips, samples), in float16 to halve their memory, and class numbers."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclass(frozen=True)
+class Speech:
+    """A set of spoken words. `noise` is all its background recordings, end to end, if any."""
+
+    name: str
+    words: list[str]
+    rate: int
+    train: Clips
+    validation: Clips
+    test: Clips
+    noise: np.ndarray
+
+
+def read_wav(path: Path, rate: int) -> np.ndarray:
+    """A WAV file of any rate, depth and number of channels, as mono float32 at `rate`."""
+    try:
+        _check_length(path)
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            if file.samplerate not in RATES:
+                raise ValueError(f"its header claims {file.samplerate:,} samples a second")
+            if not 0 < file.frames <= MAX_SECONDS * file.samplerate:
+                seconds = file.frames / file.samplerate
+                raise ValueError(f"it lasts {seconds:,.0f} s, and may last up to {MAX_SECONDS} s")
+            wave = file.read(dtype="float32", always_2d=True).mean(axis=1)
+        if not np.abs(wave).max() <= 100:
+            raise ValueError("its samples are not finite numbers on a scale of -1 to 1")
+    except (OSError, ValueError, soundfile.LibsndfileError) as error:
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        raise wb.DataError(f"{path} cannot be read: {cause}. Replace or remove it.") from error
+    if file.samplerate == rate:
+        return wave
+    from scipy.signal import resample_poly  # Slow to import, and seldom needed.
+
+    return resample_poly(wave, rate, file.samplerate).astype(np.float32)
+
+
+def _check_length(path: Path) -> None:
+    """Refuse a file that ends before its samples do: libsndfile would read it without a word."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if file.read(12)[:4] != b"RIFF":
+            return
+        while len(header := file.read(8)) == 8:
+            kind, length = struct.unpack("<4sI", header)
+            if kind == b"data":
+                # A recorder writing to a pipe cannot know the length, and claims the largest.
+                streamed = length == 0xFFFFFFFF or 0x7FFF0000 <= length <= 0x80000000
+                if length > size - file.tell() and not streamed:
+                    raise ValueError(
+                        f"it is cut short: its header claims {length:,} bytes of sound, and "
+                        f"{size - file.tell():,} follow"
+                    )
+                return
+            file.seek(length + length % 2, 1)
+
+
+def fit_length(wave: np.ndarray, samples: int) -> np.ndarray:
+    """Centre a short recording in silence, or keep the loudest stretch of a long one."""
+    missing = samples - len(wave)
+    if missing >= 0:
+        return np.pad(wave, (missing // 2, missing - missing // 2))
+    energy = np.concatenate([[0], np.cumsum(np.square(wave, dtype=np.float64))])
+    within = energy[samples:] - energy[:-samples]
+    # Many stretches hold the whole word. The middle one leaves room on both sides of it.
+    loudest = np.flatnonzero(within >= 0.99 * within.max())
+    start = loudest[len(loudest) // 2]
+    return wave[start : start + samples]
+
+
+def hash_split(name: str) -> str:
+    """Speech Commands' split: 80/10/10 by a hash of the speaker, who so stays in one part."""
+    speaker = name.partition("_nohash_")[0]
+    digest = int(hashlib.sha1(speaker.encode(errors="surrogateescape")).hexdigest(), 16)
+    percentile = 100 * (digest % 2**27) / (2**27 - 1)
+    return "validation" if percentile < 10 else "test" if percentile < 20 else "train"
+
+
+def read_speech(folder: Path) -> Speech:
+    """Read a folder of spoken words, in either of two layouts.
+
+    Files named `digit_speaker_take.wav` are the Free Spoken Digit Dataset: takes 0 to 4 are its
+    test set, and takes 5 to 9 are held out for validation.
+
+    One folder for each word is Speech Commands' layout. If its ten commands are all there, other
+    words are `unknown`. Otherwise every folder is a class. `silence` is added in both cases.
+    """
+    if not folder.is_dir():
+        raise wb.DataError(f"{folder} is a file. Give a folder of WAV files, unpacked.")
+    for place in (folder, folder / "recordings"):
+        files = _wav_files(place)
+        if any(_DIGIT_NAME.fullmatch(file.stem) for file in files):
+            return _read_digits(place, files)
+    return _read_commands(folder)
+
+
+def _wav_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.glob("*") if file.suffix.lower() == ".wav")
+    return sorted(file for file in files if not file.name.startswith("."))
+
+
+def _read_digits(folder: Path, files: list[Path]) -> Speech:
+    parts: dict[str, list[tuple[Path | None, str]]] = defaultdict(list)
+    for file in files:
+        name = _DIGIT_NAME.fullmatch(file.stem)
+        if not name:
+            raise wb.DataError(f"{file} is not named digit_speaker_take.wav. Rename or remove it.")
+        take = int(name["take"])
+        split = "test" if take < 5 else "validation" if take < 10 else "train"
+        parts[split].append((file, name["digit"]))
+    words = sorted({word for part in parts.values() for _, word in part})
+    rule = "Takes 0 to 4 are for testing, 5 to 9 for validation and the rest for training."
+    return _assemble(folder, words, 8_000, parts, rule)
+
+
+def _read_commands(folder: Path) -> Speech:
+    recordings: dict[str, list[Path]] = defaultdict(list)
+    for child in sorted(folder.glob("[!.]*")):
+        if child.name != _NOISE_FOLDER and (files := _wav_files(child)):
+            recordings[child.name.strip("_").lower()] += files
+    if not recordings:
+        raise wb.DataError(
+            f"{folder} has no recordings. Give a folder with one folder of WAV files for each "
+            "word, or with files named digit_speaker_take.wav."
+        )
+    keywords = [word for word in recordings if word not in ("silence", "unknown")]
+    if set(COMMANDS) <= set(keywords):
+        keywords = list(COMMANDS)
+
+    parts: dict[str, list[tuple[Path | None, str]]] = defaultdict(list)
+    others: dict[str, list[Path]] = defaultdict(list)
+    for word, files in recordings.items():
+        for file in files:
+            split = hash_split(file.stem + ".wav")
+            if word in keywords or word == "silence":
+                parts[split].append((file, word))
+            else:
+                others[split].append(file)
+    for split, part in parts.items():
+        share = math.ceil(len(part) / max(len(keywords), 1))  # As many as an average keyword has.
+        chosen = np.random.default_rng(0).permutation(len(others[split]))[:share]
+        part += [(others[split][index], "unknown") for index in chosen]
+        if "silence" not in recordings:
+            part += [(None, "silence")] * share
+
+    words = ["silence", *(["unknown"] if any(others.values()) else []), *keywords]
+    rule = (
+        "A hash of each file's name, up to '_nohash_', sends a tenth of the speakers to testing "
+        "and a tenth to validation."
+    )
+    return _assemble(folder, words, 16_000, parts, rule)
+
+
+def _assemble(
+    folder: Path,
+    words: list[str],
+    rate: int,
+    parts: dict[str, list[tuple[Path | None, str]]],
+    rule: str,
+) -> Speech:
+    for split in ("train", "test"):
+        if not parts[split]:
+            raise wb.DataError(
+                f"No recording in {folder} falls in the {split} set. {rule} Add more recordings."
+            )
+    noises = [read_wav(file, rate) for file in _wav_files(folder / _NOISE_FOLDER)]
+    noise = np.concatenate([np.zeros(0, np.float32), *noises])
+    if 0 < len(noise) < rate:
+        noise = np.resize(noise, rate)
+
+    random = np.random.default_rng(0)
+    clips = []
+    for split in _SPLITS:
+        x = np.zeros((len(parts[split]), rate), np.float16)
+        for row, (file, _) in zip(x, parts[split], strict=True):
+            if file:
+                row[:] = fit_length(read_wav(file, rate), rate)
+            elif len(noise):  # Silence is a room with nobody speaking.
+                start = random.integers(len(noise) - rate + 1)
+                row[:] = random.uniform(0, 0.1) * noise[start : start + rate]
+        clips.append(Clips(x, np.array([words.index(word) for _, word in parts[split]], np.int32)))
+    train, validation, test = clips
+    return Speech(str(folder), words, rate, train, validation, test, noise)

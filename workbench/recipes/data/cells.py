@@ -1,0 +1,76 @@
+"""Numbers written as text, with a decimal point or a decimal comma."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+_THOUSANDS = {".": ", '", ",": ". '"}  # By decimal mark.
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+)([{mark}][0-9]*)?|[{mark}][0-9]+)"
+        r"([eE][-+]?[0-9]+)?"
+    )
+    for mark, groups in _THOUSANDS.items()
+}
+
+
+class BadCell(ValueError):
+    """A cell that cannot be read for certain."""
+
+    def __init__(self, row: int, column: int, problem: str):
+        super().__init__(problem)
+        self.row, self.column = row, column
+
+
+def decimal_marks(cell: str) -> set[str]:
+    """The decimal marks under which a cell is a number: none, one, or both."""
+    return {mark for mark, number in _NUMBER.items() if number.fullmatch(cell)}
+
+
+def parse_columns(columns: Sequence[Sequence[str]], *, comma_is_decimal: bool) -> np.ndarray:
+    """The cells as (rows, columns), with NaN throughout a column that holds no number.
+
+    A cell such as `1.065` is read as the rest of its column shows, or else as the other columns
+    do. With no such evidence a point is decimal, and a comma only if `comma_is_decimal`.
+    """
+    possible = [_possible_marks(cells, column) for column, cells in enumerate(columns)]
+    proven = {mark for marks in possible if len(marks) == 1 for mark in marks}
+    assumed = {".", ","} if comma_is_decimal else {"."}
+
+    values = np.full((len(columns[0]), len(columns)), np.nan)
+    for column, (cells, marks) in enumerate(zip(columns, possible, strict=True)):
+        if len(marks) == 2 and len(proven) == 1:
+            marks = proven
+        elif len(marks) == 2:
+            marks = {"."}
+            for row, cell in enumerate(cells):
+                if present := {".", ","}.intersection(cell):
+                    if proven or not present <= assumed:
+                        raise BadCell(
+                            row,
+                            column,
+                            f"the mark in {cell!r} may stand for decimals or thousands. Save the "
+                            "file with decimal points and no thousands separators.",
+                        )
+                    marks, assumed = present, present
+        for mark in marks:
+            plain = str.maketrans(mark, ".", _THOUSANDS[mark])
+            values[:, column] = [float(cell.translate(plain)) for cell in cells]
+    for row, column in np.argwhere(np.abs(values) > np.finfo(np.float32).max):
+        raise BadCell(row, column, f"{columns[column][row][:40]!r} is too large for float32.")
+    return values
+
+
+def _possible_marks(cells: Sequence[str], column: int) -> set[str]:
+    """The decimal marks under which every cell is a number. None for a column of text."""
+    if not any(map(decimal_marks, cells)):
+        return set()
+    marks = set(_NUMBER)
+    for row, cell in enumerate(cells):
+        if not (fitting := decimal_marks(cell)):
+            problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
+            raise BadCell(row, column, f"{problem}. Correct it, or remove its row or column.")
+        if not (marks := marks & fitting):
+            raise BadCell(row, column, f"{cell!r} has another decimal mark than the rows above.")
+    return marks
