@@ -1,5 +1,6 @@
 """The JSON Lines files of steps and epochs. A line holds a stretch of rows, column by column."""
 
+import codecs
 import json
 import os
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from workbench.records.record import RunRecord
@@ -16,6 +18,7 @@ from workbench.records.store.files import replace_file
 _ROWS_PER_LINE = 10_000
 _MOST_MISSING_ROWS = 10_000_000
 _NON_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
+_BAD_LINE = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 Columns = dict[str, Any]
 
@@ -127,7 +130,7 @@ def _lines(table: Table, start: int) -> Iterator[str]:
 
 
 def _column_text(values: np.ndarray) -> str:
-    """Nine digits give back a float32 exactly, and parse three times as fast as seventeen."""
+    """Nine digits give back a float32 exactly, in little over half the space."""
     with np.errstate(over="ignore"):
         single = np.array_equal(values.astype(np.float32), values, equal_nan=True)
     texts = map("%.9g".__mod__ if single else repr, values.tolist())
@@ -155,7 +158,7 @@ class CurveReader:
             file.seek(self._offset)
             for line in file:
                 # A last line with no newline is still being written, or was cut off by a crash.
-                whole = self._take(line) if line.strip() else True
+                whole = not line.strip(codecs.BOM_UTF8 + b" \r\n") or self._take(line)
                 if whole or line.endswith(b"\n"):
                     self._offset += len(line)
                     damaged += not whole
@@ -169,7 +172,8 @@ class CurveReader:
 
     def _take(self, line: bytes) -> bool:
         try:
-            content = json.loads(line)
+            # The standard library takes five times as long over numbers.
+            content = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8))
             count, missing = content["count"], content["first"] - 1 - len(self.table)
             groups = [
                 {name: _column(stored, count) for name, stored in content[group].items()}
@@ -180,7 +184,7 @@ class CurveReader:
             if missing:
                 self.table.pad(missing)
             self.table.extend(groups, count)
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        except _BAD_LINE:
             return False
         return True
 
@@ -194,4 +198,4 @@ def _column(stored: dict[str, list[Any]], count: int) -> "array[float]":
         values = array(code, numbers)
     except TypeError:  # NaN and the infinities are strings.
         values = array(code, map(float, numbers))
-    return values if code == "d" else array("d", values.tolist())
+    return values if code == "d" else array("d", np.array(values, np.float64).tobytes())
