@@ -1,6 +1,7 @@
 """Faster CPU paths for a few ops, written with MLX's own ops."""
 
 import functools
+import operator
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine import blas
-from workbench.engine.kernels import convolution
+from workbench.engine.kernels import convolution, elementwise, products, reductions
 from workbench.engine.kernels.base import Kernel
 
 __all__ = ["Kernel", "choose"]
@@ -22,6 +23,16 @@ _CANDIDATES: dict[str, Callable[..., Kernel | None]] = {
     "conv_transpose1d": convolution.transposed,
     "conv_transpose2d": convolution.transposed,
     "conv_transpose3d": convolution.transposed,
+    "matmul": products.through_float32("matmul"),
+    "addmm": products.through_float32("addmm"),
+    "tanh": elementwise.candidate(elementwise.tanh),
+    "erf": elementwise.candidate(elementwise.erf),
+    "exp": elementwise.candidate(elementwise.exp),
+    "sigmoid": elementwise.candidate(elementwise.sigmoid),
+    "max": reductions.pooled_max,
+    "softmax": reductions.softmax,
+    "logsumexp": reductions.logsumexp,
+    "fast.scaled_dot_product_attention": reductions.attention,
 }
 
 
@@ -34,10 +45,9 @@ def choose(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) 
     if name not in _CANDIDATES or not (mode == "tuned" or (mode == "auto" and _measured_here())):
         return None
     try:
-        # Never evaluated. Whatever MLX refuses goes to the stock op, to be refused in its words.
-        getattr(mx, name)(*args, **kwargs)
+        operator.attrgetter(name)(mx)(*args, **kwargs)  # Never evaluated.
         kernel = _CANDIDATES[name](*args, **kwargs)
-    except (TypeError, ValueError):
+    except Exception:  # The stock op will refuse it, in MLX's own words.
         return None
     return kernel if kernel and (kernel.worthwhile or mode == "tuned") else None
 

@@ -29,19 +29,36 @@ class Kernel:
 def custom(
     forward: Callable[..., mx.array],
     backward: Callable[..., Any],
-    tangent: Callable[..., mx.array] | None = None,
+    *,
+    jvp: Callable[..., Any] | None = None,
+    vmap: Callable[..., Any] | None = None,
 ) -> Callable[..., mx.array]:
     """`forward(*inputs)`, differentiated by `backward(*inputs, cotangent, output)`.
 
-    Forward mode uses `tangent(inputs, tangents)` if given. Otherwise it differentiates the ops of
-    `forward`, as does a gradient taken around `vmap`.
+    `jvp` and `vmap` are as for `mx.custom_function`. Without one, that transform works on the ops
+    of `forward`, so those should be differentiable too.
     """
 
     def gradient(inputs: Any, cotangent: mx.array, output: mx.array) -> Any:
         return backward(*([inputs] if isinstance(inputs, mx.array) else inputs), cotangent, output)
 
-    function = mx.custom_function(on_this_stream(forward))
+    function: Any = mx.custom_function(on_this_stream(forward))
     function.vjp(on_this_stream(gradient))
-    if tangent:
-        function.jvp(on_this_stream(tangent))
+    if jvp:
+        function.jvp(on_this_stream(jvp))
+    if vmap:
+        function.vmap(on_this_stream(vmap))
     return function
+
+
+def after(x: mx.array, *earlier: mx.array) -> mx.array:
+    """`x`, but not before `earlier`, and not fused with what uses it.
+
+    This is `mx.depends`, which has no rule for `vmap` or `jvp`.
+    """
+
+    def backward(*arguments: mx.array) -> tuple[mx.array, ...]:
+        _, *others, cotangent, _ = arguments
+        return cotangent, *map(mx.zeros_like, others)
+
+    return custom(lambda x, *_: x, backward)(x, *map(mx.stop_gradient, earlier))

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.kernels.base import after
+
 # The unfolded copy is made this much at a time, or one sample at a time if a sample is larger.
 SCRATCH_BYTES = 4 << 20
 
@@ -41,7 +43,8 @@ def correlate(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
     kernel_rows = [by_row[row] for row in range(len(by_row))]
     pieces: list[mx.array] = []
     for part in _parts(x, axes):
-        slabs = _slabs(_after(x[part], pieces[-1] if pieces else weight), axes)
+        # Left to itself, MLX would unfold every part before it used any.
+        slabs = _slabs(after(x[part], pieces[-1] if pieces else weight), axes)
         total = slabs[0] @ kernel_rows[0]
         for slab, kernel_row in zip(slabs[1:], kernel_rows[1:], strict=True):
             total = mx.addmm(total, slab, kernel_row)
@@ -56,8 +59,8 @@ def weight_gradient(x: mx.array, cotangent: mx.array, axes: Geometry) -> mx.arra
     totals: list[mx.array] = []
     for part in _parts(x, axes):
         earlier = totals or [cotangent]
-        slabs = _slabs(_after(x[part], *earlier), axes)
-        flat = _after(cotangent[part], *earlier).swapaxes(0, 1).reshape(-1, filters)
+        slabs = _slabs(after(x[part], *earlier), axes)
+        flat = after(cotangent[part], *earlier).swapaxes(0, 1).reshape(-1, filters)
         if totals:
             totals = [mx.addmm(t, slab.T, flat) for t, slab in zip(totals, slabs, strict=True)]
         else:
@@ -131,13 +134,3 @@ def _sources(axes: Geometry, samples: int) -> tuple[mx.array, list[int], bool]:
     zeros = samples * math.prod(axis.inputs for axis in axes)
     sources = mx.array(np.where(inside, index, zeros).astype(np.uint32))
     return sources, [rows.index(offset) for offset in first.offsets], not inside.all()
-
-
-def _after(x: mx.array, *earlier: mx.array) -> mx.array:
-    """`x`, but not before `earlier`. MLX would otherwise unfold every part before using any.
-
-    This is `mx.depends`, which has no rule for `vmap`.
-    """
-    first = mx.custom_function(lambda x, *_: x)
-    first.vjp(lambda inputs, cotangent, _: (cotangent, *map(mx.zeros_like, inputs[1:])))
-    return first(x, *map(mx.stop_gradient, earlier))

@@ -1,0 +1,35 @@
+"""Half-precision products through float32 against MLX's own."""
+
+import functools
+
+import mlx.core as mx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.engine.kernels.comparing import assert_close, examples, random, tuned, with_gradients
+from workbench.engine.kernels import choose
+
+SIZES = st.integers(0, 9)
+
+
+@examples(60)
+@given(SIZES, SIZES, SIZES, st.sampled_from([(), (2,)]), st.sampled_from([mx.float16, mx.bfloat16]))
+def test_matches_stock_forward_and_backward(m, k, n, batch, dtype):
+    a, b = random(*batch, m, k, dtype=dtype), random(k, n, dtype=dtype, seed=1)
+    assert_close(with_gradients(tuned("matmul"), a, b), with_gradients(mx.matmul, a, b))
+    if m and k and n:
+        ops = (functools.partial(op, alpha=0.5, beta=2.0) for op in (tuned("addmm"), mx.addmm))
+        assert_close(*(with_gradients(op, random(n, dtype=dtype), a, b) for op in ops))
+
+
+def test_overflows_to_infinity_as_stock_does():
+    a = mx.array([[300.0, 1.0], [mx.inf, 1.0]], mx.float16)
+    assert_close(tuned("matmul")(a, a.T), a @ a.T)
+
+
+@pytest.mark.parametrize("other", [mx.float32, mx.bfloat16])
+def test_leaves_a_float32_result_to_stock(other):
+    assert (
+        choose("matmul", (mx.ones((2, 2), mx.float16), mx.ones((2, 2), other)), {}, "tuned") is None
+    )
