@@ -1,5 +1,6 @@
 """Which convolutions the tuned kernel takes, and how they are differentiated."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,15 +109,15 @@ def _kernel(
         pieces = map(one_group, mx.split(x, groups, axis=-1), mx.split(weight, groups))
         return mx.concatenate(list(pieces), axis=-1).astype(dtype)
 
-    multiplications = len(x) * weight.size
-    for axis in axes:
-        multiplications *= axis.outputs
+    multiplications = len(x) * weight.size * math.prod(axis.outputs for axis in axes)
     return Kernel("unfolded convolution", run, worthwhile=multiplications >= _WORTHWHILE)
 
 
 def _convolve(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
+    if all(axis == Axis(axis.inputs, axis.inputs, 1, (0,)) for axis in axes):
+        return x @ weight.flatten(1).T
     rows = axes[0]
-    if len(rows.offsets) == 1 or weight[0, 0].size >= _THIN:
+    if len(rows.offsets) == 1 or math.prod(weight.shape[2:]) >= _THIN:
         return _correlate(x, weight, axes)
     # With few channels, as in a first layer, make the kernel's rows into more channels.
     last = (rows.outputs - 1) * rows.stride

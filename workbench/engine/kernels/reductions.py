@@ -32,7 +32,8 @@ def pooled_max(x: Any, /, axis: Any = None, keepdims: bool = False) -> Kernel | 
             # Kept from fusing: a fused loop over a broadcast is not vectorised.
             return after(mx.broadcast_to(a, x.shape), cotangent)
 
-        winners = after(x == spread(mx.expand_dims(largest, within))).astype(x.dtype)
+        winning = mx.stop_gradient(x == spread(mx.expand_dims(largest, within)))
+        winners = winning.view(mx.uint8).astype(x.dtype)  # Three times as fast as from bool.
         share = mx.expand_dims(cotangent, within) / winners.sum(within, keepdims=True)
         return winners * spread(share)
 

@@ -35,9 +35,14 @@ class Axis(NamedTuple):
 
 Geometry = tuple[Axis, ...]
 
+# A kernel of one row needs no slabs. Under this extra axis, moving the rows outermost is free.
+_ONE_ROW = Axis(1, 1, 1, (0,))
+
 
 def correlate(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
     """The convolution of `x` (batch, ..., in) with `weight` (out, ..., in)."""
+    if len(axes[0].offsets) == 1 and axes[0] != _ONE_ROW:
+        return correlate(x[:, None], weight[:, None], (_ONE_ROW, *axes)).squeeze(1)
     filters = weight.shape[0]
     by_row = mx.contiguous(weight.reshape(filters, weight.shape[1], -1).transpose(1, 2, 0))
     kernel_rows = [by_row[row] for row in range(len(by_row))]
@@ -55,6 +60,8 @@ def correlate(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
 
 def weight_gradient(x: mx.array, cotangent: mx.array, axes: Geometry) -> mx.array:
     """The gradient of `correlate` for its weight."""
+    if len(axes[0].offsets) == 1 and axes[0] != _ONE_ROW:
+        return weight_gradient(x[:, None], cotangent[:, None], (_ONE_ROW, *axes)).squeeze(1)
     filters = cotangent.shape[-1]
     totals: list[mx.array] = []
     for part in _parts(x, axes):
