@@ -26,7 +26,7 @@ def test_auto_takes_large_calls_on_measured_platforms(
     monkeypatch.setattr(kernels.platform, "machine", lambda: machine)
     monkeypatch.setattr(blas, "describe", lambda: library)
     monkeypatch.setattr(kernels, "_measured_here", kernels._measured_here.__wrapped__)
-    assert (chosen(32, "auto") is not None) == measured
+    assert (chosen(96, "auto") is not None) == measured
     assert chosen(3, "auto") is None
     assert chosen(3, "tuned").name == "unfolded convolution"
-    assert chosen(32, "stock") is None
+    assert chosen(96, "stock") is None

@@ -95,6 +95,24 @@ def test_the_transforms_that_stock_has(transform, name, channels, monkeypatch):
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("window", [(1, 1), (2, 3), (4, 6)])
+def test_windows_that_tile_the_input(window):
+    arrays = random(2, 4, 6, 3), random(5, *window, 3, seed=1)
+    ops = (functools.partial(op, stride=window) for op in (tuned("conv2d"), mx.conv2d))
+    assert_close(*(with_gradients(op, *arrays) for op in ops))
+
+
+def test_scratch_memory_does_not_grow_with_the_unfolded_batch():
+    x, weight = mx.ones((512, 24, 24, 8)), mx.ones((1, 9, 9, 8))
+    gradient = mx.grad(lambda weight: tuned("conv2d")(x, weight).square().sum())
+    mx.eval(x)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(gradient(weight))
+    unfolded = 512 * 16 * 16 * weight.nbytes
+    assert mx.get_peak_memory() - before < unfolded / 8
+
+
 def test_views_and_mixed_types():
     x = random(3, 40, 9, 8).transpose(0, 3, 2, 1)[::-1, ::2]
     weight = mx.broadcast_to(random(1, 2, 3, 40, dtype=mx.float16), (4, 2, 3, 40))

@@ -11,8 +11,9 @@ import mlx.core as mx
 from workbench.engine import blas
 from workbench.engine.kernels import convolution, elementwise, products, reductions
 from workbench.engine.kernels.base import Kernel
+from workbench.engine.kernels.buffers import BufferCache
 
-__all__ = ["Kernel", "choose"]
+__all__ = ["BufferCache", "Kernel", "choose"]
 
 # Each takes its op's arguments, and gives a kernel or None.
 _CANDIDATES: dict[str, Callable[..., Kernel | None]] = {

@@ -10,11 +10,14 @@ from workbench.engine.kernels import unfolding
 from workbench.engine.kernels.base import HALVES, Kernel, custom
 from workbench.engine.kernels.unfolding import Axis, Geometry
 
-# A product over fewer terms than this leaves BLAS waiting for memory.
-_THIN = 32
-_MOST_GROUPS = 8
-# Below this many multiplications, unfolding costs more than it saves.
-_WORTHWHILE = 50_000
+# Each group, and each row of the kernel, is a product of its own.
+_MOST_GROUPS, _MOST_ROWS = 8, 64
+# MLX unfolds a dense, undilated convolution itself, which is as fast until the copy leaves the
+# cache. For any other it loops over pixels, forward or backward, and loses from a small size on.
+_WORTHWHILE_UNFOLDED, _WORTHWHILE_MULTIPLICATIONS = 2_000_000, 500_000
+_WORTHWHILE_FILTERS = 8
+# As many channels as an image has, so a first layer, whose input seldom needs a gradient.
+_FEW_CHANNELS = 4
 
 
 def plain(
@@ -85,7 +88,9 @@ def transposed(
 
 def _accepts(x: mx.array, weight: mx.array, groups: int) -> bool:
     real = (mx.float32, mx.float64, *HALVES)
-    return groups <= _MOST_GROUPS and all(a.size and a.dtype in real for a in (x, weight))
+    if groups > _MOST_GROUPS or weight.shape[1] > _MOST_ROWS:
+        return False
+    return all(a.size and a.dtype in real for a in (x, weight))
 
 
 def _per_axis(x: mx.array, weight: mx.array, *settings: Any) -> list[tuple[int, ...]]:
@@ -110,16 +115,40 @@ def _kernel(
         return mx.concatenate(list(pieces), axis=-1).astype(dtype)
 
     multiplications = len(x) * weight.size * math.prod(axis.outputs for axis in axes)
-    return Kernel("unfolded convolution", run, worthwhile=multiplications >= _WORTHWHILE)
+    spacing = [abs(a.offsets[1] - a.offsets[0]) for a in axes if a.offsets[1:]]
+    if max(groups, *spacing, *(axis.stride for axis in axes)) > 1:
+        depthwise = groups > 1 and weight.shape[-1] == 1
+        worthwhile = multiplications >= _WORTHWHILE_MULTIPLICATIONS and not depthwise
+    else:
+        # The input's gradient unfolds the output, where the other two unfold the input.
+        filters, channels = len(weight), weight.shape[-1]
+        unfolded = multiplications // (
+            filters if channels <= _FEW_CHANNELS else min(filters, channels)
+        )
+        worthwhile = unfolded >= _WORTHWHILE_UNFOLDED and filters >= _WORTHWHILE_FILTERS
+    return Kernel("unfolded convolution", run, worthwhile)
 
 
 def _convolve(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
-    if all(axis == Axis(axis.inputs, axis.inputs, 1, (0,)) for axis in axes):
-        return x @ weight.flatten(1).T
+    if all(a.offsets == tuple(range(a.stride)) and a.inputs == a.outputs * a.stride for a in axes):
+        return _tiled(x, weight, axes)
+    channels, has_rows = x.shape[-1], len(axes) > 1 and len(axes[0].offsets) > 1
+    if has_rows and channels <= _FEW_CHANNELS and unfolding.is_thin(channels, axes):
+        return _rows_as_channels(x, weight, axes)
+    return _correlate(x, weight, axes)
+
+
+def _tiled(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
+    """Windows that tile the input, as in a patch embedding or a 1x1 kernel, are one product."""
+    tiles = x.reshape(len(x), *(size for a in axes for size in (a.outputs, a.stride)), -1)
+    last = tiles.ndim - 1
+    tiles = tiles.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
+    return tiles.flatten(len(axes) + 1) @ weight.flatten(1).T
+
+
+def _rows_as_channels(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
+    """Pixels of a few channels are slow to copy one by one, so stack the kernel's rows in them."""
     rows = axes[0]
-    if len(rows.offsets) == 1 or math.prod(weight.shape[2:]) >= _THIN:
-        return _correlate(x, weight, axes)
-    # With few channels, as in a first layer, make the kernel's rows into more channels.
     last = (rows.outputs - 1) * rows.stride
     before, after = max(0, -min(rows.offsets)), max(0, last + max(rows.offsets) + 1 - rows.inputs)
     if before or after:

@@ -35,45 +35,36 @@ class Axis(NamedTuple):
 
 Geometry = tuple[Axis, ...]
 
-# A kernel of one row needs no slabs. Under this extra axis, moving the rows outermost is free.
+# Under this extra axis the whole kernel is one row, and moving the rows outermost is free.
 _ONE_ROW = Axis(1, 1, 1, (0,))
+
+
+def is_thin(channels: int, axes: Geometry) -> bool:
+    """Whether a row of the kernel has so few terms that BLAS would mostly wait for memory."""
+    return channels * math.prod(len(axis.offsets) for axis in axes[1:]) < 32
 
 
 def correlate(x: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
     """The convolution of `x` (batch, ..., in) with `weight` (out, ..., in)."""
-    if len(axes[0].offsets) == 1 and axes[0] != _ONE_ROW:
-        return correlate(x[:, None], weight[:, None], (_ONE_ROW, *axes)).squeeze(1)
-    filters = weight.shape[0]
-    by_row = mx.contiguous(weight.reshape(filters, weight.shape[1], -1).transpose(1, 2, 0))
-    kernel_rows = [by_row[row] for row in range(len(by_row))]
-    pieces: list[mx.array] = []
-    for part in _parts(x, axes):
-        # Left to itself, MLX would unfold every part before it used any.
-        slabs = _slabs(after(x[part], pieces[-1] if pieces else weight), axes)
-        total = slabs[0] @ kernel_rows[0]
-        for slab, kernel_row in zip(slabs[1:], kernel_rows[1:], strict=True):
-            total = mx.addmm(total, slab, kernel_row)
-        rows, *others = (axis.outputs for axis in axes)
-        pieces.append(total.reshape(rows, -1, *others, filters).swapaxes(0, 1))
-    return mx.concatenate(pieces) if len(pieces) > 1 else mx.contiguous(pieces[0])
+    rows = len(_sliced(x, axes)[0].offsets)
+    by_row = mx.contiguous(weight.reshape(len(weight), rows, -1).swapaxes(0, 1))
+    return _sum_of_products(x, by_row.swapaxes(1, 2), axes)
 
 
 def weight_gradient(x: mx.array, cotangent: mx.array, axes: Geometry) -> mx.array:
     """The gradient of `correlate` for its weight."""
-    if len(axes[0].offsets) == 1 and axes[0] != _ONE_ROW:
-        return weight_gradient(x[:, None], cotangent[:, None], (_ONE_ROW, *axes)).squeeze(1)
-    filters = cotangent.shape[-1]
+    sliced, filters = _sliced(x, axes), cotangent.shape[-1]
+    by_row = cotangent.reshape(len(x), sliced[0].outputs, -1)
     totals: list[mx.array] = []
-    for part in _parts(x, axes):
+    for part in _parts(x, sliced):
         earlier = totals or [cotangent]
-        slabs = _slabs(after(x[part], *earlier), axes)
-        flat = after(cotangent[part], *earlier).swapaxes(0, 1).reshape(-1, filters)
+        slabs = _slabs(after(x[part], *earlier), sliced)
+        flat = after(by_row[part], *earlier).swapaxes(0, 1).reshape(-1, filters).T
         if totals:
-            totals = [mx.addmm(t, slab.T, flat) for t, slab in zip(totals, slabs, strict=True)]
+            totals = [mx.addmm(t, flat, slab) for t, slab in zip(totals, slabs, strict=True)]
         else:
-            totals = [slab.T @ flat for slab in slabs]
-    taps = (len(axis.offsets) for axis in axes)
-    return mx.contiguous(mx.stack(totals).transpose(2, 0, 1)).reshape(filters, *taps, -1)
+            totals = [flat @ slab for slab in slabs]
+    return mx.stack(totals, axis=1).reshape(filters, *(len(axis.offsets) for axis in axes), -1)
 
 
 def input_gradient(cotangent: mx.array, weight: mx.array, axes: Geometry) -> mx.array:
@@ -82,27 +73,52 @@ def input_gradient(cotangent: mx.array, weight: mx.array, axes: Geometry) -> mx.
     Inputs a stride apart meet the same few taps. Each such phase is a convolution of its own, so
     no time goes into multiplying by the zeros between a strided convolution's outputs.
     """
-    shape = (len(cotangent), *(axis.inputs for axis in axes), weight.shape[-1])
+    channels = weight.shape[-1]
+    shape = (len(cotangent), *(axis.inputs for axis in axes), channels)
     result = mx.zeros(shape, weight.dtype)
     for phase in itertools.product(*(_phases(axis) for axis in axes)):
         places, taps, geometry = zip(*phase, strict=True)
-        kernel = weight.swapaxes(0, -1)
-        for dimension, chosen in enumerate(taps, start=1):
-            kernel = mx.take(kernel, mx.array(chosen), dimension)
-        piece = correlate(cotangent, kernel, geometry)
+        kernel = mx.moveaxis(weight, 0, -2)[taps]
+        by_row = kernel.reshape(len(_sliced(cotangent, geometry)[0].offsets), -1, channels)
+        piece = _sum_of_products(cotangent, mx.contiguous(by_row), geometry)
         if piece.shape == shape:
             return piece
         result[(slice(None), *places)] = piece
     return result
 
 
-def _phases(axis: Axis) -> Iterator[tuple[slice, list[int], Axis]]:
+def _sum_of_products(x: mx.array, kernel: mx.array, axes: Geometry) -> mx.array:
+    """The convolution of `x` with a `kernel` of shape (row, taps and channels, filter)."""
+    sliced, pieces = _sliced(x, axes), []
+    kernel_rows, previous = [kernel[row] for row in range(len(kernel))], kernel
+    for part in _parts(x, sliced):
+        # Left to itself, MLX would unfold every part before it used any.
+        slabs = _slabs(after(x[part], previous), sliced)
+        total = slabs[0] @ kernel_rows[0]
+        for slab, kernel_row in zip(slabs[1:], kernel_rows[1:], strict=True):
+            total = mx.addmm(total, slab, kernel_row)
+        pieces.append(total.reshape(sliced[0].outputs, len(x[part]), -1).swapaxes(0, 1))
+        previous = total
+    return mx.contiguous(mx.concatenate(pieces)).reshape(
+        len(x), *(axis.outputs for axis in axes), -1
+    )
+
+
+def _sliced(x: mx.array, axes: Geometry) -> Geometry:
+    """The axes, with first the one that is cut into slabs instead of being unfolded."""
+    whole = len(axes[0].offsets) == 1 or is_thin(x.shape[-1], axes)
+    return (_ONE_ROW, *axes) if whole else axes
+
+
+def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
+    """For each phase: its inputs, the taps that meet them, and its own convolution."""
     for first in range(min(axis.stride, axis.inputs)):
         taps = [t for t, offset in enumerate(axis.offsets) if (first - offset) % axis.stride == 0]
         if taps:
             offsets = tuple((first - axis.offsets[tap]) // axis.stride for tap in taps)
             count = len(range(first, axis.inputs, axis.stride))
-            yield slice(first, None, axis.stride), taps, Axis(axis.outputs, count, 1, offsets)
+            evenly = slice(taps[0], taps[-1] + 1, taps[1] - taps[0] if taps[1:] else 1)
+            yield slice(first, None, axis.stride), evenly, Axis(axis.outputs, count, 1, offsets)
 
 
 def _parts(x: mx.array, axes: Geometry) -> list[slice]:
@@ -123,7 +139,7 @@ def _slabs(x: mx.array, axes: Geometry) -> list[mx.array]:
     return [unfolded[start : start + axes[0].outputs].flatten(0, 1) for start in starts]
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=64)
 def _sources(axes: Geometry, samples: int) -> tuple[mx.array, list[int], bool]:
     """The pixels of the unfolded copy, where each slab starts, and whether any is padding."""
     first, *others = axes
