@@ -54,9 +54,12 @@ class Dashboard(RunPanel):
         if (bench := self.bench) is None:
             return sections | {"rules": None}
         if self.run is None:
-            sections |= log_state(bench.fallbacks, [], {})
-            sections["hardware"] = hardware_state(bench._outline().hardware)
-            sections["title"] = type(bench.model).__name__
+            blank = bench._new_record(type(bench.model).__name__, {})
+            sections |= {"title": blank.name, "hardware": hardware_state(blank.hardware)}
+            sections |= log_state(bench.fallbacks, [], blank.settings)
+        elif not self.stays:  # The model's own log also has what `evaluate` and `predict` met.
+            record = self.run._record
+            sections |= log_state(bench.fallbacks, record.findings, record.settings)
         rules = bench.placement["rules"]
         sections["rules"] = [
             {"layer": rule["layers"], "op": rule["op"], "device": rule["device"]} for rule in rules

@@ -1,5 +1,6 @@
 """The panel of one run, which follows it while it trains here or in another process."""
 
+import logging
 import threading
 import time
 import traceback
@@ -15,6 +16,8 @@ from workbench.widgets.pacing import Pacer, running_loop
 from workbench.widgets.panel import Panel
 from workbench.widgets.saved import run_summary
 from workbench.widgets.state import State
+
+logger = logging.getLogger("workbench")
 
 POLL_SECONDS = 0.5
 SAVE_SECONDS = 20
@@ -33,6 +36,7 @@ class RunPanel:
         self.run: Run | None = None
         self._curves: Curves | None = None
         self._status = ""
+        self._has_failed = False
         self._plan: Plan | None = None
         self._attachments: dict[str, object] = {}
         self._profiles: list[State] = []
@@ -69,8 +73,13 @@ class RunPanel:
             self._loop.call_later(POLL_SECONDS, self._poll)
 
     def _update(self) -> None:
-        self.widget.update(self._sections())
-        self._save_if_due()
+        try:
+            self.widget.update(self._sections())
+            self._save_if_due()
+        except Exception:  # This runs inside the training loop, which must outlive any panel.
+            if not self._has_failed:
+                logger.exception("A panel could not be updated. The run is not affected.")
+            self._has_failed = True
 
     def _sections(self) -> State:
         sections: State = {"controls": self._controls()}

@@ -56,7 +56,8 @@ def _show_bench(bench: Bench) -> None:
 
 def _show_run(run: Run) -> None:
     if not _shown_here(run):
-        _present(RunPanel(run))
+        bench = getattr(run._controls, "bench", None)
+        _present(Dashboard(bench, run) if bench and bench._run is run else RunPanel(run))
 
 
 def _shown_here(run: Run | None) -> bool:

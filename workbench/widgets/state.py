@@ -1,9 +1,7 @@
 """Records as the plain JSON that the modules in static/ draw."""
 
 import dataclasses
-import importlib.metadata
 import math
-import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -100,14 +98,9 @@ def log_state(
     log = {
         "fallbacks": [vars(row) | {"count": None} for row in fallbacks],
         "findings": [vars(row) for row in findings],
-        "versions": settings.get("versions") or _versions_here(),
+        "versions": settings.get("versions") or {},
     }
     return {"log": plain(log), "counts": [row.count for row in fallbacks]}
-
-
-def _versions_here() -> dict[str, str]:
-    packages = {name: importlib.metadata.version(name) for name in ("mlx-workbench", "mlx")}
-    return packages | {"python": platform.python_version(), "platform": platform.platform()}
 
 
 def details_state(record: RunRecord) -> State:

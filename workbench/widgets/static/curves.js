@@ -64,7 +64,7 @@ function traces(line, ui) {
     y: exact ? line.mean : smooth(line.mean, ui.smoothing),
     name: literal(line.label),
     meta: literal(line.name),
-    mode: (line.sparse && x.length <= 40) || x.length === 1 ? "lines+markers" : "lines",
+    mode: (line.sparse && x.length <= 12) || x.length === 1 ? "lines+markers" : "lines",
     line: { color: line.color, width: 1.8, dash: line.validation ? "dot" : "solid" },
     marker: { size: 6 },
     hovertemplate: "%{y:.4~g}",

@@ -39,17 +39,29 @@ function buildTree(plan) {
   return roots;
 }
 
-function reasonBadge(panel, { layer, op = null, reason }) {
-  const { rules, controls } = panel.state;
-  const rule = rules?.find((rule) => rule.layer === layer && rule.op === op);
-  if (rule && controls?.place) {
-    const name = op ? `${layerName(layer)} ${op}` : layerName(layer);
-    return h("button.wb-badge", {
-      type: "button", title: "Remove this rule", "aria-label": `Remove the rule for ${name}`,
-      onclick: () => panel.send({ action: "place", layer, op, device: "auto" }),
-    }, "rule ×");
-  }
-  return (op || reason !== "default") && badge(reason, reason === "fallback" ? "warn" : "", REASONS[reason]);
+function ruleButton(panel, { layer, op }, text) {
+  const name = op ? `${layerName(layer)} ${op}` : layerName(layer);
+  return h("button.wb-badge", {
+    type: "button", title: "Remove this rule", "aria-label": `Remove the rule for ${name}`,
+    disabled: !panel.state.controls?.place,
+    onclick: () => panel.send({ action: "place", layer, op, device: "auto" }),
+  }, `${text} ×`);
+}
+
+function reasonBadges(panel, { layer, op = null, reason }) {
+  const rule = panel.state.rules?.find((rule) => rule.layer === layer && rule.op === op);
+  const worthSaying = reason === "rule" ? !rule : op || reason !== "default";
+  return [worthSaying && badge(reason, reason === "fallback" ? "warn" : "", REASONS[reason]), rule && ruleButton(panel, rule, "rule")];
+}
+
+/** The rules that belong to no one row: globs, classes, and ops named for a whole branch. */
+function otherRules(panel, plan) {
+  const key = ({ layer, op }) => JSON.stringify([layer, op ?? null]);
+  const rows = new Set([...plan.layers, ...plan.ops].map(key));
+  const rules = (panel.state.rules ?? []).filter((rule) => !rows.has(key(rule)));
+  const text = ({ layer, op, device }) => `${op ? `${op} in ` : ""}${layerName(layer)} on ${device}`;
+  return rules.length > 0 &&
+    h("div.wb-line.wb-rules", null, h("span.wb-label", null, "Other rules"), rules.map((rule) => ruleButton(panel, rule, text(rule))));
 }
 
 function layerRow(panel, node, depth, open) {
@@ -63,11 +75,11 @@ function layerRow(panel, node, depth, open) {
       type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${node.type})`,
       "aria-expanded": opens ? open : null,
       onclick: () => panel.set({ opened: new Map(panel.ui.opened).set(layer, !open), selected: null }),
-    }, h("code", null, short), h("span.wb-muted", null, node.type)),
+    }, h("code", null, short), h("span.wb-muted", null, layer === `<${node.type}>` ? "" : node.type)),
     h("span.wb-flags", null,
       node.fallback && !open ? badge("fallback", "warn", "An op in this layer was refused. Open it to see which")
         : other && !open && badge(`+${other.toUpperCase()}`, other, `Part of this layer runs on the ${other.toUpperCase()}`),
-      reasonBadge(panel, node)),
+      reasonBadges(panel, node)),
     h("span.wb-shape", { title: `Output shape ${shape(node.shape)}` }, shape(node.shape)),
     h("span.wb-count", {
       class: frozen ? "wb-frozen" : null,
@@ -78,16 +90,13 @@ function layerRow(panel, node, depth, open) {
 
 function opRow(panel, op, depth) {
   const title = [op.dtype, op.kernel !== "stock" && `${op.kernel} kernel`, op.source].filter(Boolean).join(" · ");
-  // Until the next step is traced, an op's own rule says more than where it last ran.
-  const rule = panel.state.rules?.find((rule) => rule.layer === op.layer && rule.op === op.op);
-  const device = rule && (op.reason === "default" || op.reason === "rule") ? rule.device : op.device;
   return h("div.wb-row.wb-op", { "data-op": op.op },
     h("span.wb-opener", { style: `padding-left:${4 + 12 * Math.min(depth, 9)}px`, title },
       h("code", null, op.op), op.calls > 1 && h("span.wb-muted", null, `×${op.calls}`)),
-    h("span.wb-flags", null, op.reason === "fallback" && rule && badge("fallback", "warn", REASONS.fallback), reasonBadge(panel, op)),
+    h("span.wb-flags", null, reasonBadges(panel, op)),
     h("span.wb-shape", { title: `Output shape ${shape(op.shape)}` }, shape(op.shape)),
     h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c")),
-    deviceToggle(panel, { ...op, device }, op.reason === "code" ? REASONS.code : null));
+    deviceToggle(panel, op, op.reason === "code" ? REASONS.code : null));
 }
 
 function treeRows(panel, roots) {
@@ -140,6 +149,7 @@ export function layersView(panel) {
     return h("section.wb-layers", null,
       heading("Layers", search),
       strip(panel, plan),
-      h("div.wb-tree", null, treeRows(panel, roots)));
+      h("div.wb-tree", null, treeRows(panel, roots)),
+      otherRules(panel, plan));
   });
 }

@@ -37,25 +37,26 @@ async function copy(panel, index, text) {
 
 function fallbackRow(panel, row, index) {
   const { controls, counts, rules } = panel.state;
-  const { layer, op, to_device: device } = row;
+  const { layer, to_device: device } = row;
+  const op = row.op === "*" ? null : row.op; // The refusal could be traced only as far as the layer.
   const moved = row.from_device !== device && Boolean(row.from_device && device);
   const pinned = rules?.some((rule) => rule.layer === layer && rule.op === op && rule.device === device);
   const copied = panel.ui.copied?.index === index && panel.ui.copied;
   return h("div.wb-fallback", null,
     h("div.wb-line", null,
       layerLink(panel, layer),
-      h("code", null, h("b", null, op)),
+      op && h("code", null, h("b", null, op)),
       moved && h("span", null, deviceBadge(row.from_device), " → ", deviceBadge(device)),
       badge(row.kind),
       h("span.wb-muted.wb-grow", null, `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
-      rules && moved && op && PINNABLE.includes(row.kind) &&
+      rules && moved && PINNABLE.includes(row.kind) &&
         button(pinned ? "Pinned" : "Pin as rule", () => panel.send({ action: "place", layer, op, device }), {
           disabled: pinned || !controls.place,
           title: `Place this op on the ${device.toUpperCase()} from the start, so that it is never refused`,
         }),
       button(copied && !copied.text ? "Copied" : "Copy report", () => copy(panel, index, reportText(panel.state, row, counts[index])))),
     h("div.wb-message", null, row.message),
-    h("div.wb-muted", null, row.remedy, " ", h("code", null, row.source)),
+    h("div.wb-line.wb-muted", null, h("span.wb-remedy", null, row.remedy), h("code", null, row.source)),
     copied && copied.text && h("pre.wb-report", null, copied.text));
 }
 

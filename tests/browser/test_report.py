@@ -1,0 +1,101 @@
+"""Reports opened from a file with no network. The dashboard draws with the same code."""
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.plots import drawn, plot_of, wait_for_plot
+from tests.widgets.records import MARKUP, add_steps, make_plan, make_record, make_record_named
+from workbench.records.logs import Fallback
+from workbench.widgets.report import write_report
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Opens a record's report, and fails the test on any request or error of the page."""
+    contexts, problems = [], []
+
+    def open_report(record, **options):
+        address = write_report(record, tmp_path / "report.html").as_uri()
+        contexts.append(browser.new_context(offline=True, **options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: problems.append(error.message))
+        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+        page.on("request", lambda request: request.url == address or problems.append(request.url))
+        page.goto(address)
+        return page.locator("main")
+
+    yield open_report
+    for context in contexts:
+        context.close()
+    assert problems == []
+
+
+def test_curves_keep_a_spike_under_smoothing_and_take_a_log_scale(open_report):
+    record = make_record(epochs=1)
+    loss = np.full(200_000, 0.01)
+    loss[123_456] = 50
+    add_steps(record, loss=loss)
+    report = open_report(record)
+
+    assert drawn(report, "loss", "plot.layout.yaxis.range[1]") >= 50
+    assert drawn(report, "loss", "plot.data.find(line => line.name == 'val_loss').x") == [100]
+    expect(report.locator(".wb-caption .wb-name")).to_have_text(
+        ["loss", "accuracy", "gradient norm", "learning rate"]
+    )
+    peak = "Math.max(...plot.data.find(line => line.name == 'loss').y.slice(50))"
+    before = drawn(report, "loss", peak)
+    report.get_by_label("Smoothing").fill("0.98")
+    wait_for_plot(report, "loss", f"{peak} < {before} / 3")
+    assert drawn(report, "loss", "plot.layout.yaxis.range[1]") >= 50
+    report.get_by_role("button", name="Log").click()
+    wait_for_plot(report, "loss", "plot.layout.yaxis.type == 'log'")
+
+
+def test_names_and_messages_stay_text(open_report):
+    report = open_report(make_record_named(MARKUP))
+    plot_of(report, "loss").hover()
+
+    assert report.page.title() == MARKUP
+    for part in (".wb-run", ".wb-message", ".wb-opener code", ".wb-name", ".wb-link", "dd"):
+        expect(report.locator(part).get_by_text(MARKUP, exact=True).first).to_be_visible()
+    expect(report.locator(".annotation-text").first).to_contain_text(MARKUP[:30])
+    assert report.page.locator("img, a").count() == 0
+    assert report.page.evaluate("window.ran") is None
+
+
+def test_500_layers_are_filtered_and_reached_from_the_log(open_report):
+    record = make_record(epochs=1)
+    record.plan = make_plan([f"block{index}" for index in range(500)])
+    row = Fallback("block471", "addmm", "unsupported", "gpu", "cpu", "No kernel.", "", "net.py:7")
+    record.fallbacks.add([row], step=3, count=98)
+    report = open_report(record)
+    rows = report.locator("[data-layer]")
+
+    expect(rows).to_have_count(503)
+    expect(report.locator(".wb-crossings")).to_have_text("499 crossings")
+    expect(report.get_by_label("block1 on cpu")).to_have_attribute("aria-pressed", "true")
+    expect(report.get_by_label("block1 on gpu")).to_be_disabled()
+    report.get_by_label("Filter layers").fill("BLOCK12 cpu")
+    expect(rows).to_have_count(1 + 5)  # The model, and the odd blocks from 121 to 129.
+
+    expect(report.locator(".wb-fallback")).to_contain_text("98 steps, from step 3")
+    report.locator(".wb-fallback").get_by_role("button", name="block471").click()
+    expect(report.get_by_label("Filter layers")).to_have_value("")
+    expect(report.locator(".wb-selected")).to_be_in_viewport()
+    expect(report.locator(".wb-selected + .wb-op")).to_contain_text("addmm")
+
+
+def test_it_follows_the_width_and_a_dark_preference(open_report):
+    report = open_report(make_record(), color_scheme="dark")
+    wide = drawn(report, "loss", "plot.layout.width")
+    report.page.set_viewport_size({"width": 420, "height": 800})
+    wait_for_plot(report, "loss", f"plot.layout.width < {min(wide, 420)}")
+    assert report.page.evaluate("document.documentElement.scrollWidth") <= 420
+    expect(report.locator(".wb")).to_have_css("background-color", "rgb(20, 22, 26)")
+
+
+def test_without_javascript_the_results_are_still_there(open_report):
+    report = open_report(make_record(), java_script_enabled=False)
+    expect(report.get_by_role("cell", name="0.1667")).to_be_visible()
+    expect(report.locator("svg polyline")).to_be_visible()
