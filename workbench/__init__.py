@@ -1,1 +1,43 @@
 """A JupyterLab workbench for training MLX models on the Apple GPU."""
+
+from workbench.engine.callbacks import EarlyStopping
+from workbench.engine.devices import devices, has_gpu
+from workbench.engine.simulated import SimulatedGPU
+from workbench.engine.trainer import Trainer
+from workbench.errors import (
+    CheckpointError,
+    DataError,
+    DeviceError,
+    FallbackError,
+    NonFiniteError,
+    PlacementError,
+    StopTraining,
+    WorkbenchError,
+)
+from workbench.records.comparison import compare
+from workbench.records.events import EpochFinished, StepFinished
+from workbench.records.plan import Plan
+from workbench.records.run import Run
+from workbench.records.store import load_run
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "DeviceError",
+    "EarlyStopping",
+    "EpochFinished",
+    "FallbackError",
+    "NonFiniteError",
+    "PlacementError",
+    "Plan",
+    "Run",
+    "SimulatedGPU",
+    "StepFinished",
+    "StopTraining",
+    "Trainer",
+    "WorkbenchError",
+    "compare",
+    "devices",
+    "has_gpu",
+    "load_run",
+]

@@ -1,0 +1,1 @@
+"""Checks that the training is right: findings during a run, and the two devices compared."""

@@ -1,0 +1,48 @@
+"""The progress bar of a run in a terminal."""
+
+from time import monotonic
+
+from tqdm import tqdm
+
+from workbench.records.record import MONITORS, RunRecord
+from workbench.records.series import Series
+
+_REFRESH_SECONDS = 0.2
+
+
+class ProgressBar:
+    """Follows `record` until its run ends."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        self._due = 0.0
+        label = record.name + (" (simulated GPU)" if record.hardware.simulated else "")
+        self._bar = tqdm(
+            desc=label,
+            total=record.total_steps,
+            initial=record.step,
+            unit="step",
+            dynamic_ncols=True,
+        )
+        record.changed.connect(self._update)
+
+    def _update(self) -> None:
+        record = self._record
+        if record.live and monotonic() < self._due:
+            return
+        self._due = monotonic() + _REFRESH_SECONDS
+        figures = {k: v for k, v in _latest(record.values).items() if k not in MONITORS}
+        figures |= {k: v for k, v in _latest(record.epochs).items() if k.startswith("val_")}
+        self._bar.set_postfix_str(
+            ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), refresh=False
+        )
+        self._bar.update(record.step - self._bar.n)
+        if not record.live:
+            record.changed.disconnect(self._update)
+            self._bar.close()
+
+
+def _latest(series: Series) -> dict[str, float]:
+    return (
+        {name: v[0] for name, v in series.columns(len(series) - 1).items()} if len(series) else {}
+    )

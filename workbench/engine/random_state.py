@@ -1,0 +1,94 @@
+"""MLX's random state, and NumPy's and Python's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+Key = list[int]
+
+
+def current_key() -> Key:
+    return mx.random.state[0].tolist()  # type: ignore[index]
+
+
+def set_key(key: Key) -> None:
+    # MLX's state cannot be assigned, but a seed is simply the key's two halves.
+    mx.random.seed((key[0] << 32) | key[1])
+
+
+def key_of_seed(seed: int) -> Key:
+    return [seed >> 32, seed & 0xFFFFFFFF]
+
+
+class RandomStream:
+    """A trainer's own MLX random state, which it carries from one run to the next.
+
+    Attributes:
+        key: Where it stands while it is not in use, or `None` if it simply shares MLX's.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.key = None if seed is None else key_of_seed(seed)
+        self._in_use = False
+
+    def peek(self) -> Key:
+        return current_key() if self._in_use or self.key is None else self.key
+
+    @contextmanager
+    def in_use(self, *, privately: bool = False) -> Iterator[None]:
+        """Make this MLX's state. With `privately`, other code's draws in between leave it alone."""
+        outside = current_key()
+        if self.key is not None:
+            set_key(self.key)
+        self._in_use = True
+        try:
+            yield
+        finally:
+            self._in_use = False
+            if privately or self.key is not None:
+                self.key = current_key()
+            if privately:
+                set_key(outside)
+
+
+class HostRandomState:
+    """A copy of the state of NumPy's and Python's generators: the global ones, and `others`."""
+
+    def __init__(self, others: list[Any]) -> None:
+        self._generators = [np.random, random, *others]
+        self._states = [_state_of(generator) for generator in self._generators]
+
+    def was_drawn_from(self) -> bool:
+        return any(
+            _comparable(_state_of(generator)) != _comparable(state)
+            for generator, state in zip(self._generators, self._states, strict=True)
+        )
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif hasattr(generator, "set_state"):
+                generator.set_state(state)
+            elif state is not None:
+                generator.setstate(state)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.getstate()
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _comparable(value) for key, value in state.items()}
+    return state.tobytes() if isinstance(state, np.ndarray) else state

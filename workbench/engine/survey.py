@@ -1,0 +1,236 @@
+"""A walk over everything that a step can read: its arrays, and the Python values around them.
+
+The arrays become the compiled step's inputs. Compilation freezes the Python values, so they are
+recorded as facts, and a step is traced again when one changes.
+"""
+
+import enum
+import functools
+import random
+import sysconfig
+import types
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.optimizers import Optimizer
+
+from workbench.engine.bytecode import Names, names_in
+from workbench.engine.calls import is_library
+from workbench.engine.intercept import layer_methods
+from workbench.engine.trees import like
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), mx.Dtype, enum.Enum, np.generic, range)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+# Beyond these, a value is known by its identity or its length alone, to keep the walk quick.
+_MAX_ITEMS = 1024
+_MAX_OBJECT_DEPTH = 3
+
+ARRAY_OUTSIDE = "array outside the model"
+
+# The layer, the attribute or variable, and the keys below it.
+Where = tuple[Any, ...]
+
+
+class Same:
+    """Equal only to the very same object, which it keeps alive so that its `id` is not reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+
+class _InTuple:
+    """Lets an array inside a tuple be replaced, by replacing the tuple."""
+
+    def __init__(self, parent: Any, key: Any) -> None:
+        self._parent, self._key = parent, key
+
+    def __getitem__(self, index: int) -> Any:
+        return self._parent[self._key][index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        old = self._parent[self._key]
+        self._parent[self._key] = like(old, [*old[:index], value, *old[index + 1 :]])
+
+
+class Survey:
+    """One walk.
+
+    Attributes:
+        slots: The container and key of every array of the model and the optimizer.
+        facts: The shape and type of those arrays, and every Python value in reach.
+        containers: The dicts and lists in reach, which a rollback restores.
+        variables: The globals and closure cells in reach, likewise.
+        generators: NumPy's and Python's random generators in reach.
+        names: What the code in reach reads and updates.
+    """
+
+    def __init__(self, roots: dict[str, Any], functions: Iterable[object]) -> None:
+        self.slots: list[tuple[Any, Any]] = []
+        self.facts: dict[Where, Hashable] = {}
+        self.containers: list[Any] = []
+        self.variables: list[tuple[Any, str]] = []
+        self.generators: list[Any] = []
+        self.has_float64 = False
+        self._layout: dict[Where, Hashable] = {}
+        self._outside: list[tuple[str, Any]] = []
+        self._functions: list[types.FunctionType] = []
+        self._seen: set[int] = set()
+        for name in roots:
+            self._visit(roots, name, (name, ""), True, 0)
+        for index, function in enumerate(functions):
+            self._visit([function], 0, ("<loss>", "", index), False, 0)
+
+        self.names = _names_of(tuple((f.__code__, f.__code__.co_filename) for f in self._functions))
+        # A counter or a log that the code never reads cannot change what it computes.
+        unread = self.names.updated - self.names.read.keys()
+        self.facts = {where: v for where, v in self.facts.items() if where[1] not in unread}
+        self.facts |= self._layout
+        self.containers += [container for name, container in self._outside if name not in unread]
+        self.variables = [(owner, name) for owner, name in self.variables if name not in unread]
+
+    def _visit(self, parent: Any, key: Any, where: Where, inside: bool, depth: int) -> None:
+        """Visit `parent[key]`. `inside` says that it is part of a module or an optimizer."""
+        value = parent[key]
+        if isinstance(value, mx.array):
+            if inside:
+                self.slots.append((parent, key))
+                self._layout[where] = (len(self.slots), value.shape, value.dtype)
+                self.has_float64 |= value.dtype == mx.float64
+            else:
+                self.facts[where] = (ARRAY_OUTSIDE, _small_values(value) or Same(value))
+        elif isinstance(value, _PLAIN):
+            self.facts[where] = repr(value)
+        elif isinstance(value, tuple):
+            self._visit_items(_InTuple(parent, key), value, where, inside, depth)
+        elif isinstance(value, set | frozenset):
+            self.facts[where] = frozenset(value) if len(value) <= _MAX_ITEMS else len(value)
+        elif isinstance(value, np.ndarray):
+            self.facts[where] = value.tobytes() if value.size <= _MAX_ITEMS else Same(value)
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, dict | list) and not isinstance(value, nn.Module):
+            if self._is_new(value):
+                self._keep(value, where, inside)
+                self._visit_items(value, value, where, inside, depth)
+        else:
+            # A bound method is a new object at each access.
+            self.facts[where] = Same(
+                getattr(value, "__func__", value) if callable(value) else value
+            )
+            if self._is_new(value):
+                self._visit_object(value, where, depth)
+
+    def _is_new(self, value: object) -> bool:
+        new = id(value) not in self._seen
+        self._seen.add(id(value))
+        return new
+
+    def _keep(self, container: Any, where: Where, inside: bool) -> None:
+        if inside:
+            self.containers.append(container)
+        elif len(container) <= _MAX_ITEMS:
+            self._outside.append((where[1], container))
+
+    def _visit_items(self, parent: Any, items: Any, where: Where, inside: bool, depth: int) -> None:
+        if len(items) > _MAX_ITEMS:
+            first = next(iter(items.values() if isinstance(items, dict) else items))
+            if not inside or isinstance(first, _PLAIN):
+                self.facts[where] = len(items)
+                return
+        for key in items if isinstance(items, dict) else range(len(items)):
+            self._visit(parent, key, (*where, key), inside, depth)
+
+    def _visit_object(self, value: Any, where: Where, depth: int) -> None:
+        if isinstance(value, nn.Module | Optimizer):
+            path = ".".join(str(part) for part in where if part != "")
+            self._visit_class(type(value), path)
+            for attributes in (value, vars(value)) if isinstance(value, dict) else (vars(value),):
+                self.containers.append(attributes)
+                for name in attributes:
+                    self._visit(attributes, name, (path, name), True, 0)
+        elif isinstance(value, types.FunctionType):
+            if where[1] == "" or not value.__code__.co_filename.startswith(_INSTALLED):
+                self._visit_function(value, where[0])
+        elif isinstance(value, types.MethodType):
+            self._visit_items([value.__func__, value.__self__], (0, 1), where, False, depth)
+        elif isinstance(value, functools.partial):
+            parts = [value.func, value.args, value.keywords]
+            self._visit_items(parts, parts, where, False, depth)
+        elif isinstance(value, type):
+            self._visit_class(value, where[0])
+        elif depth < _MAX_OBJECT_DEPTH and _is_users_object(value):
+            self._visit_class(type(value), where[0])
+            self._keep(vars(value), where, False)
+            for name in vars(value):
+                self._visit(vars(value), name, (where[0], name, *where[1:]), False, depth + 1)
+
+    def _visit_class(self, kind: type, layer: str) -> None:
+        if (kind, "methods") in self.facts:
+            return
+        self.facts[kind, "methods"] = None
+        for _, _, method in layer_methods(kind):
+            if issubclass(kind, nn.Module) or not method.__code__.co_filename.startswith(
+                _INSTALLED
+            ):
+                self._visit_function(method, layer)
+        for name, value in vars(kind).items():
+            if isinstance(value, _PLAIN) and not name.startswith("__"):
+                self.facts[layer, name, kind] = repr(value)
+
+    def _visit_function(self, function: types.FunctionType, layer: str) -> None:
+        code = function.__code__
+        self._functions.append(function)
+        if is_library(code.co_filename):
+            return
+        for name in names_in(code, code.co_filename).globals & function.__globals__.keys():
+            self.variables.append((function.__globals__, name))
+            self._visit(function.__globals__, name, (layer, name, code), False, 0)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if contents := cell_contents(cell):
+                self.variables.append((cell, name))
+                self._visit(contents, 0, (layer, name, code), False, 0)
+
+
+@functools.lru_cache(maxsize=16)
+def _names_of(codes: tuple[tuple[types.CodeType, str], ...]) -> Names:
+    names = Names()
+    for code, filename in sorted(codes, key=lambda entry: is_library(entry[1])):
+        names.merge(names_in(code, filename))
+    return names
+
+
+def cell_contents(cell: types.CellType) -> list[Any]:
+    """The cell's value in a list, or an empty list if its variable is not assigned yet."""
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
+
+
+def _is_users_object(value: object) -> bool:
+    """Whether `value` may be settings of the user's, and not a module, a logger or a trainer."""
+    if isinstance(value, types.ModuleType) or not isinstance(getattr(value, "__dict__", 0), dict):
+        return False
+    home = type(value).__module__
+    return not home.startswith(("workbench.engine", "workbench.records", "logging", "pandas"))
+
+
+def _small_values(array: mx.array) -> str:
+    """The values of a small array, which may have been changed in place. Else ""."""
+    try:
+        return repr(array.tolist()) if array.size <= 16 else ""
+    except (ValueError, RuntimeError):  # left over from a trace, so it has no value
+        return ""

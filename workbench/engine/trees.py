@@ -1,0 +1,76 @@
+"""Arrays nested in tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+
+HALF_TYPES = (mx.float16, mx.bfloat16)
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    """The arrays of `tree`, in the order that `map_arrays` visits them."""
+    if isinstance(tree, mx.array):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = tuple(tree.values())
+    if isinstance(tree, tuple | list):
+        return [array for branch in tree for array in arrays_in(branch)]
+    return []
+
+
+def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to each array. Other leaves are kept."""
+    if isinstance(tree, mx.array):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_arrays(function, branch) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return like(tree, [map_arrays(function, branch) for branch in tree])
+    return tree
+
+
+def like(sequence: tuple[Any, ...] | list[Any], items: Iterable[Any]) -> Any:
+    """`items` in a sequence of the same type, which may be a named tuple."""
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
+def is_float(array: mx.array) -> bool:
+    return mx.issubdtype(array.dtype, mx.floating)
+
+
+def cast(tree: Any, sources: tuple[mx.Dtype, ...], target: mx.Dtype) -> Any:
+    """`tree` with its arrays of the `sources` types cast to `target`."""
+    return map_arrays(lambda array: array.astype(target) if array.dtype in sources else array, tree)
+
+
+def evaluate(tree: Any) -> None:
+    """Compute the arrays of `tree`.
+
+    One `mx.eval` of a GPU array beside a float64 array is refused, so those go separately.
+    """
+    arrays = arrays_in(tree)
+    mx.eval([array for array in arrays if array.dtype != mx.float64])
+    mx.eval([array for array in arrays if array.dtype == mx.float64])
+
+
+def tap(tree: Any, on_gradient: Callable[[Any], object]) -> Any:
+    """`tree` unchanged, except that its gradient is shown to `on_gradient` as it is built.
+
+    MLX builds a backward pass depth first, so the tap on an op's outputs fires just before that
+    op's gradient is built, and the taps on its inputs fire after. Tap each input by itself: the
+    arrays of one tap all need a gradient as soon as one does.
+    """
+    inexact = [array for array in arrays_in(tree) if mx.issubdtype(array.dtype, mx.inexact)]
+    if not inexact:
+        return tree
+
+    identity: Any = mx.custom_function(lambda *arrays: arrays)
+
+    @identity.vjp
+    def _(primals: Any, cotangents: Any, outputs: Any) -> Any:
+        on_gradient(cotangents)
+        return cotangents
+
+    tapped = iter(identity(*inexact))
+    return map_arrays(lambda a: next(tapped) if mx.issubdtype(a.dtype, mx.inexact) else a, tree)

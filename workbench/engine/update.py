@@ -1,0 +1,148 @@
+"""The optimizer's part of a step."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.optimizers import Optimizer, clip_grad_norm
+from mlx.utils import tree_flatten, tree_map_with_path
+
+from workbench.engine.devices import logger
+from workbench.engine.tracer import Tracer
+from workbench.errors import WorkbenchError
+from workbench.records.plan import OPTIMIZER
+
+
+class Update:
+    """Applies gradients, and measures them and their effect for the findings.
+
+    Attributes:
+        masters: float32 copies of the weights that are too narrow to be updated in place. Adam's
+            epsilon is zero in float16, which turns a zero gradient into NaN.
+        parameters: The paths of the trainable parameters, in the order of a step's `squares`.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, clip_norm: float | None, bfloat16: bool
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.masters: dict[str, mx.array] = {}
+        self.parameters: list[str] = []
+        self._clip_norm = clip_norm
+        self._narrow = (mx.float16, mx.bfloat16) if bfloat16 else (mx.float16,)
+
+    def prepare(self) -> None:
+        """Make the optimizer's state now, so that the first step is shaped like all the others."""
+        trainable = self.model.trainable_parameters()
+        weights = dict(tree_flatten(trainable))
+        if not weights:
+            raise WorkbenchError(
+                f"This {type(self.model).__name__} has no trainable parameters. Unfreeze some, "
+                "as in model.unfreeze()."
+            )
+        self.parameters = list(weights)
+        masters = {
+            path: self.masters[path] if path in self.masters else weight.astype(mx.float32)
+            for path, weight in weights.items()
+            if weight.dtype in self._narrow
+        }
+        self.masters.clear()
+        self.masters.update(masters)
+        self.optimizer.init(tree_map_with_path(masters.get, trainable))
+
+    def apply(self, tracer: Tracer, gradients: Any) -> dict[str, mx.array]:
+        """Update the model. Gives the squared norm of each gradient and of each weight's change."""
+        before = self.model.trainable_parameters()
+        tracer.call_in(OPTIMIZER, self._update, (gradients,))
+        with tracer.unobserved(OPTIMIZER, before):
+            old, new = _leaves(before), _leaves(self.model.trainable_parameters())
+            changes = [after - earlier for after, earlier in zip(new, old, strict=True)]
+            report = {"squares": mx.stack([_squared_norm(a) for a in _leaves(gradients) + changes])}
+        if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
+            report["learning_rate"] = mx.array(state["learning_rate"])
+        return report
+
+    def _update(self, gradients: Any) -> None:
+        weights = self.model.trainable_parameters()
+        if self.masters:
+            self.model.update(tree_map_with_path(self._master_of, weights))
+            gradients = tree_map_with_path(
+                lambda path, g: g.astype(mx.float32) if path in self.masters else g, gradients
+            )
+        if self._clip_norm is not None:
+            gradients, _ = clip_grad_norm(gradients, self._clip_norm)
+        self.optimizer.update(self.model, gradients)
+        if self.masters:
+            updated = self.model.trainable_parameters()
+            self.model.update(tree_map_with_path(self._narrowed, updated, weights))
+
+    def _master_of(self, path: str, weight: mx.array) -> mx.array:
+        if path not in self.masters:
+            return weight
+        # Where the two disagree, the user has set the weight since the last step.
+        master = self.masters[path]
+        return mx.where(master.astype(weight.dtype) == weight, master, weight)
+
+    def _narrowed(self, path: str, updated: mx.array, weight: mx.array) -> mx.array:
+        if path not in self.masters:
+            return updated
+        self.masters[path] = updated
+        return updated.astype(weight.dtype)
+
+
+def _leaves(tree: Any) -> list[mx.array]:
+    return list(dict(tree_flatten(tree)).values())
+
+
+def _squared_norm(array: mx.array) -> mx.array:
+    if array.dtype == mx.complex64:
+        array = mx.abs(array)
+    flat = array.astype(mx.float32).reshape(array.size)
+    return mx.inner(flat, flat)
+
+
+def _parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers inside a `MultiOptimizer`, or else the optimizer itself."""
+    inner = getattr(optimizer, "optimizers", None)
+    return [part for other in inner for part in _parts_of(other)] if inner else [optimizer]
+
+
+class Schedules:
+    """Lets a learning rate that the user sets take over from a schedule, which would overwrite it.
+
+    Attributes:
+        dropped: The positions of the optimizers whose schedule has ended that way.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizers = _parts_of(optimizer)
+        self.dropped: list[int] = []
+        self.remember()
+
+    def remember(self) -> None:
+        """Note the rates as the schedules, or a checkpoint, left them."""
+        self._rates = {
+            index: (optimizer.learning_rate, optimizer.step)
+            for index, optimizer in enumerate(self._optimizers)
+            if "learning_rate" in optimizer._schedulers
+        }
+
+    def yield_to_user(self) -> None:
+        for index, (rate, step) in self._rates.items():
+            optimizer = self._optimizers[index]
+            # With another step count, the optimizer was used or loaded elsewhere.
+            if (
+                optimizer.learning_rate.item() != rate.item()
+                and optimizer.step.item() == step.item()
+            ):
+                logger.warning(
+                    "The learning rate was set to %g, which ends its schedule.",
+                    optimizer.learning_rate.item(),
+                )
+                self.drop([index])
+        self.remember()
+
+    def drop(self, indices: list[int]) -> None:
+        for index in indices:
+            self._optimizers[index]._schedulers.pop("learning_rate", None)
+        self.dropped = sorted({*self.dropped, *indices})
