@@ -1,0 +1,234 @@
+"""Whether the two devices compute the same step, and where they part."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.display import HasPanel
+from workbench.errors import WorkbenchError
+from workbench.records.plan import Hardware
+from workbench.records.rows import Rows
+
+# As an op's name: whatever a layer computes that is not one op which can be run by itself.
+OWN_CODE = "*"
+
+_PHASES = ("forward", "backward")
+_MOST_FAULTS_PRINTED = 20
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The worst call of one op in one layer and phase.
+
+    Attributes:
+        error: The largest difference, as a share of the largest value.
+        status: "agrees", "differs", "avoided" (it differs, and is kept off the wrong device), or
+            "skipped" (the devices could not both run it).
+        device: The one at fault. `None` where they agree, or the referee could not decide.
+        compiled: Whether this compares the compiled step with the uncompiled one.
+    """
+
+    layer: str
+    op: str
+    phase: str
+    error: float | None
+    tolerance: float | None
+    status: str
+    device: str | None = None
+    compiled: bool = False
+    source: str = ""
+    note: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status != "differs"
+
+    @property
+    def ratio(self) -> float:
+        """The error in units of the tolerance, so that more than 1 is a disagreement."""
+        if not self.error:
+            return 0.0
+        return self.error / self.tolerance if self.tolerance else math.inf
+
+    @property
+    def subject(self) -> str:
+        """What was compared, as a sentence names it."""
+        layer = {"": "the model", "*": "several layers"}.get(self.layer, f"layer {self.layer!r}")
+        what = f"the code of {layer}" if self.op == OWN_CODE else f"{self.op} in {layer}"
+        return f"{what}, once compiled" if self.compiled else what
+
+
+@dataclass(frozen=True)
+class CheckedLayer:
+    """A layer's largest `ratio` in each phase, without its children's. `None`: nothing compared."""
+
+    layer: str
+    forward: float | None
+    backward: float | None
+    status: str
+
+
+class Check(HasPanel):
+    """The result of `wb.check`.
+
+    Attributes:
+        rows: One for each layer, op and phase, in the order that a step computes them.
+        faults: The rows that differ. Each is an origin, since both devices had the same inputs.
+        reason: Why nothing could be compared, or "".
+        applied: Whether `apply` has been called.
+    """
+
+    def __init__(
+        self,
+        rows: Iterable[Compared],
+        hardware: Hardware,
+        reason: str = "",
+        move: Callable[[Sequence[Compared]], object] | None = None,
+    ) -> None:
+        self.rows = Rows(Compared, rows, hardware.note)
+        self.faults = Rows(Compared, (row for row in self.rows if not row.ok), hardware.note)
+        self.hardware = hardware
+        self.reason = reason
+        self.applied = False
+        self._move = move
+
+    @property
+    def ok(self) -> bool | None:
+        """Whether no fault remains. `None` when there is no second device."""
+        return None if self.reason else not self.faults
+
+    @property
+    def first(self) -> Compared | None:
+        """The earliest fault in the step."""
+        return self.faults[0] if self.faults else None
+
+    @property
+    def layers(self) -> Rows[CheckedLayer]:
+        """The rows, summed up by layer."""
+        by_layer: dict[str, list[Compared]] = {}
+        for row in self.rows:
+            by_layer.setdefault(row.layer, []).append(row)
+        summaries = (_summary(layer, rows) for layer, rows in by_layer.items())
+        return Rows(CheckedLayer, summaries, self.hardware.note)
+
+    @property
+    def can_apply(self) -> bool:
+        """Whether `apply` has something left to move."""
+        return bool(self._move and not self.applied and any(row.device for row in self.faults))
+
+    def apply(self) -> None:
+        """Place each faulty part on the other device. Undecided ones stay where they are."""
+        decided = [row for row in self.faults if row.device]
+        if not decided:
+            return
+        if self._move is None:
+            raise WorkbenchError(
+                "This check was read from a stored run, so it has no trainer to change. "
+                "Call wb.check(trainer).apply() instead."
+            )
+        self.applied = True
+        self._move(decided)
+
+    @property
+    def verdict(self) -> str:
+        """The result in a few sentences."""
+        if self.reason:
+            return f"Nothing was compared. {self.reason}"
+        if self.first is None:
+            return self._agreement()
+        sentences = [self._accusation(self.first), self.first.note]
+        if others := len(self.faults) - 1:
+            sentences.append(f"{_count(others, 'more fault')} found.")
+        if self.applied:
+            sentences.append("The faulty parts have been placed on the other device.")
+        elif self.can_apply:
+            sentences.append("apply() places the faulty parts on the other device.")
+        return " ".join(filter(None, sentences))
+
+    def _name(self, device: str | None) -> str:
+        return (
+            "simulated GPU" if device == "gpu" and self.hardware.simulated else f"{device}".upper()
+        )
+
+    def _accusation(self, row: Compared) -> str:
+        what = "gradient" if row.phase == "backward" else "value"
+        where = row.subject + (f" ({row.source})" if row.source else "")
+        size = f"off by {_percent(row.error)}, where {_percent(row.tolerance)} is allowed"
+        if row.error == math.inf:
+            size = "the shapes differ, or only one result is finite"
+        if row.device is None:
+            return f"The {what} of {where} differs: {size}. Which device is wrong is undecided."
+        return f"The {self._name(row.device)} computes a wrong {what} for {where}: {size}."
+
+    def _agreement(self) -> str:
+        def ops(status: str) -> int:
+            rows = (row for row in self.rows if row.status == status)
+            return len({(row.layer, row.op) for row in rows})
+
+        sentence = f"The CPU and the {self._name('gpu')} agree, forward and backward"
+        if avoided := ops("avoided"):
+            sentence += f", but for {_count(avoided, 'op')} already kept off the wrong device"
+        if skipped := ops("skipped"):
+            sentence += f". {_count(skipped, 'op')} could not be compared"
+        return f"{sentence}."
+
+    def to_pandas(self) -> Any:
+        """The rows as a `pandas.DataFrame`."""
+        return self.rows.to_pandas()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON, in which an infinite figure is the string "inf"."""
+        return {
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "reason": self.reason,
+            "applied": self.applied,
+            "hardware": dataclasses.asdict(self.hardware),
+            "first": _plain(self.first) if self.first else None,
+            "rows": [_plain(row) for row in self.rows],
+            "layers": [_plain(layer) for layer in self.layers],
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Check":
+        """What `to_dict` gave, as a check that can be read and not applied."""
+        rows = [
+            Compared(**{**row, "error": math.inf if row["error"] == "inf" else row["error"]})
+            for row in stored["rows"]
+        ]
+        check = cls(rows, Hardware(**stored["hardware"]), stored["reason"])
+        check.applied = stored["applied"]
+        return check
+
+    def __repr__(self) -> str:
+        if self.reason:
+            return self.verdict
+        if self.faults:
+            return f"{self.verdict}\n{self.faults[:_MOST_FAULTS_PRINTED]}"
+        return f"{self.verdict}\nEach layer's error, where 1 is its tolerance:\n{self.layers}"
+
+
+def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
+    compared = [row for row in rows if row.error is not None]
+    forward, backward = (
+        max((row.ratio for row in compared if row.phase == phase), default=None)
+        for phase in _PHASES
+    )
+    statuses = {row.status for row in rows}
+    status = next(s for s in ("differs", "avoided", "agrees", "skipped") if s in statuses)
+    return CheckedLayer(layer, forward, backward, status)
+
+
+def _plain(row: Compared | CheckedLayer) -> dict[str, Any]:
+    return {name: "inf" if value == math.inf else value for name, value in vars(row).items()}
+
+
+def _percent(share: float | None) -> str:
+    percent = 100 * (share or 0.0)
+    return f"{percent:,.0f}%" if 100 <= percent < 1e9 else f"{percent:.2g}%"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
