@@ -80,6 +80,7 @@ class Lab:
                 env=os.environ
                 | {name: str(private / leaf) for name, leaf in folders.items()}
                 | {"JUPYTER_TOKEN": self.token, "PYTHONPATH": str(ROOT)}
+                | {"OPENBLAS_NUM_THREADS": "1"}
                 | (environment or {}),
                 stdout=log,
                 stderr=log,
@@ -185,6 +186,10 @@ class Notebook:
         self.save()
         self.page.reload()
         self.wait_until_idle()
+
+    def restart_kernel(self):
+        context = "window.jupyterapp.shell.currentWidget.sessionContext"
+        self.page.evaluate(f"async () => {{ await {context}.restartKernel() }}")
 
     def set_theme(self, name):
         """`name` is "Light" or "Dark"."""

@@ -1,14 +1,13 @@
 """The panels in real JupyterLab, over a real kernel that is training."""
 
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import ROOT
+from tests.browser.lab import KERNEL_IS_IDLE, ROOT
 from tests.browser.plots import drawn, wait_for_plot
 
 LAST_STEP = "plot.data.find(line => line.name == 'loss').x.at(-1)"
@@ -18,7 +17,6 @@ START = "run = trainer.start(X, Y, steps=FOREVER, validation_split=0.25, callbac
 @pytest.fixture(scope="module")
 def opened(lab, browser):
     notebook = lab.open(browser, "dashboard.ipynb")
-    notebook.execute("from tests.widgets.models import *")
     yield notebook
     notebook.close()
 
@@ -26,16 +24,13 @@ def opened(lab, browser):
 @pytest.fixture
 def notebook(opened):
     opened.clear()
-    opened.execute("run = None")
+    opened.execute("from tests.widgets.models import *\nrun = None")
     yield opened
-    if (
-        opened.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus")
-        == "busy"
-    ):
+    if not opened.page.evaluate(KERNEL_IS_IDLE):
         opened.command("notebook:interrupt-kernel")
-    opened.execute("run and run._controls and run.stop()")
+    opened.execute("globals().get('run') and run.stop()")
     errors, opened.errors[:] = list(opened.errors), []
-    assert errors == []
+    assert not errors, "\n".join(errors)
 
 
 def start(notebook, options=""):
@@ -173,7 +168,7 @@ def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
     expect(output.get_by_role("row", name="status")).to_contain_text(
         re.compile("finished.*crashed")
     )
-    here = "plot.data.find(line => line.name.startsWith('here'))"
+    here = "plot.data.find(line => line.name?.startsWith('here'))"
     assert drawn(output, "loss", f"{here}.x") == list(range(1, 9))
     button(output, "By time").click()
     seconds = notebook.value("wb.compare('runs').columns['seconds'][0]")
@@ -199,18 +194,15 @@ def test_it_follows_the_theme_and_survives_a_reload(notebook):
     expect_status(output, "stopped")
 
 
-def test_a_saved_notebook_shows_the_result_without_its_kernel(notebook, lab):
+def test_a_saved_notebook_shows_the_result_without_its_kernel(notebook):
     output = notebook.run("trainer = make_trainer()\ndisplay(trainer)\nrun = trainer.start(X, Y)")
     expect(output.locator("[data-wb-saved]")).to_contain_text("finished, 8 steps")
     loss = notebook.value("run.history['loss'][-1]")
-    notebook.save()
-    shutil.copy(lab.folder / "dashboard.ipynb", lab.folder / "saved.ipynb")
+    notebook.restart_kernel()
+    expect(output.locator(".wb-hint")).to_contain_text("kernel has gone")
+    expect(button(output, "head on cpu")).to_be_disabled()
 
-    notebook.command("docmanager:open", path="saved.ipynb", kernelPreference={"shouldStart": False})
-    try:
-        saved = notebook.page.locator(".jp-NotebookPanel:visible")
-        expect(saved.get_by_role("cell", name=f"{loss:.4g}", exact=True).first).to_be_visible()
-        expect(saved.locator(".wb")).to_have_count(0)
-        expect(saved.locator("svg polyline")).to_be_visible()
-    finally:
-        notebook.command("docmanager:open", path="dashboard.ipynb")
+    notebook.reload()
+    expect(output.get_by_role("cell", name=f"{loss:.4g}", exact=True).first).to_be_visible()
+    expect(output.locator("svg polyline")).to_be_visible()
+    expect(output.locator(".jp-OutputArea-child").first).to_be_hidden()

@@ -42,7 +42,3 @@ def make_trainer(optimizer=None, **options):
 def slowly(event):
     """A callback that leaves the processor to the browser."""
     time.sleep(0.02)
-
-
-def devices_of(trainer, layer):
-    return sorted({op.device for op in trainer.plan(X[:32], Y[:32]).ops if op.layer == layer})

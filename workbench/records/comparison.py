@@ -155,7 +155,7 @@ def _conditions(record: RunRecord) -> dict[str, Any]:
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping):
             flat |= _flatten(value, f"{prefix}{name}.")

@@ -49,7 +49,7 @@ class Panel(anywidget.AnyWidget):
 
     _esm = f"export default {assets.script('widget.js')};"
     _css = assets.panel_styles()
-    _sections = traitlets.List(SECTIONS).tag(sync=True)
+    _sections = traitlets.Any(SECTIONS).tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
     _key = traitlets.Unicode().tag(sync=True)
     _library = traitlets.Unicode().tag(sync=True)

@@ -10,10 +10,15 @@ export function render({ model, el }) {
   const panel = new Panel(el, VIEWS[model.get("_kind")], read(), { send: (command) => model.send(command), plotly });
   model.on("change", () => panel.update(read()));
 
+  // The kernel has restarted or died.
+  model.on("comm_live_update", () => panel.update({ controls: { hint: "The kernel has gone. Run this cell again." } }));
+
   // The saved view in the next output is for when this code cannot run.
-  const saved = `[data-wb-saved="${model.get("_key")}"]`;
+  const key = (panel.root.dataset.wbKey = model.get("_key"));
+  const saved = `[data-wb-saved="${key}"]`;
   const style = document.createElement("style");
-  style.textContent = `${saved}, .jp-OutputArea-child:has(${saved}) { display: none !important; }`;
+  style.textContent = `.jp-OutputArea:has([data-wb-key="${key}"]) .jp-OutputArea-child:has(${saved}),
+    ${saved}:not(.jp-OutputArea *) { display: none !important; }`;
   el.append(style);
   return () => panel.dispose();
 }
