@@ -1,4 +1,4 @@
-"""Half-precision products through float32 against MLX's own."""
+"""The tuned matrix products against MLX's own."""
 
 import functools
 
@@ -7,7 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.kernels.comparing import assert_close, examples, random, tuned, with_gradients
+from tests.engine.kernels.comparing import (
+    TRANSFORMS,
+    assert_close,
+    examples,
+    random,
+    tuned,
+    with_gradients,
+)
 from workbench.engine.kernels import choose
 
 SIZES = st.integers(0, 9)
@@ -21,6 +28,19 @@ def test_matches_stock_forward_and_backward(m, k, n, batch, dtype):
     if m and k and n:
         ops = (functools.partial(op, alpha=0.5, beta=2.0) for op in (tuned("addmm"), mx.addmm))
         assert_close(*(with_gradients(op, random(n, dtype=dtype), a, b) for op in ops))
+
+
+@examples(40)
+@given(st.lists(st.integers(1, 4), max_size=3), st.integers(1, 9), st.integers(1, 9))
+def test_dense_layer_matches_stock(batch, inputs, outputs):
+    arrays = random(outputs), random(*batch, inputs, seed=1), random(outputs, inputs, seed=2).T
+    assert_close(with_gradients(tuned("addmm"), *arrays), with_gradients(mx.addmm, *arrays))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_dense_layer_under_transforms(transform):
+    arrays = [random(3), random(5, 4, seed=1), random(4, 3, seed=2)]
+    assert_close(*(TRANSFORMS[transform](op, arrays) for op in (tuned("addmm"), mx.addmm)))
 
 
 def test_overflows_to_infinity_as_stock_does():
