@@ -1,0 +1,99 @@
+"""The placements that `wb.autoplace` tried, and the one that it kept."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from workbench.display import HasPanel
+from workbench.records.plan import Hardware
+from workbench.records.profile import ms
+from workbench.records.rows import Rows
+
+BEFORE, ALL_GPU, ALL_CPU, PROPOSAL = "before", "all GPU", "all CPU", "proposal"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The whole step under one placement. `step_ms` is `None` if it could not run."""
+
+    placement: str
+    step_ms: float | None
+    spread_ms: float | None
+    kept: bool
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class ChosenRule:
+    """A rule that `wb.autoplace` made. The model itself has the path ""."""
+
+    layers: str
+    device: str
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """A layer's own time on each device, and the device proposed. `None` is not measured."""
+
+    layer: str
+    gpu_ms: float | None
+    cpu_ms: float | None
+    device: str
+
+
+@dataclass(frozen=True, repr=False)
+class Autoplacement(HasPanel):
+    """The result of `wb.autoplace`.
+
+    Attributes:
+        after_ms: The step under the placement that was kept; `before_ms` if nothing changed.
+        rules: The rules that this call added. The user's own rules stand beside them.
+        reason: Why nothing changed, or "" if something did.
+    """
+
+    hardware: Hardware
+    before_ms: float
+    after_ms: float
+    rules: Rows[ChosenRule]
+    trials: Rows[Trial]
+    layers: Rows[LayerCost]
+    crossing_ms: float
+    reason: str
+    _undo: Callable[[], object] = field(default=lambda: None, compare=False)
+
+    @property
+    def changed(self) -> bool:
+        return not self.reason
+
+    def undo(self) -> None:
+        """Take this call's rules back. Rules that the user has added since are kept."""
+        self._undo()
+
+    @property
+    def summary(self) -> list[str]:
+        if not self.changed:
+            return [f"The placement is unchanged, at {ms(self.before_ms)} a step. {self.reason}"]
+        name = next(trial.placement for trial in self.trials if trial.kept)
+        return [
+            f"Kept the placement {name!r}: a step went from {ms(self.before_ms)} to "
+            f"{ms(self.after_ms)}, {1 - self.after_ms / self.before_ms:.0%} less."
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON."""
+        tables = {"rules": self.rules, "trials": self.trials, "layers": self.layers}
+        return {
+            "hardware": asdict(self.hardware),
+            "before_ms": self.before_ms,
+            "after_ms": self.after_ms,
+            "crossing_ms": self.crossing_ms,
+            "changed": self.changed,
+            "summary": self.summary,
+            "note": self.hardware.note,
+            **{name: [asdict(row) for row in rows] for name, rows in tables.items()},  # type: ignore[attr-defined]
+        }
+
+    def __repr__(self) -> str:
+        rules = [f"{rule.layers or 'the model'} on {rule.device}" for rule in self.rules]
+        added = [f"Rules: {', '.join(rules)}."] if rules else []
+        return "\n".join([*self.summary, *added, "", repr(self.trials)])
