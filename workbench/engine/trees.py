@@ -74,3 +74,14 @@ def tap(tree: Any, on_gradient: Callable[[Any], object]) -> Any:
 
     tapped = iter(identity(*inexact))
     return map_arrays(lambda a: next(tapped) if mx.issubdtype(a.dtype, mx.inexact) else a, tree)
+
+
+def keeping_graphs(function: Callable[[], object]) -> None:
+    """Call `function` so that the arrays it evaluates can still be differentiated.
+
+    After an inner `mx.grad`, MLX forgets that the weights are being traced, and evaluating what is
+    computed from them silently cuts the outer gradient. Inside a gradient's rule it cuts nothing.
+    Call this unobserved.
+    """
+    one = mx.array(1.0)
+    mx.vjp(lambda array: tap(array, lambda _: function()), [one], [one])
