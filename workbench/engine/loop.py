@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -17,6 +18,7 @@ from workbench.engine.checks import non_finite
 from workbench.engine.checks.findings import Divergence, IdleLayers, MemoryGrowth
 from workbench.engine.interrupts import Interrupts
 from workbench.engine.keeper import Keeper
+from workbench.engine.kernels import BufferCache
 from workbench.engine.random_state import RandomStream, current_key
 from workbench.engine.state import Transaction
 from workbench.engine.stepper import Means, Outcome, Stepper
@@ -70,10 +72,13 @@ class _Groups:
     def __init__(self, batches: Iterator[Batch], size: int) -> None:
         self._batches, self._size = batches, size
         self._ready: list[Batch] | None = None
+        self.seconds = 0.0  # that the latest group took to make
 
     def prefetch(self) -> None:
         if self._ready is None:
+            began = perf_counter()
             self._ready = list(itertools.islice(self._batches, self._size))
+            self.seconds = perf_counter() - began
 
     def take(self) -> list[Batch]:
         self.prefetch()
@@ -87,6 +92,7 @@ class Loop:
     Attributes:
         stale: Set it when code that is not the engine's may have changed the model.
         latest_batch: The batch of the latest step, whole or not.
+        loading: For the latest steps, the seconds that their data took, and that they waited.
     """
 
     def __init__(
@@ -101,10 +107,13 @@ class Loop:
         self.record, self.cursor, self.team = record, cursor, team
         self.interrupts = Interrupts()
         self.keeper: Keeper | None = None
+        self.buffers = BufferCache(bench._routing.cpu_kernels)
+        self.bench = bench
         self.stale = True
         self.stopping = False
         self.latest_batch: Batch | None = None
-        self._bench, self._stepper, self._job = bench, stepper, job
+        self.loading: deque[tuple[float, float]] = deque(maxlen=100)
+        self._stepper, self._job = stepper, job
         self._divergence, self._memory, self._idle = Divergence(), MemoryGrowth(), IdleLayers()
         self._traces: list[Trace] = []
         self._trace = Trace()
@@ -150,8 +159,10 @@ class Loop:
                 return False
             if self.stopping:
                 raise StopTraining
+            asked = perf_counter()
             if not (batches := groups.take()):
                 break
+            self.loading.append((groups.seconds, perf_counter() - asked))
             # The user's iterator may touch the model or draw random numbers, so it keeps its turn.
             from_arrays = batches[0].rows is not None
             self.stale |= not from_arrays and bool(batches[0].parts)
@@ -164,7 +175,7 @@ class Loop:
         known = state.identity
         state.scan()
         if state.identity is not known or not self._traces:
-            self._bench._notice_new_layers()
+            self.bench._notice_new_layers()
         self._stepper.prepare()
         self.stale = False
 
@@ -186,7 +197,7 @@ class Loop:
                 values = None
         if values is None:
             finding = non_finite.explain(stepper, batches, outcome, step)
-            self._bench._note_finding(finding)
+            self.bench._note_finding(finding)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
@@ -194,7 +205,7 @@ class Loop:
         self._checkpoint("step")
 
     def _record_step(self, step: int, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
-        bench, record = self._bench, self.record
+        bench, record = self.bench, self.record
         samples = sum(batch.size for batch in batches)
         self._stepper.schedules.remember()
         self.cursor.batches += len(batches)
@@ -206,6 +217,7 @@ class Loop:
         if self._trace.fallbacks:
             bench._note_fallbacks(self._trace.fallbacks.values(), step)
 
+        self.buffers.fit()
         record.memory = mx.get_active_memory()
         loss = outcome.values["loss"]
         for finding in (
@@ -228,8 +240,8 @@ class Loop:
         return values
 
     def _report_idle_layers(self) -> None:
-        for finding in self._idle.findings(self.record.step, self._bench._routing.placement.layers):
-            self._bench._note_finding(finding)
+        for finding in self._idle.findings(self.record.step, self.bench._routing.placement.layers):
+            self.bench._note_finding(finding)
 
     def _end_epoch(self, whole: bool) -> Iterator[None]:
         """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
@@ -266,7 +278,7 @@ class Loop:
                 only_here = [
                     r for c, r in trace.fallbacks.items() if c not in self._trace.fallbacks
                 ]
-                self._bench._note_fallbacks(only_here, self.record.step)
+                self.bench._note_fallbacks(only_here, self.record.step)
             yield
         return Means(self.team.total_of_values(means.sums)).values()
 
