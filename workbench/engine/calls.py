@@ -55,6 +55,10 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
 
+def is_engine(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 def is_library(filename: str) -> bool:
     """Whether a file belongs to MLX or to the engine, rather than to the user."""
     return filename.startswith(_LIBRARIES)

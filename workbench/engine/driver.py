@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from time import perf_counter
 
 from workbench.engine.devices import logger
+from workbench.engine.explain import with_short_tracebacks
 from workbench.engine.loop import Loop
 from workbench.engine.random_state import RandomStream, set_key
 from workbench.errors import StopTraining, WorkbenchError
@@ -23,6 +24,7 @@ class Driver:
 
     def __init__(self, loop: Loop, random: RandomStream, *, in_background: bool) -> None:
         self.takes_clicks = in_background
+        self.bench = loop.bench
         self._loop, self._record, self._random = loop, loop.record, random
         self._task: asyncio.Task[None] | None = None
         self._error: BaseException | None = None
@@ -63,6 +65,7 @@ class Driver:
             if isinstance(error, Exception):
                 logger.error("The run %r failed: %s", self._record.name, self._record.error)
 
+    @with_short_tracebacks
     def _advance(self, steps: Iterator[None]) -> None:
         """Train for one slice of time."""
         if not self._unpaused.is_set():
@@ -104,6 +107,7 @@ class Driver:
             raise cause
 
     def _close(self, status: str) -> None:
+        self._loop.buffers.release()
         with ExitStack() as last_things:
             if keeper := self._loop.keeper:
                 last_things.callback(keeper.close)

@@ -1,16 +1,23 @@
 """Puts the user's layer, line and step on an error."""
 
+import functools
+import logging
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.calls import Call, last_user_line, layer_name, type_name
-from workbench.engine.devices import Devices
+from workbench.engine.calls import Call, is_engine, last_user_line, layer_name, type_name
+from workbench.engine.devices import Devices, logger
 from workbench.engine.refusals import is_out_of_memory
 from workbench.engine.trees import arrays_in
 from workbench.errors import DataError, DeviceError, WorkbenchError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,37 @@ def annotate(error: Exception, layer: str, device: str, inputs: Any, step: int |
         + (f", on inputs of shape {', '.join(shapes)}" if shapes else "")
         + (f", at step {step}." if step else ".")
     )
+
+
+def with_short_tracebacks(function: Callable[P, T]) -> Callable[P, T]:
+    """Take the engine's frames out of the traceback of an error that is not its own fault.
+
+    Hooks put several between each pair of the user's. `WORKBENCH_LOG=debug` keeps them.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            explained = isinstance(error, WorkbenchError) or origin_of(error) is not None
+            if explained and not logger.isEnabledFor(logging.DEBUG):
+                error.__traceback__ = _without_engine(error.__traceback__)
+            raise
+
+    return call
+
+
+def _without_engine(entry: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while entry is not None:
+        if not is_engine(entry.tb_frame.f_code.co_filename):
+            kept.append(entry)
+        entry = entry.tb_next
+    first = None
+    for entry in reversed(kept):
+        first = TracebackType(first, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return first
 
 
 def check_image_layout(call: Call, error: Exception) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.arguments import whole_number
+from workbench.errors import WorkbenchError
+
 Key = list[int]
 
 
@@ -18,6 +21,13 @@ def current_key() -> Key:
 def set_key(key: Key) -> None:
     # MLX's state cannot be assigned, but a seed is simply the key's two halves.
     mx.random.seed((key[0] << 32) | key[1])
+
+
+def checked_seed(seed: object) -> int:
+    number = whole_number("seed", seed, minimum=0)
+    if number >= 2**63:
+        raise WorkbenchError(f"seed={number} is too large. Give a whole number below 2**63.")
+    return number
 
 
 def key_of_seed(seed: int) -> Key:

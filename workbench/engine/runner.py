@@ -69,7 +69,7 @@ class _Program:
             state.before_python()
             state.write(arrays)
             tracer = make_tracer()
-            result = tracer.run(task.function, args, task.code)
+            result = tracer.run(task.function, args, state.survey.functions)
             vars(trace).update(vars(tracer.trace))
             state.scan()
             return result, state.read()
@@ -203,7 +203,8 @@ class Runner:
         self.state.before_python()
         # The user's code can change an array in place, so it gets new handles on the same data.
         self.state.write([array.__copy__() for array in self.state.read()])
-        result = tracer.run(task.function, map_arrays(mx.array.__copy__, args), task.code)
+        args = map_arrays(mx.array.__copy__, args)
+        result = tracer.run(task.function, args, self.state.survey.functions)
         self.state.scan()
         return result
 

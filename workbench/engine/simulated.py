@@ -110,7 +110,7 @@ class SimulatedGPU(Device):
         self._planted = error
         half = mx.ones((1, 1), mx.float16)
         tripwire = mx.block_masked_mm(half, half, 32, mx.ones((1, 1), mx.bool_))
-        return map_arrays(lambda array: mx.depends(array, tripwire), tree)
+        return map_arrays(lambda array: array + tripwire.reshape(()).astype(array.dtype), tree)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -74,7 +74,7 @@ class Survey:
         containers: The dicts and lists in reach, which a rollback restores.
         variables: The globals and closure cells in reach, likewise.
         generators: NumPy's and Python's random generators in reach.
-        names: What the code in reach reads and updates.
+        functions: The code in reach, and in `names` what it reads and updates.
     """
 
     def __init__(self, roots: dict[str, Any], functions: Iterable[object]) -> None:
@@ -86,14 +86,14 @@ class Survey:
         self.has_float64 = False
         self._layout: dict[Where, Hashable] = {}
         self._outside: list[tuple[str, Any]] = []
-        self._functions: list[types.FunctionType] = []
+        self.functions: list[types.FunctionType] = []
         self._seen: set[int] = set()
         for name in roots:
             self._visit(roots, name, (name, ""), True, 0)
         for index, function in enumerate(functions):
             self._visit([function], 0, ("<loss>", "", index), False, 0)
 
-        self.names = _names_of(tuple((f.__code__, f.__code__.co_filename) for f in self._functions))
+        self.names = _names_of(tuple((f.__code__, f.__code__.co_filename) for f in self.functions))
         # A counter or a log that the code never reads cannot change what it computes.
         unread = self.names.updated - self.names.read.keys()
         self.facts = {where: v for where, v in self.facts.items() if where[1] not in unread}
@@ -192,7 +192,7 @@ class Survey:
 
     def _visit_function(self, function: types.FunctionType, layer: str) -> None:
         code = function.__code__
-        self._functions.append(function)
+        self.functions.append(function)
         if is_library(code.co_filename):
             return
         for name in names_in(code, code.co_filename).globals & function.__globals__.keys():

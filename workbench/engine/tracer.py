@@ -114,6 +114,7 @@ class Tracer:
             self.path = outer
         if outputs := arrays_in(result):
             self.trace.shapes.setdefault(path, outputs[0].shape)
+            self._softmax.adopt(outputs)
         return result
 
     def _device_of_layer(self, path: str) -> Device:

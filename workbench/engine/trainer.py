@@ -15,9 +15,11 @@ from workbench.engine.batch import Batch
 from workbench.engine.bench import Bench, one_of
 from workbench.engine.devices import Device
 from workbench.engine.driver import Driver
+from workbench.engine.explain import with_short_tracebacks
 from workbench.engine.objective import Objective
 from workbench.engine.outline import outline
 from workbench.engine.progress import ProgressBar
+from workbench.engine.random_state import checked_seed
 from workbench.engine.runs import Request, Runs
 from workbench.engine.stepper import Stepper
 from workbench.engine.trace import Trace
@@ -100,7 +102,7 @@ class Trainer(Bench):
             "optimizer": type(optimizer).__name__,
             "loss": self._stepper.objective.name,
             "compile": bool(compile),
-            "seed": None if seed is None else whole_number("seed", seed, minimum=0),
+            "seed": None if seed is None else checked_seed(seed),
             "clip_norm": clip_norm,
             "accumulate": whole_number("accumulate", accumulate),
             "precision": precision,
@@ -113,6 +115,7 @@ class Trainer(Bench):
         """The optimizer. Setting its `learning_rate` takes effect from the next step."""
         return self._stepper.update.optimizer
 
+    @with_short_tracebacks
     def fit(
         self,
         x: Any = None,
@@ -154,6 +157,7 @@ class Trainer(Bench):
         driver.run(lambda: self._show(run) if verbose else None)
         return run
 
+    @with_short_tracebacks
     def start(
         self,
         x: Any = None,
@@ -198,18 +202,21 @@ class Trainer(Bench):
             self._show(run)
         return run
 
+    @with_short_tracebacks
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 32) -> dict[str, float]:
         """The loss, terms and metrics over the data, in evaluation mode."""
         feed = data.evaluation_feed(x, y, batch_size)
         self._look_again()
         return inference.evaluate(self._stepper, feed, self._note_inference)
 
+    @with_short_tracebacks
     def predict(self, x: Any, *, batch_size: int = 32) -> Any:
         """The model's output in evaluation mode, as NumPy arrays."""
         feed = data.prediction_feed(x, batch_size)
         self._look_again()
         return inference.predict(self._stepper, feed, self._note_inference)
 
+    @with_short_tracebacks
     def plan(self, x: Any = None, y: Any = None) -> Plan:
         """Where each op of a step would run, and why. It is a dry run that changes nothing.
 

@@ -1,6 +1,7 @@
 """Notices probabilities that are fed to a loss on logits."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -32,8 +33,27 @@ class SoftmaxWatch:
     def __init__(self) -> None:
         # The array is kept beside its origin, so that its `id` is not reused.
         self._probabilities: dict[int, tuple[mx.array, Call]] = {}
+        self._results: WeakValueDictionary[int, mx.array] = WeakValueDictionary()
+        self._latest: Any = None
+
+    def adopt(self, arrays: list[mx.array]) -> None:
+        """Recognise the latest result among `arrays`.
+
+        A compiled function, as `nn.softmax` is, returns it under a new handle that no op made.
+        """
+        if id(self._latest) in self._probabilities:
+            latest, origin = self._probabilities[id(self._latest)]
+            for array in arrays:
+                alike = (array.shape, array.dtype) == (latest.shape, latest.dtype)
+                if alike and id(array) not in self._results:
+                    self._probabilities[id(array)] = array, origin
 
     def see(self, call: Call, result: Any) -> Finding | None:
+        if call.site.startswith(nn.losses.__file__):
+            self.adopt(call.inputs[:1])
+        self._latest = result
+        if isinstance(result, mx.array):
+            self._results[id(result)] = result
         if call.op in _SQUASHING:
             self._probabilities[id(result)] = result, call
         if not call.inputs or id(call.inputs[0]) not in self._probabilities:

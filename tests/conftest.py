@@ -1,0 +1,33 @@
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import workbench as wb
+from workbench.engine.intercept import compile_is_enabled
+
+
+def _hookable():
+    owners = (mx, mx.linalg, mx.random, mx.array, mx.custom_function, nn.Linear, nn.Sequential)
+    return [dict(vars(owner)) for owner in owners]
+
+
+@pytest.fixture(autouse=True)
+def leaves_mlx_as_it_was():
+    """Fails any test that leaves a hook, a stream or a compile mode behind."""
+    before, stream = _hookable(), mx.default_stream(mx.default_device())
+    yield
+    left = [
+        name
+        for old, new in zip(before, _hookable(), strict=True)
+        for name, value in old.items()
+        if new[name] is not value
+    ]
+    assert not left
+    assert mx.default_stream(mx.default_device()) == stream
+    assert compile_is_enabled()
+
+
+@pytest.fixture(params=["simulated", "real"] if wb.has_gpu() else ["simulated"])
+def gpu(request):
+    """The `gpu` argument for each GPU that is present: the stand-in, and a real one if any."""
+    return wb.SimulatedGPU() if request.param == "simulated" else None
