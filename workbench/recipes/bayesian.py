@@ -21,6 +21,8 @@ STEPS = 20_000
 BATCH_SIZE = 32
 UNITS = 8
 DRAWS = 128
+# Small weights keep a sigmoid linear, and the prior then prunes units before they learn a curve.
+GAIN = 3
 MIN_ROWS = 10
 MAX_FEATURES = 500  # The posterior's factor has (8 x features)^2 entries: 16 million here.
 
@@ -127,7 +129,7 @@ class VariationalLinear(nn.Module):
         super().__init__()
         self.outputs = outputs
         size = (inputs + 1) * outputs
-        self.mean = mx.random.normal((size,)) / math.sqrt(inputs)
+        self.mean = GAIN * mx.random.normal((size,)) / math.sqrt(inputs)
         self.log_diagonal = mx.full((size,), -3.0)
         self.lower = mx.zeros((size, size))
 
@@ -157,6 +159,7 @@ class BayesianNetwork(nn.Module):
         self.norm = nn.BatchNorm(features, momentum=0.01)
         self.variational = VariationalLinear(features, UNITS)
         self.output = nn.Linear(UNITS, 1)
+        self.output.weight *= GAIN
         self.log_noise = mx.array(0.0)  # What no choice of weights explains.
 
     def __call__(self, x: mx.array) -> mx.array:
