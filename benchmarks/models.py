@@ -93,10 +93,14 @@ def cross_entropy(model: nn.Module, x: mx.array, y: mx.array) -> mx.array:
 def heat_loss(model: nn.Module, points: mx.array) -> mx.array:
     """The residual of u_t = u_xx + u_yy, zero on the walls, and a sine bump at t = 0."""
     interior, walls, start = mx.split(points, [INTERIOR, INTERIOR + WALLS])
-    slope = mx.grad(lambda p: model(p).sum())
-    u_xx = mx.grad(lambda p: slope(p)[:, 0].sum())(interior)[:, 0]
-    u_yy = mx.grad(lambda p: slope(p)[:, 1].sum())(interior)[:, 1]
-    residual = slope(interior)[:, 2] - u_xx - u_yy
+
+    def curvature(axis: int) -> tuple[mx.array, mx.array]:
+        along = mx.broadcast_to(mx.eye(3)[axis], interior.shape)
+        (slope,), (second,) = mx.vjp(mx.grad(lambda p: model(p).sum()), [interior], [along])
+        return slope, second[:, axis]
+
+    (slope, u_xx), (_, u_yy) = curvature(0), curvature(1)
+    residual = slope[:, 2] - u_xx - u_yy
     bump = mx.sin(math.pi * start[:, 0]) * mx.sin(math.pi * start[:, 1])
     return sum(
         error.square().mean() for error in (residual, model(walls), model(start)[:, 0] - bump)

@@ -13,8 +13,8 @@ import mlx.core as mx
 
 from workbench.engine.kernels.base import HALVES, Kernel, after, custom
 
-# On fewer elements, the extra ops cost as much as the C library does.
-WORTHWHILE = 16_384
+# On fewer elements, building the extra ops makes an uncompiled step slower.
+WORTHWHILE = 32_768
 
 # Minimax fits of f(x) / x as a rational function of x * x, with relative errors below 2e-8.
 # Both pass 1 where f reaches it in float32 and keep rising, so clipping completes them.
