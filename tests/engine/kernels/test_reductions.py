@@ -67,11 +67,16 @@ def test_exponentials_match_stock(name, shape, axis, flag, special):
 
 
 @examples(60)
-@given(st.integers(1, 5), st.integers(1, 5), st.sampled_from(["none", "causal", "bool", "added"]))
+@given(
+    st.integers(1, 5),
+    st.integers(1, 5),
+    st.sampled_from(["none", "causal", "bool", "row", "added"]),
+)
 def test_attention_matches_stock(queries, keys, kind):
     noise = random(2, 1, queries, keys, seed=4)
     added = mx.where(noise > 1, -mx.inf, noise)
-    mask = {"none": None, "causal": "causal", "bool": noise > 0, "added": added}[kind]
+    arrays = {"bool": noise > 0, "row": noise[0, 0, 0] > 0, "added": added}
+    mask = {"none": None, "causal": "causal", **arrays}[kind]
     arrays = random(2, 3, queries, 4), random(2, 3, keys, 4, seed=1), random(2, 3, keys, 6, seed=2)
     ops = (functools.partial(f(ATTENTION), scale=0.5, mask=mask) for f in (tuned, stock))
     assert_close(*(with_gradients(op, *arrays) for op in ops))

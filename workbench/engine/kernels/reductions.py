@@ -72,14 +72,17 @@ def attention(
         return None
 
     def run(q: mx.array, k: mx.array, v: mx.array, **settings: Any) -> mx.array:
-        scores, mask = (q * scale) @ k.swapaxes(-1, -2), settings.get("mask")
+        # The scores are keys by queries: MLX vectorises a sum over any axis but the last.
+        q, k, v = map(mx.contiguous, (q, k, v))
+        scores, mask = k @ (q * scale).swapaxes(-1, -2), settings.get("mask")
+        keys, queries = scores.shape[-2:]
         if isinstance(mask, str) and mask == "causal":
-            queries, keys = scores.shape[-2:]
             mask = mx.arange(keys - queries, keys)[:, None] >= mx.arange(keys)
         if isinstance(mask, mx.array):
+            mask = mx.contiguous(mx.atleast_2d(mask).swapaxes(-1, -2))
             hides = mask.dtype == mx.bool_
             scores = mx.where(mask, scores, mx.finfo(mx.float32).min) if hides else scores + mask
-        return _softmax(scores, -1) @ v
+        return (v.swapaxes(-1, -2) @ _softmax(scores, -2)).swapaxes(-1, -2)
 
     scores = math.prod(q.shape[:-1]) * k.shape[-2]
     return Kernel("vectorised attention", run, worthwhile=scores >= elementwise.WORTHWHILE)
