@@ -58,3 +58,12 @@ else
     .venv/bin/python -m pip --version >/dev/null 2>&1 || .venv/bin/python -m ensurepip
     .venv/bin/python -m pip install --disable-pip-version-check --editable ".[$1]"
 fi
+
+# MLX runs g++ for each fused CPU kernel, and the tests make hundreds. With its header precompiled,
+# each takes a fraction of the time. Only for the tests: g++ never notices that this file is stale.
+include=$(echo .venv/lib/python*/site-packages/mlx/include)
+header=$include/mlx/backend/cpu/compiled_preamble.h
+rm -f "$header.gch"
+if [ "$1" = dev ] && [ "$(uname)" = Linux ]; then
+    g++ -std=c++17 -O3 -w -fPIC -I "$include" -x c++-header "$header" -o "$header.gch" 2>/dev/null || :
+fi
