@@ -23,9 +23,10 @@ from workbench.records.store.lock import still_running
 from workbench.records.store.reader import is_run, read_record
 
 CHECKPOINT_SECONDS = 120
-_WRITING_SHARE = 0.02
-_HOLDING_SHARE = 0.01
+_WRITING_SHARE = 0.01
+_HOLDING_SHARE = 0.005
 _MOST_HELD_BYTES = 2**28
+_LEAST_TRAINING_PER_WRITE = 25  # Keeps a model that is slow to write from doing little else.
 
 
 class _Budget:
@@ -89,19 +90,18 @@ class Keeper:
             return
         score = self._epoch_score() if moment == "epoch" else None
         began = monotonic()
-        with self._writer.surviving_faults(WRITE_FAULTS):
-            if moment != "epoch" or self._writing.has_room:
-                try:
-                    self._write(run, Snapshot(self._trainee, self._extras(), self._frozen, score))
-                finally:
-                    took = monotonic() - began
-                    self._due = monotonic() + max(CHECKPOINT_SECONDS, took / _WRITING_SHARE)
-                    self._writing.charge(began)
-            elif self._is_best(score) and self._holding.has_room:
-                # Epochs are too short to write each one, so the best waits in memory for its turn.
+        if moment != "epoch" or self._writing.has_room:
+            with self._writer.surviving_faults(WRITE_FAULTS):
+                self._write(run, Snapshot(self._trainee, self._extras(), self._frozen, score))
+            took = monotonic() - began
+            self._due = began + max(CHECKPOINT_SECONDS, took * _LEAST_TRAINING_PER_WRITE)
+            self._writing.charge(began)
+        elif self._is_best(score) and self._holding.has_room:
+            # Epochs are too short to write each one, so the best waits in memory for its turn.
+            with self._writer.surviving_faults(WRITE_FAULTS):
                 snapshot = Snapshot(self._trainee, self._extras(), self._frozen, score)
                 self._held = snapshot if snapshot.bytes <= _MOST_HELD_BYTES else None
-                self._holding.charge(began)
+            self._holding.charge(began)
 
     def close(self) -> None:
         """Store the record's final state, and free the folder."""

@@ -158,12 +158,17 @@ def test_a_list_of_matrices_is_batches_and_a_list_of_vectors_is_rows():
     assert [batch.size for batch in feeds(list(X))[0].batches(1)] == [4, 4, 2]
 
 
+def test_a_batch_of_plain_rows_is_one_matrix():
+    assert (joined(prediction_feed(iter([X.tolist()]), 4)) == X).all()
+    assert len(single_batch(iter([[X.tolist(), Y.tolist()]]), None).parts) == 2
+
+
 def test_a_generator_survives_a_look_at_its_first_batch_but_not_a_second_epoch():
     feed, _ = feeds(pairs())
     next(feed.batches(1))
     next(feed.batches(1))
     assert (joined(feed) == X).all()
-    with pytest.raises(DataError, match=r"gave 3 batches.*only once.*function"):
+    with pytest.raises(DataError, match=r"ran out after batch 3.*only once.*function"):
         joined(feed, epoch=2)
 
 

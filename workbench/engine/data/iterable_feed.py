@@ -13,6 +13,7 @@ from workbench.engine.data.columns import (
     columns_of,
     each_column,
     is_group,
+    is_number,
     map_columns,
     target_column,
 )
@@ -91,7 +92,7 @@ class IterableFeed:
             self._first = []
 
     def _batch(self, item: Any, name: str) -> Batch:
-        if isinstance(item, list | tuple) and is_group(tuple(item)):
+        if _has_parts(item):
             parts = tuple(
                 columns_of(part, f"Part {index + 1} of {name}", lone=index == 0, collated=True)
                 for index, part in enumerate(item[:1] if self._inputs_only else item)
@@ -111,10 +112,19 @@ class IterableFeed:
 
     def _spent(self) -> DataError:
         return DataError(
-            f"{self._name} gave {self._taken} batches and then none for the next pass: a generator "
+            f"{self._name} ran out after batch {self._taken} and gave none for the next pass: a "
+            "generator "
             "or iterator can be gone through only once. Pass a function that returns a fresh one "
             "(`batches`, not `batches()`), or a list."
         )
+
+
+def _has_parts(item: Any) -> bool:
+    """A list of plain rows of numbers is one matrix, not a part for each row."""
+    if not isinstance(item, list):
+        return is_group(item)
+    rows = (isinstance(row, list | tuple) and all(map(is_number, row[:1])) for row in item)
+    return is_group(tuple(item)) and not all(rows)
 
 
 def _is_one_batch(items: object) -> bool:
@@ -139,7 +149,7 @@ def _batch_size(parts: tuple[Any, ...], name: str) -> int:
     is_labelled_sample = len(parts) == 2 and isinstance(parts[1], Column) and not parts[1].shape
     if first is None or is_labelled_sample:
         raise DataError(
-            f"The {name} looks like one sample: it has no axis to count samples along. An iterable "
+            f"There is no axis of samples in {name}, so it looks like one sample. An iterable "
             "must give whole batches. Batch it, as a DataLoader does, or pass arrays as x and y."
         )
     if not first.shape[0]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import CheckpointError
+from workbench.records.run import Run
 
 VERSION = 1
 _FLOAT = "$float"
@@ -17,6 +18,12 @@ _FLOAT = "$float"
 
 def as_path(value: object, name: str = "path") -> Path:
     """A user's path, made absolute so that it survives a change of directory."""
+    if isinstance(value, Run):
+        if value.path is None:
+            raise CheckpointError(
+                f"The run {value.name!r} was not stored. Give its trainer a runs_dir."
+            )
+        return value.path
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise CheckpointError(
             f"{name}={reprlib.repr(value)} is not a path. Give a folder, such as `run.path`."
