@@ -79,6 +79,21 @@ def test_a_non_finite_input_spoils_only_what_it_does_in_stock(convolution, value
     assert_close(actual, expected)
 
 
+@examples(60)
+@given(st.sampled_from(["plain", "transposed"]).flatmap(convolutions), st.integers(0, 1))
+def test_an_infinity_is_never_hidden(convolution, which):
+    # Padding times infinity is NaN here, where some of MLX's kernels skip the padding.
+    name, settings, shapes = convolution
+    arrays = [random(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    arrays[which][(0,) * len(shapes[0])] = mx.inf
+    ops = (functools.partial(op, **settings) for op in (tuned(name), stock(name)))
+    for actual, expected in zip(*(with_gradients(op, *arrays) for op in ops), strict=True):
+        finite = mx.isfinite(actual) & mx.isfinite(expected)
+        assert_close(mx.where(finite, actual, 0), mx.where(finite, expected, 0))
+        assert (mx.isnan(actual) | mx.isnan(expected) | finite | (actual == expected)).all()
+        assert mx.isfinite(expected).all() or not mx.isfinite(actual).all()
+
+
 @pytest.mark.parametrize(
     "transform", [t for t in TRANSFORMS if "jvp" not in t and t != "vmap of grad"]
 )

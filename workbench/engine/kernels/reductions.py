@@ -79,7 +79,7 @@ def attention(
         if isinstance(mask, str) and mask == "causal":
             mask = mx.arange(keys - queries, keys)[:, None] >= mx.arange(keys)
         if isinstance(mask, mx.array):
-            mask = mx.contiguous(mx.atleast_2d(mask).swapaxes(-1, -2))
+            mask = mx.contiguous(mask.reshape(1, -1).T if mask.ndim < 2 else mask.swapaxes(-1, -2))
             hides = mask.dtype == mx.bool_
             scores = mx.where(mask, scores, mx.finfo(mx.float32).min) if hides else scores + mask
         return (v.swapaxes(-1, -2) @ _softmax(scores, -2)).swapaxes(-1, -2)
