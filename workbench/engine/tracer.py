@@ -141,14 +141,18 @@ class Tracer:
     def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
         """Call an `mx.custom_function`, so that its gradient's ops belong to this layer too."""
         path, outer = self.path, []
+        stream = self._device_of_layer(path).stream
 
         def enter(_: Any) -> None:
-            outer.append(self.path)
+            # The layer's stream is the default again, for a kernel that no hook sees.
+            outer.append((self.path, context := use_stream(stream)))
+            context.__enter__()
             self.path = path
 
         def leave(_: Any) -> None:
             if outer:
-                self.path = outer.pop()
+                self.path, context = outer.pop()
+                context.__exit__(None, None, None)
 
         with self.unobserved(path, args):
             args = map_arrays(lambda array: tap(array, leave), args)
