@@ -1,9 +1,11 @@
 """A JupyterLab workbench for training MLX models on the Apple GPU."""
 
 from workbench.engine.callbacks import EarlyStopping
+from workbench.engine.checks.parity import check
 from workbench.engine.devices import devices, has_gpu
 from workbench.engine.simulated import SimulatedGPU
 from workbench.engine.trainer import Trainer
+from workbench.engine.watch import watch
 from workbench.errors import (
     CheckpointError,
     DataError,
@@ -36,8 +38,10 @@ __all__ = [
     "StopTraining",
     "Trainer",
     "WorkbenchError",
+    "check",
     "compare",
     "devices",
     "has_gpu",
     "load_run",
+    "watch",
 ]

@@ -91,7 +91,7 @@ class Driver:
 
     def _end(self, cause: BaseException | None) -> None:
         """Give the run its final status, and raise `cause` again unless it was a plain stop."""
-        status = _status_after(cause)
+        status = status_after(cause)
         try:
             self._loop.team.leave(failed=status == "failed")
             if status != "failed":
@@ -99,9 +99,8 @@ class Driver:
         except WorkbenchError as error:  # another rank failed
             cause, status = error, "failed"
         finally:
-            if status == "failed":
-                notes = getattr(cause, "__notes__", [])
-                self._record.error = "\n".join([f"{type(cause).__name__}: {cause}", *notes])
+            if cause is not None and status == "failed":
+                self._record.error = describe_failure(cause)
             self._close(status)
         if cause is not None and status != "stopped":
             raise cause
@@ -145,9 +144,15 @@ class Driver:
             raise self._error
 
 
-def _status_after(cause: BaseException | None) -> str:
+def status_after(cause: BaseException | None) -> str:
     if cause is None:
         return "finished"
     if isinstance(cause, StopTraining):
         return "stopped"
-    return "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed"
+    return (
+        "interrupted" if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError) else "failed"
+    )
+
+
+def describe_failure(error: BaseException) -> str:
+    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])

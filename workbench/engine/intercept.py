@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.optimizers import Optimizer
 
 from workbench.engine import ops
 from workbench.engine.observer import current, observed_by
@@ -243,15 +244,21 @@ _installed = _Installed()
 
 @contextmanager
 def intercepting(
-    observer: Observer, modules: Iterable[nn.Module], functions: Iterable[object] = ()
+    observer: Observer,
+    modules: Iterable[nn.Module],
+    functions: Iterable[object] = (),
+    *,
+    optimizers: bool = False,
 ) -> Iterator[None]:
     """Send this thread's MLX ops, and calls of `modules`, to `observer`.
 
     Args:
         functions: Other code of the user's that will run, such as the objective.
+        optimizers: Whether to send every optimizer's update too, as the call of a layer.
     """
+    update = (Optimizer, "apply_gradients", _layer_hook(Optimizer.apply_gradients))
     with (
-        _installed.holding(_MLX_PATCHES),
+        _installed.holding([*_MLX_PATCHES, update] if optimizers else _MLX_PATCHES),
         _installed.holding(_model_patches(list(modules), functions)),
         observed_by(observer),
     ):

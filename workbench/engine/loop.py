@@ -129,6 +129,7 @@ class Loop:
         if self.team.size > 1:
             state = self._stepper.state
             state.write(self.team.leaders_arrays(state.read()))
+            self._stepper.schedules.remember()
         self._checkpoint("start")
         catch_up(self._job.callbacks, self.record.epochs.columns())  # type: ignore[arg-type]
         while not self._done():
@@ -187,6 +188,7 @@ class Loop:
         stepper.runner.step = step
         held_out = None if job.validation is None else job.validation.targets
         stepper.expect(*(batch.targets for batch in batches), held_out)
+        weights = stepper.update.weights() if self._idle.watching else None
         with Transaction(stepper.state) as transaction:
             outcome = stepper.train(batches, self.team, meanwhile)
             if non_finite.is_finite(outcome, transaction.arrays, stepper.state.read):
@@ -201,6 +203,10 @@ class Loop:
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
+        if weights is not None:
+            self._idle.see(outcome.gradient_squares, weights, stepper.update.weights())
+            if not self._idle.watching:
+                self._report_idle_layers()
         self._call_back(StepFinished(step, MappingProxyType(values)))
         self._checkpoint("step")
 
@@ -232,11 +238,6 @@ class Loop:
         if outcome.learning_rate is not None:
             values.setdefault("learning_rate", outcome.learning_rate)
         record.add_step(values, perf_counter() - self._clock_start, samples)
-        if self._idle.watching:
-            parameters = self._stepper.update.parameters
-            self._idle.see(parameters, outcome.gradient_squares, outcome.change_squares)
-            if not self._idle.watching:
-                self._report_idle_layers()
         return values
 
     def _report_idle_layers(self) -> None:

@@ -13,7 +13,7 @@ from workbench.engine.observer import observed_by
 from workbench.engine.refusals import Refusal, is_incurable, is_refusal, reads_a_value
 from workbench.engine.routing import Place, Route, Routing, no_device_error
 from workbench.engine.tracer import Tracer
-from workbench.engine.trees import evaluate
+from workbench.engine.trees import evaluate, keeping_graphs
 from workbench.errors import DeviceError, WorkbenchError
 from workbench.records.plan import PlannedOp
 
@@ -22,7 +22,7 @@ def evaluate_if_allowed(tree: Any) -> bool:
     """Evaluate `tree`, unless this is inside `mx.vmap`, where MLX cannot."""
     try:
         with observed_by(None):
-            evaluate(tree)
+            keeping_graphs(lambda: evaluate(tree))
     except ValueError as error:
         if not reads_a_value(error):
             raise
@@ -132,7 +132,7 @@ def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: i
             def fails(kept: list[Place], suspects: _Suspects = suspects) -> bool:
                 return str(failure_of(_Trial(routing, suspects, kept))) == str(failure)
 
-            place = _first_culprit(places, fails)
+            place = first_culprit(places, fails)
             if place and (place, device) not in routing.refused:
                 routing.refused[place, device] = Refusal.of(failure, device)
                 return True
@@ -147,7 +147,7 @@ def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: i
     ) from failure
 
 
-def _first_culprit(places: list[Place], fails: Callable[[list[Place]], bool]) -> Place | None:
+def first_culprit(places: list[Place], fails: Callable[[list[Place]], bool]) -> Place | None:
     """The first place that cannot stay on its device, by halving. `fails` takes those that stay."""
     if not places or fails([]):
         return None

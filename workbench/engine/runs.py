@@ -122,7 +122,7 @@ class Runs:
         record = self._bench._new_record(self._name, settings)
         cursor = Cursor(self._cursor.epochs_begun)
         if request.resume is not None:
-            record = self._resume(request.resume, record)
+            record = self._resume(request.resume, record, team)
             cursor = self._cursor
             if cursor.batches and request.y is not None:
                 cursor.batches = cursor.batches * self._batch_size // batch_size
@@ -196,17 +196,20 @@ class Runs:
     def load(self, path: str | os.PathLike[str]) -> None:
         self._restore(checkpoints.load(path, self.trainee, self._parse))
 
-    def _resume(self, path: Any, fresh: RunRecord) -> RunRecord:
-        record, extras = reopen(path, self.trainee, self._parse)
+    def _resume(self, path: Any, fresh: RunRecord, team: Team) -> RunRecord:
+        """Rank 0 alone has the stored run. The others get its arrays before the first step."""
+        record, extras = reopen(path, self.trainee, self._parse) if team.rank == 0 else (None, {})
+        history = Run(record).history if record and team.size > 1 else {}
+        extras, history = team.from_leader([extras, history])
         self._restore(extras)
         if record is not None:
             record.hardware = fresh.hardware
             record.settings |= {k: v for k, v in fresh.settings.items() if k != "learning_rate"}
             return record
-        # `save` keeps no curves, so the earlier steps and epochs have no values.
+        # There are no stored curves here, so the earlier steps have no values.
         fresh.values.extend({}, self._step)
         fresh.clock.extend({"seconds": [0.0] * self._step, "samples": [0] * self._step}, self._step)
-        fresh.epochs.extend({}, self._cursor.epochs_done)
+        fresh.epochs.extend(history, self._cursor.epochs_done)
         fresh.epoch_ends = [self._step] * self._cursor.epochs_done
         return fresh
 

@@ -1,6 +1,5 @@
 """Everything that a step changes, and how to put it back."""
 
-import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from workbench.engine.random_state import HostRandomState, set_key
-from workbench.engine.survey import Survey, cell_contents
+from workbench.engine.survey import Survey
 from workbench.engine.trees import arrays_in
 
 _MAX_IDENTITIES = 32
@@ -26,10 +25,14 @@ class State:
         self._roots, self._functions = roots, tuple(functions)
         self._identities: dict[frozenset[Any], frozenset[Any]] = {}
         self._open: list[Transaction] = []
-        self.scan()
+        self._walk()
 
     def scan(self) -> None:
         """Look again, since code that is not the engine's may have run."""
+        if not self.survey.still_holds():
+            self._walk()
+
+    def _walk(self) -> None:
         self.survey = Survey(self._roots, self._functions)
         identity = frozenset(self.survey.facts.items())
         if len(self._identities) > _MAX_IDENTITIES:
@@ -58,21 +61,14 @@ class _PythonSnapshot:
         self._containers: list[tuple[Any, Any]] = [
             (c, list(c) if isinstance(c, list) else dict(c)) for c in survey.containers
         ]
-        self._variables = [
-            (owner, name, _variable(owner, name)) for owner, name in survey.variables
-        ]
+        self._variables = survey.variables
         self.random = HostRandomState(survey.generators)
 
     def restore_all(self) -> None:
         for container, saved in self._containers:
             _refill(container, saved)
-        for owner, name, value in self._variables:
-            if value is _ABSENT:
-                continue
-            if isinstance(owner, types.CellType):
-                owner.cell_contents = value
-            else:
-                owner[name] = value
+        for namespace, name, value in self._variables:
+            namespace[name] = value
         self.random.restore()
 
     def restore_arrays(self) -> None:
@@ -89,12 +85,6 @@ class _PythonSnapshot:
                         del container[key]
                     else:
                         container[key] = before
-
-
-def _variable(owner: Any, name: str) -> Any:
-    if isinstance(owner, types.CellType):
-        return next(iter(cell_contents(owner)), _ABSENT)
-    return owner.get(name, _ABSENT)
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -52,11 +52,11 @@ class Means:
 
 @dataclass(slots=True)
 class Outcome:
-    """A training step's figures. The squares are of norms, one for each trainable parameter."""
+    """A training step's figures. The lists have one value for each trainable parameter."""
 
     values: dict[str, float]
     gradient_squares: list[float]
-    change_squares: list[float]
+    weight_sums: list[float]
     learning_rate: float | None
     traces: list[Trace]
 
@@ -201,7 +201,7 @@ def _floats(values: Values) -> dict[str, float]:
 
 
 def _outcome(values: dict[str, float], report: Values, traces: list[Trace]) -> Outcome:
-    squares: Any = report["squares"].tolist()
-    half = len(squares) // 2
+    sums: Any = report["sums"].tolist()
+    half = len(sums) // 2
     rate: Any = report["learning_rate"].item() if "learning_rate" in report else None
-    return Outcome(values, squares[:half], squares[half:], rate, traces)
+    return Outcome(values, sums[:half], sums[half:], rate, traces)

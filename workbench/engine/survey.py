@@ -6,10 +6,12 @@ recorded as facts, and a step is traced again when one changes.
 
 import enum
 import functools
+import inspect
 import random
 import sysconfig
 import types
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -28,6 +30,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 # Beyond these, a value is known by its identity or its length alone, to keep the walk quick.
 _MAX_ITEMS = 1024
+_MAX_MLX_ITEMS = 16
 _MAX_OBJECT_DEPTH = 3
 
 ARRAY_OUTSIDE = "array outside the model"
@@ -41,7 +44,7 @@ class Same:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -65,6 +68,19 @@ class _InTuple:
         self._parent[self._key] = like(old, [*old[:index], value, *old[index + 1 :]])
 
 
+class _InCell:
+    """Lets an enclosed variable be read and set like an item of a dict."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
+
+    def __getitem__(self, name: str) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cell.cell_contents = value
+
+
 class Survey:
     """One walk.
 
@@ -72,7 +88,7 @@ class Survey:
         slots: The container and key of every array of the model and the optimizer.
         facts: The shape and type of those arrays, and every Python value in reach.
         containers: The dicts and lists in reach, which a rollback restores.
-        variables: The globals and closure cells in reach, likewise.
+        variables: The namespace, name and value of each global and enclosed variable in reach.
         generators: NumPy's and Python's random generators in reach.
         functions: The code in reach, and in `names` what it reads and updates.
     """
@@ -81,10 +97,14 @@ class Survey:
         self.slots: list[tuple[Any, Any]] = []
         self.facts: dict[Where, Hashable] = {}
         self.containers: list[Any] = []
-        self.variables: list[tuple[Any, str]] = []
+        self.variables: list[tuple[Any, str, Any]] = []
         self.generators: list[Any] = []
         self.has_float64 = False
         self._layout: dict[Where, Hashable] = {}
+        self._forms: list[tuple[tuple[int, ...], mx.Dtype]] = []
+        self._found: list[tuple[Any, Any, Any]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._changeable: list[tuple[Any, Hashable]] = []
         self._outside: list[tuple[str, Any]] = []
         self.functions: list[types.FunctionType] = []
         self._seen: set[int] = set()
@@ -93,32 +113,44 @@ class Survey:
         for index, function in enumerate(functions):
             self._visit([function], 0, ("<loss>", "", index), False, 0)
 
-        self.names = _names_of(tuple((f.__code__, f.__code__.co_filename) for f in self.functions))
+        self.names = _names_of(tuple(Same(function.__code__) for function in self.functions))
         # A counter or a log that the code never reads cannot change what it computes.
         unread = self.names.updated - self.names.read.keys()
         self.facts = {where: v for where, v in self.facts.items() if where[1] not in unread}
         self.facts |= self._layout
         self.containers += [container for name, container in self._outside if name not in unread]
-        self.variables = [(owner, name) for owner, name in self.variables if name not in unread]
+        self.variables = [variable for variable in self.variables if variable[1] not in unread]
+
+    def still_holds(self) -> bool:
+        """Whether a new walk would find the same. This is many times quicker than one."""
+        try:
+            arrays = [parent[key] for parent, key in self.slots]
+            return (
+                all(parent[key] is value for parent, key, value in self._found)
+                and all(len(container) == length for container, length in self._lengths)
+                and all(_contents(value) == contents for value, contents in self._changeable)
+                and [(a.shape, a.dtype) for a in arrays if type(a) is mx.array] == self._forms
+            )
+        except (LookupError, TypeError, ValueError):  # something has gone
+            return False
 
     def _visit(self, parent: Any, key: Any, where: Where, inside: bool, depth: int) -> None:
         """Visit `parent[key]`. `inside` says that it is part of a module or an optimizer."""
         value = parent[key]
-        if isinstance(value, mx.array):
-            if inside:
-                self.slots.append((parent, key))
-                self._layout[where] = (len(self.slots), value.shape, value.dtype)
-                self.has_float64 |= value.dtype == mx.float64
-            else:
-                self.facts[where] = (ARRAY_OUTSIDE, _small_values(value) or Same(value))
-        elif isinstance(value, _PLAIN):
+        if inside and isinstance(value, mx.array):
+            self.slots.append((parent, key))
+            self._forms.append((value.shape, value.dtype))
+            self._layout[where] = (len(self.slots), *self._forms[-1])
+            self.has_float64 |= value.dtype == mx.float64
+            return
+        self._found.append((parent, key, value))
+        if isinstance(value, _PLAIN):
             self.facts[where] = repr(value)
         elif isinstance(value, tuple):
             self._visit_items(_InTuple(parent, key), value, where, inside, depth)
-        elif isinstance(value, set | frozenset):
-            self.facts[where] = frozenset(value) if len(value) <= _MAX_ITEMS else len(value)
-        elif isinstance(value, np.ndarray):
-            self.facts[where] = value.tobytes() if value.size <= _MAX_ITEMS else Same(value)
+        elif isinstance(value, mx.array | np.ndarray | set | frozenset):
+            self.facts[where] = _contents(value)
+            self._changeable.append((value, self.facts[where]))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif isinstance(value, dict | list) and not isinstance(value, nn.Module):
@@ -139,6 +171,7 @@ class Survey:
         return new
 
     def _keep(self, container: Any, where: Where, inside: bool) -> None:
+        self._lengths.append((container, len(container)))
         if inside:
             self.containers.append(container)
         elif len(container) <= _MAX_ITEMS:
@@ -158,7 +191,7 @@ class Survey:
             path = ".".join(str(part) for part in where if part != "")
             self._visit_class(type(value), path)
             for attributes in (value, vars(value)) if isinstance(value, dict) else (vars(value),):
-                self.containers.append(attributes)
+                self._keep(attributes, where, True)
                 for name in attributes:
                     self._visit(attributes, name, (path, name), True, 0)
         elif isinstance(value, types.FunctionType):
@@ -181,6 +214,9 @@ class Survey:
         if (kind, "methods") in self.facts:
             return
         self.facts[kind, "methods"] = None
+        if kind.__module__.startswith("mlx."):
+            self.functions += _methods_of_mlx_class(kind)
+            return
         for _, _, method in layer_methods(kind):
             if issubclass(kind, nn.Module) or not method.__code__.co_filename.startswith(
                 _INSTALLED
@@ -188,7 +224,7 @@ class Survey:
                 self._visit_function(method, layer)
         for name, value in vars(kind).items():
             if isinstance(value, _PLAIN) and not name.startswith("__"):
-                self.facts[layer, name, kind] = repr(value)
+                self._visit(vars(kind), name, (layer, name, kind), False, 0)
 
     def _visit_function(self, function: types.FunctionType, layer: str) -> None:
         code = function.__code__
@@ -196,28 +232,28 @@ class Survey:
         if is_library(code.co_filename):
             return
         for name in names_in(code, code.co_filename).globals & function.__globals__.keys():
-            self.variables.append((function.__globals__, name))
-            self._visit(function.__globals__, name, (layer, name, code), False, 0)
+            self._visit_variable(function.__globals__, name, (layer, name, id(code)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if contents := cell_contents(cell):
-                self.variables.append((cell, name))
-                self._visit(contents, 0, (layer, name, code), False, 0)
+            with suppress(ValueError):  # The variable is not assigned yet.
+                self._visit_variable(_InCell(cell), name, (layer, name, id(cell)))
+
+    def _visit_variable(self, namespace: Any, name: str, where: Where) -> None:
+        self.variables.append((namespace, name, namespace[name]))
+        self._visit(namespace, name, where, False, 0)
+
+
+@functools.cache
+def _methods_of_mlx_class(kind: type) -> list[types.FunctionType]:
+    methods = [inspect.unwrap(method) for _, _, method in layer_methods(kind)]
+    return methods if issubclass(kind, nn.Module) else []
 
 
 @functools.lru_cache(maxsize=16)
-def _names_of(codes: tuple[tuple[types.CodeType, str], ...]) -> Names:
+def _names_of(codes: tuple[Same, ...]) -> Names:
     names = Names()
-    for code, filename in sorted(codes, key=lambda entry: is_library(entry[1])):
-        names.merge(names_in(code, filename))
+    for code in sorted((same.value for same in codes), key=lambda c: is_library(c.co_filename)):
+        names.merge(names_in(code, code.co_filename))
     return names
-
-
-def cell_contents(cell: types.CellType) -> list[Any]:
-    """The cell's value in a list, or an empty list if its variable is not assigned yet."""
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
 
 
 def _is_users_object(value: object) -> bool:
@@ -228,9 +264,13 @@ def _is_users_object(value: object) -> bool:
     return not home.startswith(("workbench.engine", "workbench.records", "logging", "pandas"))
 
 
-def _small_values(array: mx.array) -> str:
-    """The values of a small array, which may have been changed in place. Else ""."""
-    try:
-        return repr(array.tolist()) if array.size <= 16 else ""
-    except (ValueError, RuntimeError):  # left over from a trace, so it has no value
-        return ""
+def _contents(value: Any) -> Hashable:
+    """The fact for an array or a set, which can be changed in place."""
+    if isinstance(value, set | frozenset):
+        return frozenset(value) if len(value) <= _MAX_ITEMS else len(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.size <= _MAX_ITEMS else Same(value)
+    with suppress(ValueError, RuntimeError):  # An array left over from a trace has no value.
+        if value.size <= _MAX_MLX_ITEMS:
+            return ARRAY_OUTSIDE, repr(value.tolist())
+    return ARRAY_OUTSIDE, Same(value)

@@ -1,6 +1,7 @@
 """The processes that train one model together, through `mlx.distributed`."""
 
 import dataclasses
+import json
 import os
 from typing import Any
 
@@ -55,17 +56,19 @@ class Team:
         """The sum of named numbers over the ranks. A rank with no samples may have no names."""
         if self.size == 1:
             return values
-        names = bytes(self.from_leader(list("\0".join(values).encode()))).decode().split("\0")
+        # Rank 0 has a share of every batch, so it knows them.
+        names = self.from_leader(list(values))
         sums = self.total(mx.array([values.get(name, 0.0) for name in names]))
         return dict(zip(names, sums.tolist(), strict=True))
 
-    def from_leader(self, numbers: list[int]) -> list[int]:
-        """Rank 0's list of whole numbers."""
+    def from_leader(self, value: Any) -> Any:
+        """Rank 0's `value`, which is plain JSON."""
         if self.size == 1:
-            return numbers
-        leads = self.rank == 0
-        length = self.total(mx.array([len(numbers) * leads])).item()
-        return self.total(mx.array(numbers if leads else [0] * length, mx.int64)).tolist()
+            return value
+        text = json.dumps(value).encode() if self.rank == 0 else b""
+        length = self.total(mx.array([len(text)])).item()
+        received = self.total(mx.array(list(text.ljust(length, b"\0")), mx.int32))
+        return json.loads(bytes(received.tolist()))
 
     def leaders_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
         """Rank 0's `arrays`, so that every rank starts from the same weights."""

@@ -27,6 +27,7 @@ class Trace:
 
     Attributes:
         check_targets: Raises if the loss cannot take targets of a given range.
+        on_fallback: Is told of each cause as it is met.
     """
 
     ops: list[PlannedOp] = field(default_factory=list)
@@ -34,6 +35,7 @@ class Trace:
     fallbacks: dict[Cause, Fallback] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     check_targets: Callable[[TargetRange], None] | None = None
+    on_fallback: Callable[[Fallback], object] | None = None
     _float64_layers: set[str] = field(default_factory=set)
 
     @classmethod
@@ -47,7 +49,10 @@ class Trace:
         return whole
 
     def add(self, row: Fallback) -> None:
-        self.fallbacks.setdefault(row.cause, row)
+        if row.cause not in self.fallbacks:
+            if self.on_fallback:
+                self.on_fallback(row)
+            self.fallbacks[row.cause] = row
 
     def no_gpu(self) -> None:
         self.add(no_gpu_row())

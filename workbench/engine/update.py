@@ -19,7 +19,7 @@ class Update:
     Attributes:
         masters: float32 copies of the weights that are too narrow to be updated in place. Adam's
             epsilon is zero in float16, which turns a zero gradient into NaN.
-        parameters: The paths of the trainable parameters, in the order of a step's `squares`.
+        parameters: The paths of the trainable parameters, in the order of a step's report.
     """
 
     def __init__(
@@ -50,14 +50,18 @@ class Update:
         self.masters.update(masters)
         self.optimizer.init(tree_map_with_path(masters.get, trainable))
 
+    def weights(self) -> dict[str, mx.array]:
+        """The trainable parameters by path, at full precision where there is a master."""
+        return dict(tree_flatten(self.model.trainable_parameters())) | self.masters
+
     def apply(self, tracer: Tracer, gradients: Any) -> dict[str, mx.array]:
-        """Update the model. Gives the squared norm of each gradient and of each weight's change."""
-        before = self.model.trainable_parameters()
+        """Update the model. Reports each gradient's squared norm, then each weight's sum."""
         tracer.call_in(OPTIMIZER, self._update, (gradients,))
-        with tracer.unobserved(OPTIMIZER, before):
-            old, new = _leaves(before), _leaves(self.model.trainable_parameters())
-            changes = [after - earlier for after, earlier in zip(new, old, strict=True)]
-            report = {"squares": mx.stack([_squared_norm(a) for a in _leaves(gradients) + changes])}
+        weights = self.model.trainable_parameters()
+        with tracer.unobserved(OPTIMIZER, weights):
+            sums = [_total(_real(gradient).square()) for gradient in _leaves(gradients)]
+            sums += [_total(_real(weight)) for weight in _leaves(weights)]
+            report = {"sums": mx.stack(sums)}
         if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
             report["learning_rate"] = mx.array(state["learning_rate"])
         return report
@@ -94,11 +98,13 @@ def _leaves(tree: Any) -> list[mx.array]:
     return list(dict(tree_flatten(tree)).values())
 
 
-def _squared_norm(array: mx.array) -> mx.array:
-    if array.dtype == mx.complex64:
-        array = mx.abs(array)
-    flat = array.astype(mx.float32).reshape(array.size)
-    return mx.inner(flat, flat)
+def _real(array: mx.array) -> mx.array:
+    return (array.abs() if array.dtype == mx.complex64 else array).astype(mx.float32)
+
+
+def _total(array: mx.array) -> mx.array:
+    # On the CPU, summing down the columns first is vectorised, and several times faster.
+    return (array.sum(0) if array.ndim > 1 and array.size > 4096 else array).sum()
 
 
 def _parts_of(optimizer: Optimizer) -> list[Optimizer]:

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterator
 
+import mlx.core as mx
+
 from workbench.engine.calls import layer_name
+from workbench.engine.devices import streams, use_stream
 from workbench.engine.layers import Layers
 from workbench.records.logs import Finding
 
@@ -98,11 +101,21 @@ class IdleLayers:
     def watching(self) -> bool:
         return self._steps < self.STEPS
 
-    def see(self, parameters: list[str], gradients: list[float], changes: list[float]) -> None:
+    def see(
+        self, gradients: list[float], before: dict[str, mx.array], after: dict[str, mx.array]
+    ) -> None:
+        """Take in one step: each gradient's size, and the weights on either side of it."""
         self._steps += 1
-        for path, gradient, change in zip(parameters, gradients, changes, strict=True):
+        for path, gradient in zip(after, gradients, strict=True):
             self._with_gradient[path] = self._with_gradient.get(path, False) or gradient != 0
-            self._moved[path] = self._moved.get(path, False) or change != 0
+        with use_stream(streams.cpu):
+            still = {
+                path: mx.array_equal(before[path], after[path])
+                for path in after
+                if not self._moved.get(path)
+            }
+        mx.eval(still)
+        self._moved |= {path: not same.item() for path, same in still.items()}
 
     def findings(self, step: int, layers: Layers) -> Iterator[Finding]:
         if self._steps < self.LEAST_STEPS:

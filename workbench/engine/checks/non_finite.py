@@ -37,7 +37,7 @@ def is_finite(
     """Whether a step may stand, given the arrays of the state `before` and `after` it."""
     if not math.isfinite(outcome.values["loss"] + sum(outcome.gradient_squares)):
         return False
-    if math.isfinite(sum(outcome.change_squares)):
+    if math.isfinite(sum(outcome.weight_sums)):
         return True
     # A weight may hold infinities by design, as a mask does. Only new ones count.
     with use_stream(streams.cpu):
@@ -120,12 +120,12 @@ def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int)
                 f"or infinity in the {phase} pass. {_REMEDY}",
             )
 
-    for what, squares in (
+    for what, sums in (
         ("gradient", outcome.gradient_squares),
-        ("update", outcome.change_squares),
+        ("update", outcome.weight_sums),
     ):
-        for path, square in zip(stepper.update.parameters, squares, strict=True):
-            if not math.isfinite(square):
+        for path, total in zip(stepper.update.parameters, sums, strict=True):
+            if not math.isfinite(total):
                 return finding(
                     layers.owner_of(path),
                     f"the {what} of {path!r} overflowed or became NaN. Lower the learning rate, or "
