@@ -1,0 +1,66 @@
+"""How much memory a step takes, and how much there is."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+
+from workbench.engine.devices import Devices
+from workbench.engine.trees import arrays_in
+from workbench.errors import WorkbenchError
+from workbench.records.profile import size
+
+_MOST_CACHED = 2 << 30
+
+
+def bytes_in(tree: Any) -> int:
+    """The size of the arrays in `tree`, counting a shared one once."""
+    return sum({id(array): array.nbytes for array in arrays_in(tree)}.values())
+
+
+def total_memory(devices: Devices) -> int:
+    """The memory that MLX's arrays are allocated from."""
+    info = devices.gpu.info if devices.gpu else {}
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(info.get("memory_size") or info.get("total_memory") or machine)
+
+
+def memory_limit(devices: Devices) -> tuple[int, str]:
+    """What a step should stay under, and its name in a sentence."""
+    info = devices.gpu.info if devices.gpu else {}
+    if recommended := info.get("max_recommended_working_set_size"):
+        return int(recommended), "the GPU's recommended working set"
+    owner = "the GPU's" if "total_memory" in info and _is_real_gpu(devices) else "this machine's"
+    return total_memory(devices), f"{owner} memory"
+
+
+def _is_real_gpu(devices: Devices) -> bool:
+    return devices.gpu is not None and not devices.gpu.simulated
+
+
+def refuse_past(ceiling: int) -> None:
+    """Stop a pass before the system has to swap, or kills the process."""
+    if (active := mx.get_active_memory()) > ceiling:
+        raise WorkbenchError(
+            f"Timing op by op keeps every op's output and gradient, and has reached {size(active)} "
+            f"of the {size(ceiling)} that it may use. Pass a smaller batch. Nothing was changed."
+        )
+
+
+@contextmanager
+def buffers_kept(cpu_kernels: str) -> Iterator[None]:
+    """Let MLX reuse its buffers from pass to pass, as it does in training, then give them back.
+
+    The passes need more memory than a step, so MLX's peak is reset afterwards.
+    """
+    previous = mx.set_cache_limit(_MOST_CACHED)
+    if previous > _MOST_CACHED or cpu_kernels == "stock":
+        mx.set_cache_limit(previous)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(previous)
+        mx.clear_cache()
+        mx.reset_peak_memory()
