@@ -16,6 +16,7 @@ from workbench.errors import (
     StopTraining,
     WorkbenchError,
 )
+from workbench.profiler import autoplace, profile
 from workbench.records.comparison import compare
 from workbench.records.events import EpochFinished, StepFinished
 from workbench.records.plan import Plan
@@ -38,10 +39,12 @@ __all__ = [
     "StopTraining",
     "Trainer",
     "WorkbenchError",
+    "autoplace",
     "check",
     "compare",
     "devices",
     "has_gpu",
     "load_run",
+    "profile",
     "watch",
 ]

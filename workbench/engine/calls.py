@@ -64,6 +64,13 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES)
 
 
+def shown_name(filename: str) -> str:
+    """A file as its user knows it. A notebook's cell has a temporary file, and is "Cell In[7]"."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    return " ".join((shell and shell.compile.format_code_name(filename)) or [filename])
+
+
 def callers(boundary: FrameType | None = None) -> tuple[str, str]:
     """The nearest line outside the engine, and the nearest of the user's, short of `boundary`."""
     site = ""
@@ -71,10 +78,9 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
     while frame is not None and frame is not boundary:
         filename = frame.f_code.co_filename
         if not filename.startswith(_OURS):
-            line = f"{filename}:{frame.f_lineno}"
-            site = site or line
+            site = site or f"{filename}:{frame.f_lineno}"
             if not is_library(filename):
-                return site, line
+                return site, f"{shown_name(filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return site, ""
 
@@ -82,7 +88,8 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
 def last_user_line(lines: Iterable[tuple[FrameType, int]]) -> str:
     """The innermost of the user's lines in a traceback."""
     files = [(frame.f_code.co_filename, number) for frame, number in lines]
-    return next((f"{file}:{number}" for file, number in files[::-1] if not is_library(file)), "")
+    users = [f"{shown_name(file)}:{number}" for file, number in files if not is_library(file)]
+    return users[-1] if users else ""
 
 
 def layer_name(path: str) -> str:

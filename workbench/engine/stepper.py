@@ -21,7 +21,7 @@ from workbench.engine.trace import Trace
 from workbench.engine.tracer import Tracer
 from workbench.engine.trees import HALF_TYPES, arrays_in, cast, evaluate, map_arrays
 from workbench.engine.uncompiled import MODEL
-from workbench.engine.update import Schedules, Update
+from workbench.engine.update import Schedules, Update, read_report
 from workbench.records.plan import OPTIMIZER
 
 
@@ -56,7 +56,7 @@ class Outcome:
 
     values: dict[str, float]
     gradient_squares: list[float]
-    weight_sums: list[float]
+    weight_squares: list[float]
     learning_rate: float | None
     traces: list[Trace]
 
@@ -123,7 +123,7 @@ class Stepper:
         """One update of the weights, as if on all of `batches` at once."""
         if len(batches) == 1 and team.size == 1:
             (values, report), trace = self._run(self.train_task, batches[0].parts, meanwhile)
-            return _outcome(_floats(values), report, [trace])
+            return Outcome(_floats(values), *read_report(report), [trace])
         samples = sum(batch.size if batch.parts else team.size for batch in batches)
         means, traces, gradients = Means(), [], None
         for shard in (team.shard(batch) for batch in batches):
@@ -138,7 +138,7 @@ class Stepper:
                 gradients = map_arrays(mx.zeros_like, cast(weights, HALF_TYPES, mx.float32))
         values = Means(team.total_of_values(means.sums)).values()
         report, trace = self._run(self._apply_task, (team.total(gradients),), meanwhile)
-        return _outcome(values, report, [*traces, trace])
+        return Outcome(values, *read_report(report), [*traces, trace])
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, float], Trace]:
         self.expect(batch.targets)
@@ -198,10 +198,3 @@ class Stepper:
 
 def _floats(values: Values) -> dict[str, float]:
     return {name: float(value.item()) for name, value in values.items()}  # type: ignore[arg-type]
-
-
-def _outcome(values: dict[str, float], report: Values, traces: list[Trace]) -> Outcome:
-    sums: Any = report["sums"].tolist()
-    half = len(sums) // 2
-    rate: Any = report["learning_rate"].item() if "learning_rate" in report else None
-    return Outcome(values, sums[:half], sums[half:], rate, traces)

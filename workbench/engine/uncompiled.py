@@ -1,6 +1,6 @@
 """The log rows that say why a step runs uncompiled."""
 
-from workbench.engine.calls import is_library
+from workbench.engine.calls import is_library, shown_name
 from workbench.engine.explain import origin_of
 from workbench.engine.routing import Routing
 from workbench.engine.survey import ARRAY_OUTSIDE, Survey, Where
@@ -61,5 +61,5 @@ def _changes(before: Survey, after: Survey) -> list[Where]:
 
 
 def _users_line(survey: Survey, name: str) -> str:
-    line = survey.names.read.get(name, "")
-    return "" if is_library(line) else line
+    file, _, line = survey.names.read.get(name, "").rpartition(":")
+    return f"{shown_name(file)}:{line}" if file and not is_library(file) else ""

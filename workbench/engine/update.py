@@ -4,11 +4,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.optimizers import Optimizer, clip_grad_norm
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from workbench.engine.devices import logger
 from workbench.engine.tracer import Tracer
+from workbench.engine.trees import arrays_in
 from workbench.errors import WorkbenchError
 from workbench.records.plan import OPTIMIZER
 
@@ -54,14 +56,18 @@ class Update:
         """The trainable parameters by path, at full precision where there is a master."""
         return dict(tree_flatten(self.model.trainable_parameters())) | self.masters
 
-    def apply(self, tracer: Tracer, gradients: Any) -> dict[str, mx.array]:
-        """Update the model. Reports each gradient's squared norm, then each weight's sum."""
+    def apply(self, tracer: Tracer, gradients: Any) -> dict[str, Any]:
+        """Update the model. Gives a report for `read_report`."""
         tracer.call_in(OPTIMIZER, self._update, (gradients,))
-        weights = self.model.trainable_parameters()
-        with tracer.unobserved(OPTIMIZER, weights):
-            sums = [_total(_real(gradient).square()) for gradient in _leaves(gradients)]
-            sums += [_total(_real(weight)) for weight in _leaves(weights)]
-            report = {"sums": mx.stack(sums)}
+        report: dict[str, Any] = {
+            "gradients": _leaves(gradients),
+            "weights": _leaves(self.model.trainable_parameters()),
+        }
+        # MLX's CPU reductions are not vectorised, so there NumPy reads the arrays in place.
+        on_gpu = tracer.devices.named(tracer.routing.wanted(OPTIMIZER)[0]).name == "gpu"
+        if on_gpu or any(array.dtype != mx.float32 for array in arrays_in(report)):
+            with tracer.unobserved(OPTIMIZER, report):
+                report = {"squares": mx.stack([_squared_norm(a) for a in arrays_in(report)])}
         if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
             report["learning_rate"] = mx.array(state["learning_rate"])
         return report
@@ -98,13 +104,24 @@ def _leaves(tree: Any) -> list[mx.array]:
     return list(dict(tree_flatten(tree)).values())
 
 
-def _real(array: mx.array) -> mx.array:
-    return (array.abs() if array.dtype == mx.complex64 else array).astype(mx.float32)
+def _squared_norm(array: mx.array) -> mx.array:
+    return (array.abs() if array.dtype == mx.complex64 else array).astype(mx.float32).square().sum()
 
 
-def _total(array: mx.array) -> mx.array:
-    # On the CPU, summing down the columns first is vectorised, and several times faster.
-    return (array.sum(0) if array.ndim > 1 and array.size > 4096 else array).sum()
+def _squared_norm_on_host(array: mx.array) -> float:
+    values = np.asarray(array).ravel("K")
+    return float(np.einsum("i,i", values, values))
+
+
+def read_report(report: dict[str, Any]) -> tuple[list[float], list[float], float | None]:
+    """The squared norm of each gradient and of each new weight, and the learning rate."""
+    if "squares" in report:
+        squares = report["squares"].tolist()
+    else:
+        squares = [_squared_norm_on_host(a) for a in report["gradients"] + report["weights"]]
+    half = len(squares) // 2
+    rate = report["learning_rate"].item() if "learning_rate" in report else None
+    return squares[:half], squares[half:], rate
 
 
 def _parts_of(optimizer: Optimizer) -> list[Optimizer]:

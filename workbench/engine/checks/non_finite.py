@@ -37,7 +37,7 @@ def is_finite(
     """Whether a step may stand, given the arrays of the state `before` and `after` it."""
     if not math.isfinite(outcome.values["loss"] + sum(outcome.gradient_squares)):
         return False
-    if math.isfinite(sum(outcome.weight_sums)):
+    if math.isfinite(sum(outcome.weight_squares)):
         return True
     # A weight may hold infinities by design, as a mask does. Only new ones count.
     with use_stream(streams.cpu):
@@ -122,7 +122,7 @@ def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int)
 
     for what, sums in (
         ("gradient", outcome.gradient_squares),
-        ("update", outcome.weight_sums),
+        ("update", outcome.weight_squares),
     ):
         for path, total in zip(stepper.update.parameters, sums, strict=True):
             if not math.isfinite(total):
