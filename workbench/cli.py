@@ -148,7 +148,7 @@ def _train(arguments: argparse.Namespace) -> int:
     else:
         for key, value in {**summary, "fallbacks": len(outcome.run.fallbacks)}.items():
             print(f"{key:<14} {f'{value:.4g}' if isinstance(value, float) else value}")
-    return 130 if outcome.run.status == "interrupted" else 0
+    return 0
 
 
 def _summarise(arguments: argparse.Namespace, outcome: Outcome) -> dict[str, Any]:

@@ -75,7 +75,14 @@ def test_the_published_networks_have_their_published_sizes(data):
     assert size(heat.make_trainer(large=True).model) == 4 * 200 + 8 * 201 * 200 + 201
     spotter = keywords.make_trainer(data[keywords], large=True).model
     assert size(spotter) == 161 * 64 + (40 * 64 + 1) * 64 + (49 * 20 * 64 + 1) * 3
-    assert spotter(mx.zeros((1, 8000))).shape == (1, 3)
+
+
+def test_the_published_keyword_network_learns(data):
+    x, y = (part[::6] for part in data[keywords].train)
+    trainer = keywords.make_trainer(data[keywords], large=True, runs_dir=None, compile=False)
+    before = trainer.evaluate(x, y)["loss"]
+    trainer.fit(x, y, steps=8, verbose=False)
+    assert trainer.evaluate(x, y)["loss"] < before / 2
 
 
 def test_augmentation_shifts_and_adds_noise_only_in_training():

@@ -33,7 +33,8 @@ class HeatNetwork(nn.Module):
         self.hidden = [nn.Linear(*sizes) for sizes in pairwise([3] + [width] * depth)]
         self.output = nn.Linear(width, 1)
         for layer in self.hidden:  # MLX's default shrinks the signal at every tanh layer.
-            layer.weight = nn.init.glorot_normal()(layer.weight)
+            scale = (2 / sum(layer.weight.shape)) ** 0.5  # Glorot's.
+            layer.weight = mx.random.normal(layer.weight.shape) * scale
 
     def __call__(self, points: mx.array) -> mx.array:
         x = points * mx.array([2, 2, 2 / END_TIME]) - 1

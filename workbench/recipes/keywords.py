@@ -15,7 +15,6 @@ from workbench.recipes.data import downloads
 from workbench.recipes.data.audio import Speech, read_speech
 from workbench.recipes.data.mfcc import BANDS, MFCC
 
-EPOCHS = 20
 BATCH_SIZE = 100
 FRAMES = 98
 
@@ -115,6 +114,15 @@ class KeywordSpotter(nn.Module):
         return self.cnn(self.mfcc(self.augment(waves)))
 
 
+def default_epochs(speech: Speech) -> int:
+    """Twenty, or on a small set as many as make 200 steps."""
+    return max(20, math.ceil(200 / _steps_per_epoch(speech)))
+
+
+def _steps_per_epoch(speech: Speech) -> int:
+    return math.ceil(len(speech.train.y) / BATCH_SIZE)
+
+
 def make_trainer(
     speech: Speech,
     *,
@@ -127,7 +135,7 @@ def make_trainer(
     """A new model, with a learning rate that decays over a run of the given length."""
     mx.random.seed(int(seed))
     model = KeywordSpotter(speech, large=large)
-    steps = steps or (epochs or EPOCHS) * math.ceil(len(speech.train.y) / BATCH_SIZE)
+    steps = steps or (epochs or default_epochs(speech)) * _steps_per_epoch(speech)
     peak = 1e-4 if large else 5e-3
     optimizer = optim.Adam(optim.cosine_decay(peak, steps, peak / 50), bias_correction=True)
     options = {"name": "keywords", "metrics": ["accuracy"], **options}
@@ -147,7 +155,7 @@ def train(
     trainer = make_trainer(speech, epochs=epochs, steps=steps, large=large, **options)
     run = trainer.fit(
         *speech.train,
-        epochs=EPOCHS if epochs is None and steps is None else epochs,
+        epochs=default_epochs(speech) if epochs is None and steps is None else epochs,
         steps=steps,
         batch_size=BATCH_SIZE,
         validation_data=speech.validation if len(speech.validation.y) else None,
