@@ -40,8 +40,8 @@ def capture_step(
             mx.metal.start_capture(str(file))
         except RuntimeError as error:
             raise DeviceError(
-                f"Metal would not start a capture. MLX says: {error}\nMTL_CAPTURE_ENABLED=1 must be "
-                "set before Python starts, and the folder must be writable."
+                f"Metal would not start a capture. MLX says: {error}\nMTL_CAPTURE_ENABLED=1 must "
+                "be set before Python starts, and the folder must be writable."
             ) from error
         try:
             step.time()

@@ -16,7 +16,7 @@ def forward_flops(call: Call, output: mx.array) -> int:
 
     def shape(position: int, *keywords: str) -> tuple[int, ...]:
         given = [*call.args[position : position + 1], *map(call.kwargs.get, keywords)]
-        return next((value.shape for value in given if hasattr(value, "shape")), ()) or (0,)
+        return next((value.shape for value in given if isinstance(value, mx.array)), ()) or (0,)
 
     if call.op in _PRODUCTS:
         return 2 * output.size * shape(0, "a", "x")[-1]

@@ -72,8 +72,9 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
     for name in (BEFORE, *candidates.placements, *candidates.failures):
         timing = timings.get(same_as.get(name, name))
         remark = f"The same as {same_as[name]!r}." if name in same_as else ""
-        figures = (timing.median, timing.spread) if timing else (None, None)
-        trials.append(Trial(name, *figures, name == kept, candidates.failures.get(name, remark)))
+        median, spread = (timing.median, timing.spread) if timing else (None, None)
+        remark = candidates.failures.get(name, remark)
+        trials.append(Trial(name, median, spread, name == kept, remark))
     rules: list[Rule] = []
     if kept != BEFORE:
         placement = candidates.placements[kept]

@@ -17,6 +17,7 @@ from workbench.engine.refusals import reads_a_value
 from workbench.engine.routing import Route, Routing
 from workbench.engine.tracer import Tracer
 from workbench.engine.trees import arrays_in, evaluate, keeping_graphs, map_arrays
+from workbench.engine.update import read_report
 from workbench.profiler.flops import forward_flops
 from workbench.profiler.memory import refuse_past, total_memory
 from workbench.records.plan import OPTIMIZER, PlannedOp
@@ -79,7 +80,7 @@ class _Taps:
         self.vmaps_before = len(stopwatch.vmaps) - stopwatch.near_vmap
 
     def on(self, tree: Any, *, entering: bool) -> Any:
-        """`tree` tapped. A gradient is `entering` the op at its outputs, and leaves at its inputs."""
+        """`tree` tapped. A gradient is `entering` at an op's outputs, and leaves at its inputs."""
         stream = mx.default_stream(mx.default_device())
         identity: Any = mx.custom_function(lambda array: array)
 
@@ -110,7 +111,7 @@ class _Taps:
 
 
 class Stopwatch(Tracer):
-    """Waits for each op as soon as it is built, when all of its inputs are ready.
+    """Runs a training step, and waits for each op as soon as it is built.
 
     Attributes:
         sync_seconds: Samples of the fixed cost of a wait, by device, from all through the pass.
@@ -132,13 +133,18 @@ class Stopwatch(Tracer):
         self.near_vmap = False
         self._outside_vmap = ""  # the innermost running layer whose inputs have values
         self._inputs_ready = True
+        self._taps = _Taps(self, self._in_layer("", OTHER))  # of the op being built
         self._depth = 0
         self._ops_on: Counter[str] = Counter()
         self._ceiling = total_memory(self.devices) * 9 // 10
 
     def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
         result = super().run(function, args, code)
-        self.time(result, self._in_layer(OPTIMIZER, NORMS), FORWARD)
+        norms = self._in_layer(OPTIMIZER, NORMS)
+        self.time(result, norms, FORWARD)
+        began = perf_counter()
+        read_report(result[1])
+        self.readings.append(Reading(norms, FORWARD, perf_counter() - began))
         return result
 
     def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:

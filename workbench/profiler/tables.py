@@ -21,10 +21,10 @@ class Times:
 
     def __init__(self, passes: list[Stopwatch]) -> None:
         self._last = passes[-1]
-        samples = defaultdict(list)
+        samples: defaultdict[str, list[float]] = defaultdict(list)
         for stopwatch in passes:
-            for device, seconds in stopwatch.sync_seconds.items():
-                samples[device] += seconds
+            for device, waits in stopwatch.sync_seconds.items():
+                samples[device] += waits
         self.sync_ms = {name: 1000 * statistics.median(seen) for name, seen in samples.items()}
 
         readings: dict[tuple[Work, str, int], list[float]] = {}

@@ -16,6 +16,7 @@ from workbench.engine.trace import Trace
 from workbench.engine.tracer import Tracer
 from workbench.engine.trainer import Trainer
 from workbench.engine.trees import evaluate
+from workbench.engine.update import read_report
 from workbench.errors import WorkbenchError
 from workbench.profiler.memory import buffers_kept
 from workbench.profiler.stopwatch import Stopwatch
@@ -58,7 +59,8 @@ class Step:
     def time(self) -> float:
         """The seconds of one real step. The state advances, as in training."""
         began = perf_counter()
-        _, self.trace = self.runner.run(self.task, self.batch.parts)
+        (_, report), self.trace = self.runner.run(self.task, self.batch.parts)
+        read_report(report)
         return perf_counter() - began
 
     def warm_up(self) -> tuple[float, float]:
@@ -96,6 +98,7 @@ class _WholeGraph(Tracer):
         self._state.scan()
         built = perf_counter()
         evaluate((result, self._state.read()))
+        read_report(result[1])
         self.seconds = (built - began, perf_counter() - built)
         return result
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +146,8 @@ class Profile(HasPanel):
     overheads: Rows[Overhead]
     memory: Memory
     timeline: Rows[Span]
+    # Gives the trainer while it lives, so that a panel can move layers.
+    _trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
 
     @property
     def rows_ms(self) -> float:
@@ -173,9 +176,10 @@ class Profile(HasPanel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON. A long timeline is coarsened."""
+        tables: dict[str, Rows[Any]]
         tables = {"layers": self.layers, "ops": self.ops, "overheads": self.overheads}
         return {
-            **{name: value for name, value in vars(self).items() if not isinstance(value, Rows)},
+            **{name: value for name, value in vars(self).items() if not name.startswith("_")},
             **{name: [_plain(row) for row in rows] for name, rows in tables.items()},
             "timeline": [_plain(span) for span in _coarsened(self.timeline)],
             "hardware": asdict(self.hardware),
@@ -190,8 +194,8 @@ class Profile(HasPanel):
         """Write the timeline as Chrome trace JSON, which https://ui.perfetto.dev opens."""
         if not isinstance(path, str | os.PathLike):
             raise WorkbenchError(f"path={path!r} is not a path. Pass one such as 'step.json'.")
-        trace = {"traceEvents": _trace_events(self), "displayTimeUnit": "ms"}
-        trace["metadata"] = {"summary": self.summary, "note": self.hardware.note}  # type: ignore[assignment]
+        metadata = {"summary": self.summary, "note": self.hardware.note}
+        trace = {"traceEvents": _trace_events(self), "displayTimeUnit": "ms", "metadata": metadata}
         try:
             file = Path(path).expanduser()
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -345,8 +349,9 @@ def _fallbacks(profile: Profile) -> str:
 
 def _memory(profile: Profile) -> str:
     memory = profile.memory
+    share = memory.peak / memory.limit
     return (
-        f"Memory peaks at {size(memory.peak)}, {memory.peak / memory.limit:.0%} of "
+        f"Memory peaks at {size(memory.peak)}, {'under 1%' if share < 0.01 else f'{share:.0%}'} of "
         f"{memory.limit_name} ({size(memory.limit)})."
     )
 

@@ -1,0 +1,85 @@
+"""Automatic placement from end to end, on devices that are really slow at different ops."""
+
+import json
+
+import pytest
+
+import workbench as wb
+from tests.profiler.models import SlowCPU, SlowGPU, X, Y, by_layer, mlp, trainer_of
+
+
+def split_trainer(gpu=None, **options):
+    """Its tanh is slow on the GPU, and its sigmoid on the CPU."""
+    trainer = trainer_of(mlp(), gpu=gpu or SlowGPU("tanh"), **options)
+    trainer._routing.devices.cpu = SlowCPU("sigmoid")
+    return trainer
+
+
+def device_of(trainer, op):
+    return next(row.device for row in trainer.plan(X, Y).ops if row.op == op)
+
+
+def test_each_layer_goes_where_it_is_fast_and_undo_keeps_the_users_later_rules():
+    trainer = split_trainer()
+    result = wb.autoplace(trainer, X, Y)
+    assert (device_of(trainer, "tanh"), device_of(trainer, "sigmoid")) == ("cpu", "gpu")
+    assert [trial.placement for trial in result.trials if trial.kept] == ["proposal"]
+    assert {"before", "all GPU", "all CPU"} < {trial.placement for trial in result.trials}
+    assert result.after_ms < result.before_ms
+    assert by_layer(result.layers)["layers.1"].device == "cpu"
+    in_force = [(rule["layers"], rule["device"]) for rule in trainer.placement["rules"]]
+    assert [(rule.layers, rule.device) for rule in result.rules] == in_force
+    assert json.loads(json.dumps(result.to_dict()))["changed"]
+    assert "simulated" in str(result)
+
+    trainer.place("layers.0", "cpu", op="matmul")
+    for _ in range(2):
+        result.undo()
+        assert trainer.placement["rules"] == [
+            {"layers": "layers.0", "op": "matmul", "device": "cpu"}
+        ]
+
+
+def test_a_second_call_revises_the_first_ones_rules_and_can_be_undone():
+    gpu = SlowGPU("tanh")
+    trainer = trainer_of(mlp(), gpu=gpu)
+    assert wb.autoplace(trainer, X, Y).changed
+    first = trainer.placement
+    gpu.slow_ops, trainer._routing.devices.cpu = (), SlowCPU("tanh")
+    second = wb.autoplace(trainer, X, Y)
+    assert device_of(trainer, "tanh") == "gpu"
+    second.undo()
+    assert trainer.placement == first
+
+
+@pytest.mark.parametrize("rule", [{"layers": "layers.1"}, {"layers": "*", "op": "tanh"}])
+def test_the_users_rule_stands_though_it_is_slow(rule):
+    trainer = trainer_of(mlp(), gpu=SlowGPU("tanh", "sigmoid"))
+    trainer.place(device="gpu", **rule)
+    assert wb.autoplace(trainer, X, Y).changed
+    assert (device_of(trainer, "tanh"), device_of(trainer, "sigmoid")) == ("gpu", "cpu")
+    assert trainer.placement["rules"][-1] == {"op": None, "device": "gpu"} | rule
+
+
+@pytest.mark.parametrize("moment", ["build", "eval"])
+def test_no_layer_is_moved_to_a_device_that_refuses_it(moment):
+    gpu = wb.SimulatedGPU(refuse={"tanh": moment})
+    trainer = split_trainer(gpu, device="cpu", fallback="error")
+    assert wb.autoplace(trainer, X, Y).changed
+    assert device_of(trainer, "sigmoid") == "gpu"
+    assert trainer.fit(X, Y, verbose=False).status == "finished"
+    assert not trainer.fallbacks
+
+
+def test_with_nothing_to_choose_nothing_changes(monkeypatch):
+    pinned = split_trainer()
+    pinned.place("*", "gpu")
+    monkeypatch.setenv("WORKBENCH_DEVICE", "cpu")
+    for trainer, reason in ((pinned, "Your own rules"), (trainer_of(mlp()), "only device")):
+        before = trainer.placement
+        result = wb.autoplace(trainer, X, Y)
+        result.undo()
+        assert trainer.placement == before
+        assert reason in str(result)
+        assert not result.rules
+        assert result.before_ms == result.after_ms > 0
