@@ -16,6 +16,7 @@ RECIPES = {
     "keywords": "a CNN on spoken words",
     "heat": "a physics-informed network for the heat equation",
     "bayesian": "regression with predictive intervals, on a table",
+    "mask-rcnn": "Mask R-CNN, on shapes or a COCO folder",
 }
 
 

@@ -1,0 +1,95 @@
+"""Mask R-CNN, on generated shapes or on any folder in COCO's format."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.optimizers as optim
+
+import workbench as wb
+from workbench.recipes import Outcome
+from workbench.recipes.mask_rcnn import pretrained
+from workbench.recipes.mask_rcnn.config import LARGE, SMALL, Config
+from workbench.recipes.mask_rcnn.data.batches import Batches
+from workbench.recipes.mask_rcnn.data.coco import read_coco
+from workbench.recipes.mask_rcnn.data.samples import Dataset
+from workbench.recipes.mask_rcnn.data.shapes import shapes
+from workbench.recipes.mask_rcnn.model import MaskRCNN
+from workbench.recipes.mask_rcnn.scoring import detect, score
+
+__all__ = [
+    "LARGE",
+    "SMALL",
+    "Batches",
+    "Config",
+    "MaskRCNN",
+    "detect",
+    "load",
+    "make_trainer",
+    "score",
+    "shapes",
+    "train",
+]
+
+EPOCHS = 12
+_WARM_UP = 0.05  # Of all steps.
+
+
+def load(data: str | Path | None = None) -> Dataset:
+    """A folder or annotation file in COCO's format, or else the generated shapes."""
+    return shapes() if data is None else read_coco(Path(data).expanduser())
+
+
+def objective(model: MaskRCNN, *batch: mx.array) -> dict[str, mx.array]:
+    """The five losses on one of `Batches`."""
+    return model.losses(*batch)
+
+
+def make_trainer(
+    classes: int,
+    config: Config = SMALL,
+    *,
+    steps: int,
+    weights: str | Path | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> wb.Trainer:
+    """A new model, with a learning rate that warms up and then decays over `steps`.
+
+    `weights` is a file for the pretrained backbone, in place of the download. `options` go to
+    `wb.Trainer`.
+    """
+    mx.random.seed(int(seed))
+    model = MaskRCNN(classes, config)
+    if weights or config.pretrained:
+        pretrained.load_resnet18(model.backbone, weights or pretrained.download())
+    peak, warm_up = config.learning_rate, max(1, round(_WARM_UP * steps))
+    rate = optim.join_schedules(
+        [optim.linear_schedule(peak / 10, peak, warm_up), optim.cosine_decay(peak, steps)],
+        [warm_up],
+    )
+    optimizer = optim.AdamW(rate, weight_decay=0.05, bias_correction=True)
+    options = {"name": "mask-rcnn", "clip_norm": 5.0, **options}
+    return wb.Trainer(model, optimizer, objective=objective, seed=seed, **options)
+
+
+def train(
+    data: str | Path | None = None,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    large: bool = False,
+    seed: int = 0,
+    **options: Any,
+) -> Outcome:
+    """Train, and score the held-out images once. `large` starts from a pretrained ResNet-18."""
+    dataset, config = load(data), LARGE if large else SMALL
+    batches = Batches(dataset.train, config, seed)
+    if epochs is None and steps is None:
+        epochs = EPOCHS
+    total = steps or (epochs or 1) * len(batches)
+    trainer = make_trainer(len(dataset.classes), config, steps=total, seed=seed, **options)
+    run = trainer.fit(
+        batches, epochs=epochs, steps=steps, validation_data=Batches(dataset.held_out, config)
+    )
+    return Outcome(trainer, run, dataset.name, score(trainer, dataset.held_out))

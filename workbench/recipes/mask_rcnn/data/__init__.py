@@ -1,0 +1,1 @@
+"""Annotated images: generated or read from disk, and turned into batches of fixed shape."""

@@ -1,0 +1,64 @@
+"""Where the annotation files and the images are, in the layouts that labelling tools export."""
+
+import re
+import unicodedata
+from pathlib import Path, PureWindowsPath
+
+import workbench as wb
+
+# COCO's own download has these beside its instances.
+_OTHER_TASKS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
+
+
+def annotation_files(path: Path) -> tuple[Path, Path | None]:
+    """The file to train on, and the file of held-out images if there is one."""
+    if path.is_file():
+        return path, None
+    if not path.is_dir():
+        raise wb.DataError(f"{path} does not exist. Give a folder or a JSON file in COCO's format.")
+    names = [
+        file.relative_to(path)
+        for pattern in ("*", "*/*")
+        for file in sorted(path.glob(pattern))
+        if file.suffix.lower() == ".json" and not _OTHER_TASKS.match(file.name)
+    ]
+    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    if not names:
+        raise wb.DataError(
+            f"{path} has no annotations. Give a folder with a JSON file in COCO's format, in it or "
+            "in a folder such as annotations or train."
+        )
+    train = _named(names, "train") or names
+    held_out = _named(names, "val|valid|validation") or _named(names, "test")
+    held_out = [name for name in held_out if name not in train]
+    if len(train) > 1 or len(held_out) > 1:
+        listed = ", ".join(str(name) for name in names[:6])
+        raise wb.DataError(
+            f"{path} has {len(names)} JSON files ({listed}), and it is unclear which to use. Give "
+            "the path of one, or put 'train' in the name of one and 'val' in that of another."
+        )
+    return path / train[0], path / held_out[0] if held_out else None
+
+
+def _named(names: list[Path], word: str) -> list[Path]:
+    return [name for name in names if re.search(f"(?<![a-z])({word})(?![a-z])", str(name).lower())]
+
+
+def image_folders(file: Path) -> list[Path]:
+    """The folders that may hold a file's images, the likeliest first."""
+    split, here = file.stem.removeprefix("instances_"), file.absolute().parent
+    inner = (split, f"images/{split}", "", "images", "data")
+    folders = [root / name for root in (here, here.parent) for name in inner]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def find_image(name: str, folders: list[Path]) -> Path:
+    """The file that a `file_name` means, which may be a path on the annotator's own machine."""
+    parts = PureWindowsPath(name).parts  # It splits at both kinds of slash.
+    endings = [name, *("/".join(parts[start:]) for start in range(len(parts)))]
+    for ending in endings:
+        for spelling in (ending, *(unicodedata.normalize(form, ending) for form in ("NFC", "NFD"))):
+            for folder in folders:
+                if (folder / spelling).is_file():
+                    return folder / spelling
+    raise FileNotFoundError(name)

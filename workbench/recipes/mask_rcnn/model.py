@@ -1,0 +1,102 @@
+"""Mask R-CNN (He, Gkioxari, Dollár and Girshick, 2017), assembled from its parts."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+import workbench as wb
+from workbench.recipes.mask_rcnn import losses
+from workbench.recipes.mask_rcnn.anchors import Anchors
+from workbench.recipes.mask_rcnn.backbone import Backbone
+from workbench.recipes.mask_rcnn.config import SMALL, Config
+from workbench.recipes.mask_rcnn.detections import Detections, Paste
+from workbench.recipes.mask_rcnn.heads import BOX_BINS, MASK_BINS, MASK_SIDE, BoxHead, MaskHead
+from workbench.recipes.mask_rcnn.proposals import Proposals
+from workbench.recipes.mask_rcnn.pyramid import Pyramid
+from workbench.recipes.mask_rcnn.roi_align import ROIAlign
+from workbench.recipes.mask_rcnn.rpn import RegionProposalNetwork
+from workbench.recipes.mask_rcnn.targets import (
+    BACKGROUND,
+    MaskTargets,
+    anchor_sampler,
+    roi_sampler,
+)
+
+
+class MaskRCNN(nn.Module):
+    """Finds objects of `classes` kinds. No shape depends on the data, so a step compiles whole."""
+
+    def __init__(self, classes: int, config: Config = SMALL):
+        super().__init__()
+        self.config = config
+        self.backbone = Backbone(config)
+        self.pyramid = Pyramid(config)
+        self.anchors = Anchors(config)
+        self.rpn = RegionProposalNetwork(config)
+        self.anchor_targets = anchor_sampler(config)
+        self.proposals = Proposals(config)
+        self.roi_targets = roi_sampler(config)
+        self.box_align = ROIAlign(config, BOX_BINS)
+        self.box_head = BoxHead(config, classes)
+        self.mask_targets = MaskTargets(MASK_SIDE)
+        self.mask_align = ROIAlign(config, MASK_BINS)
+        self.mask_head = MaskHead(config, classes)
+        self.detections = Detections(config)
+        self.paste = Paste()
+
+    def __call__(self, images: mx.array) -> dict[str, mx.array]:
+        """The objects in each image, best first, padded with rows whose label is 0.
+
+        Returns:
+            "boxes", "scores", "labels", "masks" as large as the image, and "box_masks", the
+            probabilities within each box from which those were pasted.
+        """
+        levels = self._features(images)
+        regions = self.proposals(self.anchors(levels), *self.rpn(levels))
+        logits, deltas = self.box_head(self.box_align(levels, regions))
+        boxes, scores, labels = self.detections(regions, logits, deltas)
+        box_masks = mx.sigmoid(self.mask_head(self.mask_align(levels, boxes), labels))
+        return {
+            "boxes": boxes,
+            "scores": scores,
+            "labels": labels,
+            "masks": self.paste(box_masks, boxes, *images.shape[1:3]),
+            "box_masks": box_masks,
+        }
+
+    def losses(
+        self, images: mx.array, boxes: mx.array, labels: mx.array, masks: mx.array
+    ) -> dict[str, mx.array]:
+        """The five terms of the objective.
+
+        Args:
+            images: (images, size, size, 3), from 0 to 255.
+            boxes: (images, objects, 4).
+            labels: (images, objects): a class from 1, 0 for padding, or -1 for a crowd.
+            masks: (images, objects, side, side), each stretched over its box.
+        """
+        levels = self._features(images)
+        anchors, (logits, deltas) = self.anchors(levels), self.rpn(levels)
+        terms = losses.proposal_losses(logits, deltas, self.anchor_targets(anchors, boxes, labels))
+
+        # The true boxes join the proposals, so that the heads have objects from the first step.
+        true_boxes = boxes * (labels > BACKGROUND)[..., None]
+        regions = mx.concatenate([self.proposals(anchors, logits, deltas), true_boxes], 1)
+        targets = self.roi_targets(regions, boxes, labels)
+        terms |= losses.box_losses(*self.box_head(self.box_align(levels, targets.boxes)), targets)
+
+        regions, matches, classes = (
+            values[:, : self.config.mask_samples]
+            for values in (targets.boxes, targets.matches, targets.labels)
+        )
+        logits = self.mask_head(self.mask_align(levels, regions), classes)
+        wanted = self.mask_targets(regions, matches, boxes, masks)
+        return terms | {"mask": losses.mask_loss(logits, wanted, classes)}
+
+    def _features(self, images: mx.array) -> list[mx.array]:
+        size = self.config.image_size
+        if images.shape[1:] != (size, size, 3):
+            raise wb.DataError(
+                f"The images have shape {images.shape}, and this model takes (N, {size}, {size}, "
+                "3). mask_rcnn.detect scales images of any size to fit."
+            )
+        return self.pyramid(self.backbone(images))
