@@ -1,5 +1,12 @@
 """Devices, placement, fallback, the step and the loop. No MLX array leaves this package."""
 
-from workbench.engine import blas
+from workbench.engine import installation
+
+try:
+    from workbench.engine import blas
+except ImportError as error:
+    if not (causes := installation.problems(installation.Installation.here())):
+        raise
+    raise ImportError(f"MLX cannot be loaded ({error}). {' '.join(causes)}") from error
 
 blas.install()
