@@ -21,8 +21,8 @@ _NO_COMPLEX_KERNEL = ("argmax", "argmin", "arcsinh", "arccosh", "arctanh")
 _MAX_INDEX_ARRAYS = 20
 _MAX_FFT = 2**24
 # Head sizes with a fused attention kernel, for up to eight queries and for more.
-_FUSED_HEADS_SHORT = (64, 96, 128, 256)
-_FUSED_HEADS_LONG = (64, 80, 128)
+_FUSED_HEADS_SHORT = (64, 96, 128, 192, 256)
+_FUSED_HEADS_LONG = (64, 72, 80, 96, 128, 192, 256)
 
 FLOAT64 = "float64 is not supported on the GPU"
 
@@ -39,21 +39,22 @@ def missing_kernel(name: str) -> RuntimeError:
 
 def refusal_at_build(call: Call) -> Exception | None:
     """The error that MLX raises for this op on a GPU stream, before anything runs."""
-    if call.op in _CPU_ONLY:
+    float64 = any(array.dtype == mx.float64 for array in call.inputs)
+    if call.op in _CPU_ONLY and not (float64 and call.op.startswith("random.")):
         return not_on_gpu(f"linalg::{_CPU_ONLY[call.op]}")
-    if call.op in ("linalg.norm", "matrix_norm") and _needs_singular_values(call):
+    if call.op == "linalg.norm" and _needs_singular_values(call):
         return not_on_gpu("linalg::svd")
-    if any(array.dtype == mx.float64 for array in call.inputs):
+    if float64:
         return ValueError(FLOAT64)
-    if call.op in SCATTERS and _index_arrays(call) and _too_wide(call):
+    if (dtype := _scattered_type(call)) is not None and dtype.size == 8:
         return ValueError(
-            f"[scatter] GPU scatter does not yet support {type_name(call.inputs[0].dtype)} "
+            f"[scatter] GPU scatter does not yet support {type_name(dtype)} "
             "for the input or updates."
         )
-    if call.kwargs.get("force_fused") and not _has_fused_attention(call.inputs[0]):
+    if call.kwargs.get("force_fused") and (reason := _why_not_fused(*call.inputs[:3])):
         return ValueError(
             "[scaled_dot_product_attention] force_fused=True but no fused kernel is available: "
-            f"no kernel has head dimension {call.inputs[0].shape[-1]}."
+            + reason
         )
     return None
 
@@ -87,7 +88,7 @@ def _argument(call: Call, position: int, name: str, default: Any = None) -> Any:
 
 
 def _needs_singular_values(call: Call) -> bool:
-    axis = _argument(call, 2, "axis") if call.op == "linalg.norm" else (-2, -1)
+    axis = _argument(call, 2, "axis")
     of_matrix = call.inputs[0].ndim == 2 if axis is None else not isinstance(axis, int) and axis[1:]
     return bool(of_matrix) and _argument(call, 1, "ord") in ("nuc", 2, -2)
 
@@ -102,14 +103,45 @@ def _index_arrays(call: Call) -> int:
     )
 
 
-def _too_wide(call: Call) -> bool:
-    dtype = call.inputs[0].dtype
-    return dtype.size == 8 and not (dtype == mx.complex64 and call.op in ("at.add", "at.subtract"))
+def _scattered_type(call: Call) -> mx.Dtype | None:
+    """The type that an op scatters, if it does. Metal can add complex values."""
+    if call.op in SCATTERS and _index_arrays(call):
+        adds = call.op in ("at.add", "at.subtract")
+        return None if adds and call.inputs[0].dtype == mx.complex64 else call.inputs[0].dtype
+    if call.op == "diag" and call.inputs[0].ndim == 1 and call.inputs[0].size:
+        return call.inputs[0].dtype
+    if call.op in ("eye", "identity") and _argument(call, 0, "n"):
+        dtype = _argument(call, 3 if call.op == "eye" else 1, "dtype")
+        return None if dtype is None or dtype == mx.float64 else dtype
+    return None
 
 
-def _has_fused_attention(queries: mx.array) -> bool:
-    short = queries.shape[-2] <= 8
-    return queries.shape[-1] in (_FUSED_HEADS_SHORT if short else _FUSED_HEADS_LONG)
+def _why_not_fused(queries: mx.array, keys: mx.array, values: mx.array) -> str:
+    """Why Metal has no fused attention kernel for these shapes, or "" if it has one."""
+    (heads, length, size), value_size = queries.shape[-3:], values.shape[-1]
+    sizes = _FUSED_HEADS_LONG if length > 8 else _FUSED_HEADS_SHORT
+    matching = size == value_size and size in sizes
+    listed = "supports head dims {" + ", ".join(map(str, sizes)) + "}"
+    got = f"got query head dim {size} and value head dim {value_size}."
+    if length > 8:
+        kernel = f"the full attention kernel {listed} with matching query/value head dims"
+        return "" if matching else f"{kernel}; {got}"
+    if not matching and (size, value_size) != (192, 128):
+        return (
+            f"the vector attention kernel {listed} with matching query/value head dims, or query "
+            f"head dim 192 with value head dim 128; {got}"
+        )
+    if length > keys.shape[-2]:
+        return (
+            "the vector attention kernel requires the query sequence to be no longer than the key "
+            f"sequence; got query length {length} and key length {keys.shape[-2]}."
+        )
+    if length * (factor := heads // keys.shape[-3]) > 32:
+        return (
+            "the vector attention kernel requires the query length times the GQA factor to be at "
+            f"most 32; got query length {length} and GQA factor {factor}."
+        )
+    return ""
 
 
 def _fft_size(call: Call, output: mx.array) -> int:
