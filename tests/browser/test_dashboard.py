@@ -177,6 +177,64 @@ def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
     wait_for_plot(output, "loss", f"!{here}")
 
 
+def test_profile_and_autoplace_during_a_run(notebook):
+    output = start(notebook)
+    output.get_by_role("tab", name="Profile").click()
+    button(output, "Profile").click()
+    expect(output.locator(".wb-sentences")).to_contain_text("takes the most")
+    measured = notebook.value("run._record.attachments['profile']")
+    slowest = max(measured["layers"], key=lambda row: row["self_ms"])["layer"]
+    rows = output.locator("[data-row]")
+    expect(rows.first).to_have_attribute("data-row", slowest)
+    assert drawn(output, "timeline", "plot.data[0].x") == [s["ms"] for s in measured["timeline"]]
+    expect(output.locator('[data-chart="icicle"] .slice').first).to_be_visible()
+    expect(output.locator('[data-chart="memory"]')).to_contain_text("Weights712 B")
+    button(output, "Layer").click()
+    expect(rows.last).to_have_attribute("data-row", "whiten")
+
+    button(output, "head on cpu").click()
+    expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
+    button(output, "Profile").click()
+    button(output, "Before and after").click()
+    bars = output.locator('[data-row="head"] .wb-track i:first-child')
+    expect(bars).to_have_class([re.compile("wb-gpu"), re.compile("wb-cpu")])
+
+    button(output, "Autoplace").click()
+    expect(output.locator(".wb-autoplace")).to_contain_text("before")
+    output.get_by_role("tab", name="Training").click()
+    wait_for_steps(output)
+
+
+def test_check_names_the_fault_and_one_click_cures_it(notebook):
+    output = start(notebook, "gpu=wb.SimulatedGPU(skew_gradient={'tanh': 3.0})")
+    output.get_by_role("tab", name="Check").click()
+    button(output, "Check").click()
+    expect(output.get_by_role("alert")).to_contain_text("wrong gradient for tanh")
+    expect(output.locator('tr[data-status="differs"]')).to_contain_text("body.layers.1")
+    button(output, "Apply").click()
+    expect(button(output, "Apply")).to_have_count(0)
+    assert notebook.value("[run.status, wb.check(trainer).ok]") == ["running", True]
+    expect(output.locator(".wb-verdict")).to_contain_text("agree")
+
+
+def test_results_shown_by_themselves(notebook):
+    notebook.execute("trainer = make_trainer(gpu=wb.SimulatedGPU(skew={'tanh': 1.5}))")
+    output = notebook.run("display(wb.check(trainer, X[:32], Y[:32]))")
+    button(output, "Apply").click()
+    expect(output.locator(".wb-verdict")).to_contain_text("have been placed")
+
+    output = notebook.run("trainer.plan(X[:32], Y[:32])")
+    expect(output.locator(".wb-crossings")).to_have_text("4 crossings")  # Around eigh and tanh.
+
+    output = notebook.run("wb.profile(trainer, X[:32], Y[:32])")
+    button(output, "head on cpu").click()
+    expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
+    assert notebook.value("trainer.placement['rules'][-1]['layers']") == "head"
+
+    output = notebook.run("trainer.plan(X[:32], Y[:32]).segments")
+    expect(output.get_by_role("columnheader", name="first_layer")).to_be_visible()
+
+
 def test_it_follows_the_theme_and_survives_a_reload(notebook):
     output = start(notebook)
     button(output, "head on cpu").click()

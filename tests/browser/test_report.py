@@ -1,10 +1,14 @@
 """Reports opened from a file with no network. The dashboard draws with the same code."""
 
+import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import workbench as wb
 from tests.browser.plots import drawn, plot_of, wait_for_plot
+from tests.widgets.models import X, Y
 from tests.widgets.records import MARKUP, add_steps, make_plan, make_record, make_record_named
 from workbench.records.logs import Fallback
 from workbench.widgets.report import write_report
@@ -62,6 +66,32 @@ def test_names_and_messages_stay_text(open_report):
     expect(report.locator(".annotation-text").first).to_contain_text(MARKUP[:30])
     assert report.page.locator("img, a").count() == 0
     assert report.page.evaluate("window.ran") is None
+
+
+def test_a_real_profile_and_check_are_in_it_with_their_names_as_text(open_report):
+    name = MARKUP.replace(".", " ")
+
+    class Named(nn.Module):
+        def __call__(self, x):
+            return self[name](x)
+
+    model = Named()
+    model[name] = nn.Linear(8, 2)
+    gpu = wb.SimulatedGPU(skew={"addmm": 2.0})
+    trainer = wb.Trainer(
+        model, optim.SGD(0.1), "cross_entropy", gpu=gpu, runs_dir=None, compile=False
+    )
+    run = trainer.fit(X, Y, steps=2, verbose=False)
+    wb.profile(trainer)
+    wb.check(trainer)
+    report = open_report(run._record)
+
+    expect(report.locator(".wb-verdict")).to_contain_text("wrong value for addmm")
+    expect(report.locator('tr[data-status="differs"]')).to_contain_text(name)
+    expect(report.locator("[data-row]").get_by_text(name, exact=True)).to_be_visible()
+    expect(report.locator(".slice text").filter(has_text=name)).to_have_count(1)
+    expect(report.get_by_role("button", name="Apply")).to_have_count(0)
+    assert report.page.locator("img, a").count() == 0
 
 
 def test_500_layers_are_filtered_and_reached_from_the_log(open_report):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.widgets.models import X, Y, make_trainer
 from tests.widgets.records import add_steps, make_record
 from workbench.errors import WorkbenchError
 from workbench.records.comparison import MAX_RUNS, compare
@@ -35,8 +36,15 @@ def test_only_what_differs_is_listed():
     assert columns["seed"] == [1, None]
     assert columns["optimizer.rate"] == [0.1, 0.2]
     assert columns["gpu"] == ["simulated", None]
-    assert columns["placement"][1] == "everything on gpu; head on cpu from step 40"
+    assert columns["placement"][1] == "no rules; head on cpu from step 40"
     assert not {"batch_size", "optimizer.type", "cpu", "versions.mlx"} & set(columns)
+
+
+def test_rules_in_force_from_the_first_step_are_a_difference():
+    trainers = make_trainer(compile=False), make_trainer(compile=False)
+    trainers[1].place("head", "cpu", op="matmul")
+    runs = [trainer.fit(X, Y, steps=1, verbose=False) for trainer in trainers]
+    assert compare(runs).columns["placement"] == ["no rules", "matmul in head on cpu"]
 
 
 def test_a_metric_or_setting_never_replaces_a_figure_of_the_same_name():

@@ -39,7 +39,7 @@ def make_record(name="digits", epochs=3, seconds_per_step=0.01, hardware=SIMULAT
     record = RunRecord(name, hardware, {"epochs": epochs, "versions": {"mlx": "0.32.5"}} | settings)
     record.total_steps = 100 * epochs
     record.plan = make_plan(hardware=hardware)
-    record.placements.append(PlacementChanged(1, "everything on gpu", {}))
+    record.placements.append(PlacementChanged(1, "start", {"rules": []}))
     for epoch in range(1, epochs + 1):
         loss = 1 / np.arange(record.step + 1, record.step + 101)
         monitors = {"grad_norm": 3 * loss, "learning_rate": np.full(100, 1e-3)}

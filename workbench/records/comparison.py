@@ -164,12 +164,20 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _placement(record: RunRecord) -> str | None:
-    """The placement at the first step, and its latest changes."""
-    if not record.placements:
-        return None
-    first, *changes = record.placements
-    parts = [first.summary, *(["..."] if len(changes) > 3 else [])]
-    return "; ".join(
-        parts + [f"{change.summary} from step {change.step}" for change in changes[-3:]]
-    )
+def placement_history(record: RunRecord) -> list[tuple[int, str]]:
+    """The rules at the first step, then each change, with the step from which it applied."""
+    history = [(change.step, change.summary) for change in record.placements]
+    if history:
+        rules = [
+            (f"{rule['op']} in " if rule.get("op") else "")
+            + f"{rule['layers'] or 'the model'} on {rule['device']}"
+            for rule in record.placements[0].placement.get("rules", ())
+        ]
+        history[0] = history[0][0], ", ".join(rules) or "no rules"
+    return history
+
+
+def _placement(record: RunRecord) -> str:
+    first, *changes = placement_history(record) or [(1, "no rules")]
+    latest = [f"{summary} from step {step}" for step, summary in changes[-3:]]
+    return "; ".join([first[1], *(["..."] if len(changes) > 3 else []), *latest])

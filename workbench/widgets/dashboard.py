@@ -2,16 +2,28 @@
 
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from workbench.engine.bench import Bench
+from workbench.engine.checks.parity import check
+from workbench.engine.trainer import Trainer
 from workbench.errors import WorkbenchError
+from workbench.profiler import autoplace, profile
+from workbench.records.autoplacement import Autoplacement
+from workbench.records.check import Check
 from workbench.records.plan import Plan
 from workbench.records.run import Run
+from workbench.widgets.controller import Actions
 from workbench.widgets.live import RunPanel
 from workbench.widgets.saved import rows_html
-from workbench.widgets.state import State, hardware_state, log_state
+from workbench.widgets.state import (
+    State,
+    autoplace_state,
+    hardware_state,
+    log_state,
+    plain,
+    rules_state,
+)
 
 
 class Dashboard(RunPanel):
@@ -26,6 +38,8 @@ class Dashboard(RunPanel):
     def __init__(self, bench: Bench, run: Run | None = None) -> None:
         self._bench_link = weakref.ref(bench)
         self.stays = run is not None
+        self._check: Check | None = None
+        self._autoplacement: Autoplacement | None = None
         super().__init__(run or bench._run)
         bench._changed.connect(self._on_bench_change)
 
@@ -60,11 +74,7 @@ class Dashboard(RunPanel):
         elif not self.stays:  # The model's own log also has what `evaluate` and `predict` met.
             record = self.run._record
             sections |= log_state(bench.fallbacks, record.findings, record.settings)
-        rules = bench.placement["rules"]
-        sections["rules"] = [
-            {"layer": rule["layers"], "op": rule["op"], "device": rule["device"]} for rule in rules
-        ]
-        return sections
+        return sections | {"rules": rules_state(bench.placement)}
 
     def _controls(self) -> State:
         controls = super()._controls()
@@ -73,6 +83,8 @@ class Dashboard(RunPanel):
         return controls | {
             "has_buttons": True,
             "place": not controls["hint"],
+            "measures": isinstance(bench, Trainer),
+            "can_apply": isinstance(bench, Trainer),
             "learning_rate": _learning_rate(getattr(bench, "optimizer", None)),
         }
 
@@ -82,13 +94,44 @@ class Dashboard(RunPanel):
         layers = self.bench._outline().layers
         return f"No run has begun.\n{layers[:50]}", rows_html(layers)
 
-    def _actions(self) -> dict[str, Callable[..., object]]:
+    def _actions(self) -> Actions:
         if self.bench is None:
             return super()._actions()
-        return super()._actions() | {"place": self._place, "learning_rate": self._set_learning_rate}
+        return super()._actions() | {
+            "place": self._place,
+            "learning_rate": self._set_learning_rate,
+            "profile": self._profile,
+            "autoplace": self._autoplace,
+            "undo": self._undo,
+            "check": self._run_check,
+            "apply": self._apply,
+        }
 
     def _place(self, layer: str, op: str | None, device: str) -> None:
         self.bench.place(layer, device, op=op)
+
+    def _profile(self) -> None:
+        self.widget.update(self._result_sections("profile", profile(self.bench).to_dict()))
+
+    def _autoplace(self) -> None:
+        self._autoplacement = autoplace(self.bench)
+        self.widget.autoplace = autoplace_state(self._autoplacement, undone=False)
+
+    def _undo(self) -> None:
+        if result := self._autoplacement:
+            result.undo()
+            self._autoplacement, self.widget.autoplace = None, autoplace_state(result, undone=True)
+
+    def _run_check(self) -> None:
+        self._check = check(self.bench)
+        self.widget.update(self._result_sections("check", self._check.to_dict()))
+
+    def _apply(self) -> None:
+        result = self._check
+        if result is None or plain(result.to_dict()) != self.widget.check:
+            result = check(self.bench)  # The one on show came from a cell, as figures only.
+        result.apply()
+        self.widget.update(self._result_sections("check", result.to_dict()))
 
     def _set_learning_rate(self, value: str) -> None:
         try:

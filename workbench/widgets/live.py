@@ -1,18 +1,14 @@
 """The panel of one run, which follows it while it trains here or in another process."""
 
 import logging
-import threading
 import time
-import traceback
-from collections.abc import Callable
-from typing import Any
 
-from workbench.errors import WorkbenchError
 from workbench.records.plan import Plan
 from workbench.records.run import Run
 from workbench.widgets import state
+from workbench.widgets.controller import Actions, Controller
 from workbench.widgets.curves import Curves
-from workbench.widgets.pacing import Pacer, running_loop
+from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
 from workbench.widgets.saved import run_summary
 from workbench.widgets.state import State
@@ -29,8 +25,8 @@ BLOCKED_HINT = (
 FOREIGN_HINT = "Another process is training this run. Only that process can control it."
 
 
-class RunPanel:
-    """Keeps a `Panel` up to date with a run, and carries out the clicks that come back."""
+class RunPanel(Controller):
+    """Keeps a `Panel` up to date with a run."""
 
     def __init__(self, run: Run | None) -> None:
         self.run: Run | None = None
@@ -42,10 +38,8 @@ class RunPanel:
         self._profiles: list[State] = []
         self._saved: tuple[object, float] | None = None
         self._pacer = Pacer(self._update)
-        self._thread, self._loop = threading.current_thread(), running_loop()
         self._watch(run)
-        self.widget = Panel("dashboard", **self._sections())
-        self.widget.send_clicks_to(self._receive)
+        super().__init__(Panel("dashboard", **self._sections()))
         self._poll()
 
     def show(self) -> None:
@@ -131,23 +125,9 @@ class RunPanel:
             self.widget.save(*self._summary())
             self._saved = self._milestone(), time.monotonic()
 
-    def _actions(self) -> dict[str, Callable[..., object]]:
+    def _actions(self) -> Actions:
         run = self.run
         return {"pause": run.pause, "resume": run.resume, "stop": run.stop} if run else {}
 
-    def _receive(self, command: dict[str, Any]) -> None:
-        if self._loop and threading.current_thread() is not self._thread:
-            # JupyterLab can be set to deliver clicks on another thread, which MLX cannot survive.
-            self._loop.call_soon_threadsafe(self._receive, command)
-            return
-        arguments = dict(command)
-        action = self._actions().get(arguments.pop("action", ""))
-        self.widget.notice = None
-        try:
-            if action is not None:  # A click can be overtaken by the end of what it was for.
-                action(**arguments)
-        except WorkbenchError as error:
-            self.widget.notify(str(error), "bad")
-        except Exception as error:  # Jupyter would show an error of the user's model nowhere.
-            self.widget.notify("".join(traceback.format_exception_only(error)).strip(), "bad")
+    def _refresh(self) -> None:
         self._pacer.now()

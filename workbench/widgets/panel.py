@@ -1,8 +1,6 @@
 """The one widget behind every panel, and its two outputs in a notebook."""
 
 import uuid
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import anywidget
@@ -16,7 +14,10 @@ from workbench.widgets.saved import without_math
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison"),
+    *("autoplace", "summary"),
 )
+
+_KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")
 
 # With no kernel, the widget's own output holds only an error, just above the saved view.
 _HIDE_DEAD_WIDGET = (
@@ -67,10 +68,12 @@ class Panel(anywidget.AnyWidget):
     details = traitlets.Any().tag(sync=True)
     profiles = traitlets.Any().tag(sync=True)
     check = traitlets.Any().tag(sync=True)
+    autoplace = traitlets.Any().tag(sync=True)
+    summary = traitlets.Any().tag(sync=True)
     comparison = traitlets.Any().tag(sync=True)
 
     def __init__(self, kind: str, **sections: Any) -> None:
-        library = "" if kind == "plan" else _Plotly.shared().model_id
+        library = _Plotly.shared().model_id if kind in _KINDS_WITH_PLOTS else ""
         super().__init__(_kind=kind, _key=uuid.uuid4().hex, _library=library, **sections)
 
     def update(self, sections: dict[str, Any]) -> None:
@@ -82,21 +85,6 @@ class Panel(anywidget.AnyWidget):
     def notify(self, text: str, tone: str = "good") -> None:
         """Show a message until the next click. `tone` is "good", "warn" or "bad"."""
         self.notice = {"id": uuid.uuid4().hex, "text": text, "tone": tone}
-
-    def send_clicks_to(self, method: Callable[[dict[str, Any]], None]) -> None:
-        """Jupyter keeps every widget for good, so a strong link would keep every model too."""
-        link = weakref.WeakMethod(method)
-
-        def receive(widget: Panel, command: dict[str, Any], buffers: object) -> None:
-            if receiver := link():
-                receiver(command)
-            else:
-                self.controls = None
-                self.notify(
-                    "What this panel controlled no longer exists. Run its cell again.", "warn"
-                )
-
-        self.on_msg(receive)
 
     def show(self, text: str, html: str) -> None:
         """Display the widget, then a saved view that the widget hides for as long as it works."""

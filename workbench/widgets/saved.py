@@ -3,11 +3,12 @@
 An untrusted notebook drops the SVG and keeps the tables, so the tables hold the results too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 
 import numpy as np
 
+from workbench.records.comparison import placement_history
 from workbench.records.record import MONITORS, RunRecord
 from workbench.records.rows import Rows, cell_text, text_table
 from workbench.widgets.curves import Envelope
@@ -15,17 +16,28 @@ from workbench.widgets.curves import Envelope
 MAX_ROWS = 500
 MAX_FIGURES = 24
 
+_WIDEST_CELL = 60
 _LEFT = 'style="text-align:left"'
 
 
-def table_html(header: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
-    def row(tag: str, texts: Sequence[str]) -> str:
+def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
+    """A table. Columns of sentences go under their row, where they have the whole width."""
+    columns = range(len(header))
+    wide = [index for index in columns if any(len(row[index]) > _WIDEST_CELL for row in cells)]
+    narrow = [index for index in columns if index not in wide]
+
+    def line(tag: str, texts: Sequence[str]) -> str:
         return (
-            "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+            "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(texts[i])}</{tag}>" for i in narrow) + "</tr>"
         )
 
-    body = "".join(row("td", texts) for texts in cells)
-    head = f"<thead>{row('th', header)}</thead>"
+    def sentences(texts: Sequence[str]) -> str:
+        parts = [f"<i>{escape(header[i])}:</i> {escape(texts[i])}" for i in wide if texts[i]]
+        cell = f'<td colspan="{max(len(narrow), 1)}" {_LEFT}>{"<br>".join(parts)}</td>'
+        return f"<tr>{cell}</tr>" if parts else ""
+
+    body = "".join(line("td", texts) + sentences(texts) for texts in cells)
+    head = f"<thead>{line('th', header)}</thead>"
     return f'<table style="margin-left:0">{head}<tbody>{body}</tbody></table>'
 
 
@@ -57,7 +69,7 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
     header = ("", "last step", "last epoch")
     remarks = [
         record.error,
-        *(f"Placement from step {row.step}: {row.summary}" for row in record.placements[-5:]),
+        *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
         *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in record.findings),
         *(
             f"Fallback, {row.op} in {row.layer or 'the model'} ({row.kind}): {row.message}"

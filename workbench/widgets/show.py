@@ -6,8 +6,11 @@ from IPython import get_ipython
 from IPython.display import display
 
 from workbench.engine.bench import Bench
+from workbench.records.autoplacement import Autoplacement
+from workbench.records.check import Check
 from workbench.records.comparison import Comparison
 from workbench.records.plan import Plan
+from workbench.records.profile import Profile, ProfilePair
 from workbench.records.rows import Rows
 from workbench.records.run import Run
 from workbench.widgets import state
@@ -15,6 +18,7 @@ from workbench.widgets.dashboard import Dashboard
 from workbench.widgets.live import RunPanel
 from workbench.widgets.panel import Panel
 from workbench.widgets.report import write_report
+from workbench.widgets.results import AutoplacePanel, CheckPanel, ProfilePanel
 from workbench.widgets.saved import rows_html, text_html
 
 __all__ = ["follow", "show", "write_report"]
@@ -31,15 +35,27 @@ def show(thing: object) -> None:
         _show_run(thing)
     elif isinstance(thing, Rows):
         display({"text/plain": repr(thing), "text/html": rows_html(thing)}, raw=True)
-    elif isinstance(thing, Plan):
-        hardware = state.hardware_state(thing.hardware)
-        panel = Panel("plan", plan=state.plan_state(thing), hardware=hardware, title="Plan")
-        panel.show(repr(thing), rows_html(thing.ops))
-    elif isinstance(thing, Comparison):
-        panel = Panel("comparison", comparison=state.comparison_state(thing))
-        panel.show(repr(thing), text_html(repr(thing)))
     else:
-        display({"text/plain": repr(thing)}, raw=True)
+        text = repr(thing)
+        html = rows_html(thing.ops) if isinstance(thing, Plan) else text_html(text)
+        _widget_of(thing).show(text, html)
+
+
+def _widget_of(result: object) -> Panel:
+    match result:
+        case Plan():
+            hardware = state.hardware_state(result.hardware)
+            return Panel("plan", plan=state.plan_state(result), hardware=hardware)
+        case Comparison():
+            return Panel("comparison", comparison=state.comparison_state(result))
+        case Profile() | ProfilePair():
+            latest = result.after if isinstance(result, ProfilePair) else result
+            return ProfilePanel(result, latest._trainer()).widget
+        case Check():
+            return CheckPanel(result).widget
+        case Autoplacement():
+            return AutoplacePanel(result).widget
+    raise TypeError(f"There is no panel for {type(result).__name__}.")
 
 
 def follow(bench: Bench) -> None:

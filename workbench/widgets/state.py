@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench.records.comparison import Comparison
+import numpy as np
+
+from workbench.records.autoplacement import Autoplacement
+from workbench.records.comparison import Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import Hardware, Plan
 from workbench.records.record import RunRecord
@@ -50,12 +53,13 @@ def progress_state(record: RunRecord) -> State:
     }
     if record.step > 1:
         start = max(record.step - RECENT_STEPS, 0)
-        seconds = record.clock.column("seconds", start)
-        if (elapsed := float(seconds[-1] - seconds[0])) > 0:
-            state["step_ms"] = 1000 * elapsed / (len(seconds) - 1)
-            state["rate"] = float(record.clock.column("samples", start + 1).sum()) / elapsed
-            if record.live and record.total_steps:
-                state["left"] = max(record.total_steps - record.step, 0) * state["step_ms"] / 1000
+        times = np.diff(record.clock.column("seconds", start))
+        # The median leaves out a compilation, a validation or a profile among those steps.
+        if (usual := float(np.median(times))) > 0:
+            state["step_ms"] = 1000 * usual
+            state["rate"] = float(record.clock.column("samples", start + 1).mean()) / usual
+        if record.live and record.total_steps:
+            state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
     if "learning_rate" in record.values.names and record.step:
         state["learning_rate"] = float(record.values.column("learning_rate", record.step - 1)[0])
     return plain(state)
@@ -91,6 +95,17 @@ def _strip(plan: Plan) -> list[State]:
     ]
 
 
+def rules_state(placement: Mapping[str, Any]) -> list[State]:
+    return [
+        {"layer": rule["layers"], "op": rule["op"], "device": rule["device"]}
+        for rule in placement["rules"]
+    ]
+
+
+def autoplace_state(result: Autoplacement, undone: bool) -> State:
+    return plain(result.to_dict()) | {"undone": undone}
+
+
 def log_state(
     fallbacks: Sequence[Fallback], findings: Sequence[Finding], settings: Mapping[str, Any]
 ) -> State:
@@ -110,7 +125,7 @@ def details_state(record: RunRecord) -> State:
         settings["folder"] = record.path
     return {
         "settings": [[name, cell_text(value)] for name, value in settings.items()],
-        "changes": [[change.step, change.summary] for change in record.placements[-MAX_CHANGES:]],
+        "changes": [list(change) for change in placement_history(record)[-MAX_CHANGES:]],
     }
 
 

@@ -6,6 +6,9 @@ import { PALETTE } from "./plots.js";
 
 const colorOf = (index) => PALETTE[index % PALETTE.length];
 
+// One seed on two devices gives the same curve twice, so the one underneath is drawn wider.
+const thicknessOf = (index, total) => (total === 2 ? [3.6, 1.4][index] : 1.8);
+
 function runToggle(panel, { label }, index) {
   const onclick = () => {
     const hidden = new Set(panel.ui.hidden);
@@ -21,7 +24,7 @@ export function comparisonView(panel) {
   const { hidden } = panel.ui;
   const lines = panel.memo("lines", [runs, hidden], () => runs.flatMap((run, index) =>
     (hidden.has(index) ? [] : readLines(run.curves)).map((line) =>
-      ({ ...line, color: colorOf(index), label: line.validation ? `${run.label} (validation)` : run.label }))));
+      ({ ...line, color: colorOf(index), thickness: thicknessOf(index, runs.length), label: line.validation ? `${run.label} (validation)` : run.label }))));
   const table = h("table.wb-table.wb-comparison", null,
     h("thead", null, h("tr", null, h("th"), runs.map((run, index) => h("th", null, swatch(colorOf(index), run.label))))),
     h("tbody", null, columns.map(({ name, cells }) =>

@@ -65,7 +65,7 @@ function traces(line, ui) {
     name: literal(line.label),
     meta: literal(line.name),
     mode: (line.sparse && x.length <= 12) || x.length === 1 ? "lines+markers" : "lines",
-    line: { color: line.color, width: 1.8, dash: line.validation ? "dot" : "solid" },
+    line: { color: line.color, width: line.thickness ?? 1.8, dash: line.validation ? "dot" : "solid" },
     marker: { size: 6 },
     hovertemplate: "%{y:.4~g}",
   };

@@ -8,7 +8,7 @@ const MAX_ROWS = 2000;
 const REASONS = {
   default: "On the default device",
   rule: "Placed by a rule",
-  code: "The model's own code names this stream, which beats every rule",
+  code: "Placed by the model's own code",
   fallback: "The other device refused it. The fallback log says why",
 };
 
@@ -96,7 +96,7 @@ function opRow(panel, op, depth) {
     h("span.wb-flags", null, reasonBadges(panel, op)),
     h("span.wb-shape", { title: `Output shape ${shape(op.shape)}` }, shape(op.shape)),
     h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c")),
-    deviceToggle(panel, op, op.reason === "code" ? REASONS.code : null));
+    deviceToggle(panel, op));
 }
 
 function treeRows(panel, roots) {
@@ -125,7 +125,8 @@ function strip(panel, plan) {
   const pieces = plan.segments.map(({ device, count: ops, first_layer: first, last_layer: last }) => {
     const span = first === last ? layerName(first) : `${layerName(first)} to ${layerName(last)}`;
     const title = `${device}: ${plural(ops, "op")}, ${span}`;
-    return h("i", { class: `wb-${device}`, style: `flex-grow:${ops}`, title, onclick: () => panel.reveal(first) });
+    // The square root keeps one moved op visible beside the optimizer's hundreds.
+    return h("i", { class: `wb-${device}`, style: `flex-grow:${Math.sqrt(ops)}`, title, onclick: () => panel.reveal(first) });
   });
   const total = (device) => plan.ops.reduce((sum, op) => sum + (op.device === device ? op.calls : 0), 0);
   const key = (device) => total(device) > 0 &&

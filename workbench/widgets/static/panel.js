@@ -7,14 +7,15 @@ const same = (one, other) => one.length === other.length && one.every((item, ind
 export class Panel {
   /**
    * `view` maps this panel to its elements. `send` carries a command to Python, and `plotly`
-   * resolves to the library. State flows one way, from Python, so a reload loses only `ui`.
+   * resolves to the library. A panel that is `alone` has no layer tree to link to.
+   * State flows one way, from Python, so a reload loses only `ui`.
    */
-  constructor(parent, view, state, { send, plotly }) {
-    Object.assign(this, { view, state, send, plotly });
+  constructor(parent, view, state, { send, plotly, alone = false }) {
+    Object.assign(this, { view, state, send, plotly, alone });
     this.ui = {
       tab: "training", smoothing: 0.6, scale: "linear", axis: "step", hidden: new Set(),
       filter: "", opened: new Map(), selected: null,
-      rows: "layers", sort: "self_ms", descending: true, chart: "timeline", checkRows: "layers",
+      rows: state.summary ? "pair" : "layers", sort: null, descending: true, checkRows: "layers", busy: null,
     };
     this.memos = new Map();
     this.plots = new Map();

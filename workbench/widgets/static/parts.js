@@ -8,6 +8,16 @@ export function button(label, onclick, props = {}) {
   return h("button.wb-button", { type: "button", onclick, ...props }, label);
 }
 
+/** A button for work that holds the kernel for a while. Python's reply frees it again. */
+export function task(panel, action, label, props = {}) {
+  const onclick = () => {
+    panel.set({ busy: action });
+    panel.send({ action });
+  };
+  const { busy } = panel.ui;
+  return button(busy === action ? "Working…" : label, onclick, { ...props, disabled: !panel.state.controls?.place || Boolean(busy) });
+}
+
 export function badge(text, tone = "", title = null) {
   return h("span.wb-badge", { class: tone && `wb-${tone}`, title }, text);
 }
@@ -40,7 +50,8 @@ export function choice(panel, key, options) {
 }
 
 /** The two buttons that move a layer, or one of its ops. */
-export function deviceToggle(panel, { layer, op = null, device }, locked = null) {
+export function deviceToggle(panel, { layer, op = null, device, reason }) {
+  const locked = reason === "code" ? "The model's own code names this stream, which beats every rule" : null;
   const name = op ? `${layerName(layer)} ${op}` : layerName(layer);
   const buttons = DEVICES.map((target) => {
     const absent = target === "gpu" && !panel.state.hardware.gpu;
@@ -61,7 +72,7 @@ export function deviceToggle(panel, { layer, op = null, device }, locked = null)
 export function layerLink(panel, layer) {
   const known = panel.memo("paths", [panel.state.plan], () =>
     new Set(panel.state.plan?.layers.map((row) => row.layer)));
-  if (!known.has(layer)) return h("code", null, layerName(layer));
+  if (!known.has(layer) || panel.alone) return h("code", null, layerName(layer));
   const onclick = () => panel.reveal(layer);
   return h("button.wb-link", { type: "button", title: "Show in the layer tree", onclick }, layerName(layer));
 }

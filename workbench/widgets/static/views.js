@@ -1,10 +1,12 @@
 // The kinds of panel, by the name that Python gives.
+import { checkView } from "./check.js";
 import { comparisonView } from "./compare.js";
 import { curvesView } from "./curves.js";
 import { h } from "./dom.js";
-import { hardwareNote, header } from "./header.js";
+import { hardwareNote, header, notice } from "./header.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
+import { autoplaceView, profileView } from "./profile.js";
 
 function trainingView(panel) {
   return [h("div.wb-columns", null, curvesView(panel), layersView(panel)), fallbacksView(panel)];
@@ -14,6 +16,8 @@ function trainingView(panel) {
 function tabsOf({ controls, profiles, check, details }) {
   return [
     { key: "training", label: "Training", view: trainingView },
+    (controls?.measures || profiles?.length) && { key: "profile", label: "Profile", view: profileView },
+    (controls?.measures || check) && { key: "check", label: "Check", view: checkView },
     details && { key: "details", label: "Details", view: detailsView },
   ].filter(Boolean);
 }
@@ -37,6 +41,14 @@ function report(panel) {
     h("div.wb-body", null, tab.view(panel), !index && hardwareNote(panel)))];
 }
 
-const alone = (view) => (panel) => h("div.wb-body", null, view(panel), hardwareNote(panel));
+const alone = (view) => (panel) => h("div.wb-body", null, notice(panel), view(panel), hardwareNote(panel));
 
-export const VIEWS = { dashboard, report, comparison: comparisonView, plan: alone(layersView) };
+export const VIEWS = {
+  dashboard,
+  report,
+  comparison: comparisonView,
+  plan: alone(layersView),
+  profile: alone(profileView),
+  check: alone(checkView),
+  autoplace: alone(autoplaceView),
+};

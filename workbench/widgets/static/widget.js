@@ -7,7 +7,9 @@ export function render({ model, el }) {
   const sections = model.get("_sections");
   const read = () => Object.fromEntries(sections.map((name) => [name, model.get(name)]));
   const plotly = () => loadPlotly(async () => (await model.widget_manager.get_model(model.get("_library"))).get("gzip"));
-  const panel = new Panel(el, VIEWS[model.get("_kind")], read(), { send: (command) => model.send(command), plotly });
+  const kind = model.get("_kind");
+  const panel = new Panel(el, VIEWS[kind], read(), { send: (command) => model.send(command), plotly, alone: kind !== "dashboard" });
+  model.on("msg:custom", () => panel.set({ busy: null }));
   model.on("change", () => panel.update(read()));
 
   // The kernel has restarted or died.
