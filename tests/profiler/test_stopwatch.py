@@ -11,6 +11,7 @@ from tests.profiler.models import NOISE, X, Y, after_long_work, by_layer, mlp, t
 from workbench.engine.update import read_report
 from workbench.profiler import stopwatch
 from workbench.profiler.stopwatch import Stopwatch
+from workbench.profiler.timing import borrowed_step
 
 
 def plain(model, x):
@@ -70,7 +71,8 @@ def branching(model, x):
         branching,
     ],
 )
-def test_the_timed_pass_computes_the_gradients_of_plain_mlx(objective, gpu):
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_the_timed_pass_computes_the_gradients_of_plain_mlx(objective, reads_values, gpu):
     reference = mlp()
     _, gradients = nn.value_and_grad(reference, lambda: objective(reference, mx.array(X)))()
     expected = [gradient.square().sum().item() for _, gradient in tree_flatten(gradients)]
@@ -79,7 +81,7 @@ def test_the_timed_pass_computes_the_gradients_of_plain_mlx(objective, gpu):
     trainer.place("layers.2", "cpu")
     batch = trainer._batch_for(X, None)
     with trainer._stepper.on_loan(batch) as runner:
-        tracer = Stopwatch(runner.routing)
+        tracer = Stopwatch(runner.routing, reads_values)
         _, report = runner.rehearse(trainer._stepper.train_task, batch.parts, tracer)
     np.testing.assert_allclose(read_report(report)[0], expected, rtol=1e-3, atol=1e-12)
 
@@ -141,7 +143,7 @@ def test_work_that_no_hook_sees_stays_in_its_layer():
     assert (top.layer, top.op) == ("layers.1", "(other)")
 
 
-def test_a_map_is_one_row_in_the_layer_that_made_it():
+def test_ops_inside_a_map_are_timed_and_counted_for_the_whole_batch():
     class Mapped(nn.Module):
         def __init__(self):
             super().__init__()
@@ -153,9 +155,33 @@ def test_a_map_is_one_row_in_the_layer_that_made_it():
 
     profile = wb.profile(trainer_of(with_layer(Mapped())), X, Y)
     top = max(profile.ops, key=lambda row: row.total_ms)
-    assert (top.layer, top.op, top.calls) == ("layers.1", "(vmap)", 1)
-    others = sum(row.backward_ms for row in profile.ops if row is not top)
-    assert top.backward_ms > others
+    assert (top.layer, top.op, top.calls) == ("layers.1", "sin", 1)
+    assert (top.shape, top.output_bytes) == ((16, 8, 10_000), 16 * 8 * 10_000 * 4)
+    assert min(top.forward_ms, top.backward_ms) > by_layer(profile.layers)["layers.0"].self_ms
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_work_is_timed_before_the_users_code_reads_its_value(order):
+    read = mx.custom_function(lambda x: mx.array(np.array(x)))
+    read.vjp(lambda x, cotangent, output: mx.array(np.array(cotangent)))
+    model = mlp()
+    model.layers[1:1] = [read, Custom(order), read]
+    top = max(wb.profile(trainer_of(model), X, Y).ops, key=lambda row: row.total_ms)
+    assert (top.layer, top.op) == ("layers.2", "sort")
+
+
+def test_a_pass_holds_little_more_memory_than_the_step():
+    layers = (layer for _ in range(10) for layer in (nn.Linear(64, 64), nn.GELU()))
+    trainer, x = trainer_of(nn.Sequential(*layers), plain), np.ones((256, 64), np.float32)
+
+    def allocated(run):
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        run()
+        return mx.get_peak_memory() - before
+
+    with borrowed_step(trainer, trainer._batch_for(x, None)) as step:
+        assert allocated(step.time_each_op) < 1.5 * allocated(step.time)
 
 
 def test_a_shared_layer_counts_its_calls_and_its_weights_once():

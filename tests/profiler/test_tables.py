@@ -21,8 +21,8 @@ def times_of(*passes):
         stopwatch = Stopwatch(routing)
         stopwatch.readings = [Reading(work, phase, ms / 1000) for work, phase, ms in readings]
         stopwatch.sync_seconds.update(cpu=[0.001, 0.001, 0.05], gpu=[0.002])
-        stopwatch.op_outputs[PRODUCT].add([mx.zeros((2, 3))], flops=8_000_000)
-        stopwatch.op_outputs[TANH].add([mx.zeros((2, 3))])
+        stopwatch.op_outputs[PRODUCT].add(mx.zeros((2, 4)), flops_each=1_000_000)
+        stopwatch.op_outputs[TANH].add(mx.zeros((2, 4)))
         stopwatches.append(stopwatch)
     return Times(stopwatches)
 

@@ -44,8 +44,8 @@ def refuse_past(ceiling: int) -> None:
     """Stop a pass before the system has to swap, or kills the process."""
     if (active := mx.get_active_memory()) > ceiling:
         raise WorkbenchError(
-            f"Timing op by op keeps every op's output and gradient, and has reached {size(active)} "
-            f"of the {size(ceiling)} that it may use. Pass a smaller batch. Nothing was changed."
+            f"Timing this step op by op has taken {size(active)} of memory, and may take "
+            f"{size(ceiling)}. Pass a smaller batch. Nothing was changed."
         )
 
 

@@ -1,7 +1,7 @@
-"""Times each op and each op's gradient where it stands, in one pass through the real step."""
+"""Times each op and each op's gradient, by evaluating the real step's graph a piece at a time."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from workbench.engine.calls import Call
-from workbench.engine.devices import Device, use_stream
+from workbench.engine.devices import use_stream
 from workbench.engine.intercept import Function
 from workbench.engine.observer import observed_by
-from workbench.engine.refusals import reads_a_value
 from workbench.engine.routing import Route, Routing
 from workbench.engine.tracer import Tracer
 from workbench.engine.trees import arrays_in, evaluate, keeping_graphs, map_arrays
@@ -24,10 +23,11 @@ from workbench.records.plan import OPTIMIZER, PlannedOp
 
 FORWARD, BACKWARD = "forward", "backward"
 
-# Work that is no single op of the user's.
-OTHER, VMAP, SUMS, NORMS = "(other)", "(vmap)", "(gradient sums)", "(gradient norms)"
+# Work that is no op of the user's.
+OTHER, SUMS, NORMS = "(other)", "(gradient sums)", "(gradient norms)"
 
-_OPS_BETWEEN_SYNC_SAMPLES = 8
+_WAITS_BETWEEN_SYNC_SAMPLES = 16
+_HAS_NO_VALUE = "[eval] Attempting to eval an array"
 
 
 class Work(NamedTuple):
@@ -55,93 +55,123 @@ class Output:
 
     calls: int = 0
     bytes: int = 0
-    flops: int = 0
+    flops: float = 0
     shape: tuple[int, ...] | None = None
     _largest: int = -1
 
-    def add(self, arrays: list[mx.array], flops: int = 0) -> None:
-        self.calls += 1
-        self.flops += flops
-        for array in arrays:
-            self.bytes += array.nbytes
-            if array.size > self._largest:
-                self.shape, self._largest = array.shape, array.size
+    def add(self, array: mx.array, flops_each: float = 0, share: float = 1) -> None:
+        """Count a `share` of `array`, whose every element took `flops_each`."""
+        self.bytes += round(array.nbytes * share)
+        self.flops += flops_each * array.size * share
+        if array.size > self._largest:
+            self.shape, self._largest = array.shape, array.size
+
+
+@dataclass
+class _Mark:
+    """Arrays to evaluate in their turn. What that takes is charged to `work`."""
+
+    work: Work
+    phase: str
+    arrays: list[mx.array]
+    taken: bool = False
 
 
 class _Taps:
-    """Identities on an op's inputs and outputs, where its derivatives can be timed.
+    """Identities around one op, which see the arrays that MLX's transforms make of it.
 
-    A gradient that passes is tapped in turn, so a gradient of a gradient is timed in the same way,
-    and belongs to the same op.
+    What passes a tap is tapped in turn, so a gradient of a gradient belongs to the same op.
     """
 
     def __init__(self, stopwatch: "Stopwatch", work: Work) -> None:
         self.stopwatch, self.work = stopwatch, work
-        self.vmaps_before = len(stopwatch.vmaps) - stopwatch.near_vmap
+        self.flops_each = 0.0
+        self._gradients: _Mark | None = None
 
-    def on(self, tree: Any, *, entering: bool) -> Any:
-        """`tree` tapped. A gradient is `entering` at an op's outputs, and leaves at its inputs."""
+    def on(self, tree: Any, phase: str, *, outputs: bool) -> Any:
+        """`tree` tapped. It holds the inputs or the `outputs` of the op, or of its gradient."""
         stream = mx.default_stream(mx.default_device())
         identity: Any = mx.custom_function(lambda array: array)
 
         @identity.vjp
         def _(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
             with observed_by(None), use_stream(stream):
-                return self._pass_gradient(cotangent, entering)
+                return self._gradient(cotangent, arriving=outputs)
 
         @identity.jvp
         def _(primal: mx.array, tangent: mx.array) -> mx.array:
             self.stopwatch.nested = True
-            self.stopwatch.time(tangent, self.work, FORWARD)
+            self.stopwatch.mark(tangent, self.work, phase)
             return tangent
+
+        @identity.vmap
+        def _(array: mx.array, axis: int) -> tuple[mx.array, int]:
+            with observed_by(None), use_stream(stream):
+                array = self.on(array, phase, outputs=outputs)
+            self.stopwatch.mark(array, self.work, phase)
+            if outputs and phase == FORWARD and array.size:  # One sample is counted already.
+                share = 1 - 1 / array.shape[axis]
+                self.stopwatch.op_outputs[self.work].add(array, self.flops_each, share)
+            return array, axis
 
         return map_arrays(lambda a: identity(a) if mx.issubdtype(a.dtype, mx.inexact) else a, tree)
 
-    def _pass_gradient(self, gradient: mx.array, entering: bool) -> mx.array:
-        stopwatch = self.stopwatch
-        stopwatch.nested |= stopwatch.phase == FORWARD
-        tapped = gradient
+    def _gradient(self, gradient: mx.array, arriving: bool) -> mx.array:
+        stopwatch, tapped = self.stopwatch, gradient
         if stopwatch.phase == FORWARD:  # Nothing differentiates the outermost backward pass.
-            tapped = self.on(gradient, entering=not entering)
-        # Nothing inside `mx.vmap` is tapped, so its gradients are first seen at the ops before it.
-        later_vmaps = stopwatch.vmaps[self.vmaps_before :]
-        work = later_vmaps[0] if entering and later_vmaps else self.work
-        timed = stopwatch.time(gradient if entering else tapped, work, BACKWARD)
-        return tapped if timed else gradient
+            stopwatch.nested = True
+            tapped = self.on(gradient, BACKWARD, outputs=not arriving)
+        if arriving:
+            stopwatch.mark(gradient, self.work, BACKWARD)  # The sum over the output's users.
+            if self.work.op == OTHER:
+                stopwatch.catch_up()  # A custom gradient is about to run, and may read values.
+                return tapped
+        if arriving or self._gradients is None or self._gradients.taken:
+            self._gradients = stopwatch.mark([], self.work, BACKWARD)
+        if not arriving:
+            # MLX reaches some inputs much later. Taken together, they free the output's gradient.
+            self._gradients.arrays.append(tapped.__copy__())
+        return tapped
 
 
 class Stopwatch(Tracer):
-    """Runs a training step, and waits for each op as soon as it is built.
+    """Marks each op of a training step as it is built, and then times the marks in order.
+
+    Timing them afterwards, outside `mx.grad`, lets MLX free and reuse memory as in a real step.
+
+    Args:
+        reads_values: Whether the step evaluates arrays itself, as `.item()` does. Ops are then
+            timed as they are built, before it can, and the forward pass frees nothing.
 
     Attributes:
         sync_seconds: Samples of the fixed cost of a wait, by device, from all through the pass.
-        nested: Whether an inner derivative may have been taken.
-        vmaps: A row for each call of a layer that used `mx.vmap`, in order.
-        near_vmap: Whether the last of those calls is still running.
+        nested: Whether an inner derivative has been taken.
     """
 
     can_retry = False
 
-    def __init__(self, routing: Routing) -> None:
+    def __init__(self, routing: Routing, reads_values: bool = False) -> None:
         super().__init__(routing)
         self.readings: list[Reading] = []
         self.op_outputs: defaultdict[Work, Output] = defaultdict(Output)
         self.layer_outputs: defaultdict[str, Output] = defaultdict(Output)
         self.sync_seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.phase, self.nested = FORWARD, False
-        self.vmaps: list[Work] = []
-        self.near_vmap = False
-        self._outside_vmap = ""  # the innermost running layer whose inputs have values
-        self._inputs_ready = True
-        self._taps = _Taps(self, self._in_layer("", OTHER))  # of the op being built
+        self._reads_values = reads_values
+        self._marks: deque[_Mark] = deque()
+        self._taps: _Taps | None = None  # of the op being built
         self._depth = 0
-        self._ops_on: Counter[str] = Counter()
+        self._waits: Counter[str] = Counter()
         self._ceiling = total_memory(self.devices) * 9 // 10
 
     def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
-        result = super().run(function, args, code)
-        norms = self._in_layer(OPTIMIZER, NORMS)
-        self.time(result, norms, FORWARD)
+        try:
+            result = super().run(function, args, code)
+            self.mark(result, norms := self._in_layer(OPTIMIZER, NORMS), FORWARD)
+            self._time_marks()
+        finally:
+            self._marks.clear()
+            self._taps = None
         began = perf_counter()
         read_report(result[1])
         self.readings.append(Reading(norms, FORWARD, perf_counter() - began))
@@ -149,105 +179,109 @@ class Stopwatch(Tracer):
 
     def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
         if path == OPTIMIZER and not self._depth:
-            self.time(args, self.vmaps[0] if self.vmaps else self._in_layer("", SUMS), BACKWARD)
+            self.mark(args, self._in_layer("", SUMS), BACKWARD)
             self.phase, self.nested = FORWARD, False
         is_a_call = self.phase == FORWARD and (path != self.path or not self._depth)
-        outer = self._outside_vmap
-        if self._settle((args, kwargs), self.path):
-            self._outside_vmap = path
+        self._mark_unseen((args, kwargs), self.path)
         self._depth += 1
         try:
             result = super().call_in(path, function, args, kwargs)
         finally:
             self._depth -= 1
-            self._outside_vmap = outer
-        if self._settle(result, path) and self.near_vmap and self.vmaps[-1].layer == path:
-            self.near_vmap = False
+        self._mark_unseen(result, path)
         if is_a_call:
-            self.layer_outputs[path].add(arrays_in(result))
+            self.layer_outputs[path].calls += 1
+            for array in arrays_in(result):
+                self.layer_outputs[path].add(array)
         if not self._depth and path != OPTIMIZER:
             # What is built from here to the optimizer is a custom gradient or a recomputation.
             self.phase = BACKWARD
         return result
 
     def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
-        if self._settle(args, self.path):
-            with self.unobserved(self.path, args):
-                args = _Taps(self, self._in_layer(self.path, OTHER)).on(args, entering=False)
-        return super().custom_function(function, args, kwargs)
-
-    def build(self, call: Call, wanted: Device, reason: str) -> Any:
-        self._inputs_ready = self._settle(call.inputs, call.layer)
-        return super().build(call, wanted, reason)
+        taps = _Taps(self, self._in_layer(self.path, OTHER))
+        with self.unobserved(self.path, args):
+            args = taps.on(args, self.phase, outputs=False)
+        result = super().custom_function(function, args, kwargs)
+        with self.unobserved(self.path, result):
+            return taps.on(result, self.phase, outputs=True)
 
     def prepare(self, call: Call, route: Route) -> tuple[Call, str]:
+        self._mark_unseen(call.inputs, call.layer)
         prepared, kernel = super().prepare(call, route)
-        # The row's reason is known only once the op is built, and no tap fires before that.
-        self._taps = taps = _Taps(self, self._in_layer(call.layer, call.op))
-        if not self._inputs_ready or call.layer == OPTIMIZER:
+        if call.layer == OPTIMIZER:
+            self._taps = None
             return prepared, kernel
+        self._taps = taps = _Taps(self, self._in_layer(call.layer, call.op))
 
         def tapped(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = taps.on((args, kwargs), entering=False)
+            args, kwargs = taps.on((args, kwargs), self.phase, outputs=False)
             return prepared.function(*args, **kwargs)
 
         return dataclasses.replace(prepared, function=tapped), kernel
 
     def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
         super().built(call, route, planned, result)
-        if not self._inputs_ready:
-            if not self.near_vmap:
-                self.vmaps.append(Work(self._outside_vmap, VMAP, planned.device, planned.reason))
-                self.op_outputs[self.vmaps[-1]].add([])
-            self.near_vmap = self.nested = True
-            return result
         work = Work(
             call.layer, call.op, planned.device, planned.reason, planned.kernel, call.source
         )
-        self._taps.work = work
-        if call.layer != OPTIMIZER:
-            with use_stream(route.device.stream):
-                result = self._taps.on(result, entering=True)
-        self.time(result, work, self.phase)
         outputs = arrays_in(result)
         flops = forward_flops(call, outputs[0]) if self.phase == FORWARD else 0
-        self.op_outputs[work].add(outputs, flops)
-        if self._ops_on[work.device] % _OPS_BETWEEN_SYNC_SAMPLES == 0:
-            self._sample_sync(route.device)
-        self._ops_on[work.device] += 1
+        flops_each = flops / max(outputs[0].size, 1)
+        self.op_outputs[work].calls += 1
+        for array in outputs:
+            self.op_outputs[work].add(array, flops_each)
+        if self._taps:
+            self._taps.work, self._taps.flops_each = work, flops_each
+            with use_stream(route.device.stream):
+                result = self._taps.on(result, self.phase, outputs=True)
+        self.mark(result, work, self.phase)
+        self.catch_up()
         return result
 
-    def time(self, tree: Any, work: Work, phase: str) -> bool:
-        """Evaluate `tree` and charge it to `work`. False inside `mx.vmap`, where MLX cannot."""
-        arrays = arrays_in(tree)
+    def mark(self, tree: Any, work: Work, phase: str) -> _Mark:
+        # The user's code can change an array in place, so a mark has its own handles.
+        self._marks.append(_Mark(work, phase, [array.__copy__() for array in arrays_in(tree)]))
+        return self._marks[-1]
 
-        def read() -> None:
-            began = perf_counter()
-            evaluate(arrays)
-            self.readings.append(Reading(work, phase, perf_counter() - began))
-
-        try:
+    def catch_up(self) -> None:
+        """Time what is marked so far, if the user's code might evaluate it first."""
+        if self._reads_values:
             with observed_by(None):
-                keeping_graphs(read) if self.nested else read()
-        except ValueError as error:
-            if not reads_a_value(error):
-                raise
-            return False
-        refuse_past(self._ceiling)
-        return True
+                keeping_graphs(self._time_marks) if self.nested else self._time_marks()
 
-    def _settle(self, tree: Any, layer: str) -> bool:
-        """Evaluate what no hook saw being built, so that it is not charged to the next op."""
-        work = self.vmaps[-1] if self.near_vmap else self._in_layer(layer, OTHER)
-        return self.time(tree, work, self.phase)
+    def _mark_unseen(self, tree: Any, layer: str) -> None:
+        """Keep what no hook saw being built from being charged to the next op."""
+        self.mark(tree, self._in_layer(layer, OTHER), self.phase)
+
+    def _time_marks(self) -> None:
+        while self._marks:
+            mark = self._marks.popleft()
+            mark.taken = True
+            if not mark.arrays:
+                continue
+            try:
+                self.readings.append(Reading(mark.work, mark.phase, _wait_for(mark.arrays)))
+            except (ValueError, RuntimeError) as error:
+                # One sample's stand-ins inside `mx.vmap` have no values. The taps see the batch's.
+                if not str(error).startswith(_HAS_NO_VALUE):
+                    raise
+            mark.arrays.clear()
+            refuse_past(self._ceiling)
+            self._sample_sync(mark.work.device)
+
+    def _sample_sync(self, device: str) -> None:
+        """Time an op with nothing to do. Between real ops, the device is as awake as for them."""
+        if self._waits[device] % _WAITS_BETWEEN_SYNC_SAMPLES == 0:
+            nothing = mx.negative(mx.array(1.0), stream=self.devices.named(device).stream)
+            self.sync_seconds[device].append(_wait_for([nothing]))
+        self._waits[device] += 1
 
     def _in_layer(self, layer: str, op: str) -> Work:
         return Work(layer, op, self.devices.named(self.routing.wanted(layer)[0]).name)
 
-    def _sample_sync(self, device: Device) -> None:
-        """Time an op with nothing to do. Between real ops, the device is as awake as for them."""
-        with use_stream(device.stream):
-            nothing = mx.negative(mx.array(1.0))
-        began = perf_counter()
-        evaluate([nothing])
-        self.sync_seconds[device.name].append(perf_counter() - began)
+
+def _wait_for(arrays: list[mx.array]) -> float:
+    began = perf_counter()
+    evaluate(arrays)
+    return perf_counter() - began

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from workbench.engine.batch import Batch
 from workbench.engine.devices import Devices
 from workbench.engine.intercept import Function, compile_is_enabled
+from workbench.engine.refusals import reads_a_value
 from workbench.engine.runner import MAX_CHANGES_IN_A_ROW, Runner, Task
 from workbench.engine.trace import Trace
 from workbench.engine.tracer import Tracer
@@ -73,15 +75,38 @@ class Step:
         return first, last
 
     def time_each_op(self) -> Stopwatch:
-        stopwatch = Stopwatch(self.runner.routing)
+        stopwatch = Stopwatch(self.runner.routing, self._reads_values)
         self.runner.rehearse(self.task, self.batch.parts, stopwatch)
         return stopwatch
+
+    @cached_property
+    def _reads_values(self) -> bool:
+        """Whether the step evaluates arrays itself. Only tracing it for compilation can tell."""
+        traces = [self.trace]
+
+        def stop(trace: Trace) -> None:
+            traces.append(trace)
+            raise _Traced
+
+        if not self.runner.compile:
+            try:
+                self.runner.fork(compile=True).run(self.task, self.batch.parts, stop)
+            except _Traced:
+                pass
+            except Exception:  # It works only with real values, which may be why it is uncompiled.
+                return True
+        messages = (row.message for row in traces[-1].fallbacks.values())
+        return not compile_is_enabled() or any(reads_a_value(ValueError(m)) for m in messages)
 
     def time_unfused(self) -> tuple[float, float]:
         """The seconds to build the uncompiled graph, and to evaluate it all at once."""
         tracer = _WholeGraph(self.runner)
         self.runner.rehearse(self.task, self.batch.parts, tracer)
         return tracer.seconds
+
+
+class _Traced(BaseException):
+    """Ends a step before anything is evaluated, and so before any kernel is built."""
 
 
 class _WholeGraph(Tracer):
