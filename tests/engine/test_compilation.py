@@ -197,6 +197,12 @@ def test_host_random_draws_are_made_once_a_step(source):
     ]
 
 
+def test_a_generator_made_in_the_step_counts_as_a_draw_unless_it_is_seeded():
+    for seed, kinds in ((None, ["compile"]), (0, [])):
+        trainer = trained(network(lambda x, seed=seed: x + np.random.default_rng(seed).random()))
+        assert [row.kind for row in trainer.fallbacks] == kinds
+
+
 def test_ever_changing_shapes_are_reported_once_and_few_graphs_are_kept(caplog):
     trainer = trainer_for(network())
     batches = [(np.ones((n, 4)), np.ones((n, 3))) for n in range(2, 2 * MAX_PROGRAMS)]

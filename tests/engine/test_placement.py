@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 
@@ -76,6 +77,8 @@ def _assign(x):
         ("at.add", lambda x: x.at[mx.array([0])].add(1)),
         ("transpose", lambda x: x.T.T),
         ("erf", lambda x: erf(x)),
+        ("sin", (lambda op: lambda x: op(x))(mx.sin)),
+        ("softmax", functools.partial(mx.softmax, axis=1)),
         ("maximum", nn.ReLU()),
         ("erf", nn.GELU()),
         ("max", nn.Sequential(lambda x: mx.repeat(x, 2, 0)[None], nn.MaxPool1d(2), mx.squeeze)),

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -296,6 +298,37 @@ def test_gradient_checkpointing_gives_the_same_weights_on_the_placed_device(gpu)
     assert [(op.layer, op.device) for op in trainer.plan().ops if op.op == "tanh"] == [
         ("layers.1", "cpu")
     ] * 2
+
+
+def test_a_last_batch_of_one_row_is_trained_on_with_batchnorms_running_statistics():
+    trainer, seen = trainer_for(stateful(), compile=False), []
+    fit(trainer, X[:9], Y[:9], callbacks=[lambda event: seen.append(arrays(trainer.model))])
+    changed = {path for path in seen[0] if not np.array_equal(seen[0][path], seen[1][path])}
+    assert changed == {path for path in seen[0] if "running" not in path}
+    with pytest.raises(ValueError, match="more than one value"):
+        fit(trainer, batch_size=1)
+
+
+def test_accumulating_keeps_a_models_type():
+    model = network()
+    model.set_dtype(mx.bfloat16)
+    assert trained(model, accumulate=2, compile=False).model.layers[0].bias.dtype == mx.bfloat16
+
+
+def test_a_metric_may_use_numpy():
+    def error(output, target):
+        return np.abs(np.array(output) - np.array(target)).mean()
+
+    history = trained(network(), metrics=["mae", error]).run.history
+    assert history["error"] == pytest.approx(history["mae"])
+
+
+def test_a_kept_run_does_not_keep_the_models_memory():
+    trainer = trained(network())
+    run, weight = trainer.run, weakref.ref(trainer.model.layers[0].weight)
+    del trainer
+    gc.collect()
+    assert (weight(), run.step) == (None, 3)
 
 
 def test_a_script_loads_neither_jupyter_nor_plotly_and_shows_a_bar():

@@ -1,10 +1,13 @@
 """Drives a loop to its end: at once for `fit`, or from an asyncio task for `start`."""
 
 import asyncio
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from time import perf_counter
 
+from workbench.engine.bench import Bench
 from workbench.engine.devices import logger
 from workbench.engine.explain import with_short_tracebacks
 from workbench.engine.loop import Loop
@@ -24,7 +27,8 @@ class Driver:
 
     def __init__(self, loop: Loop, random: RandomStream, *, in_background: bool) -> None:
         self.takes_clicks = in_background
-        self.bench = loop.bench
+        self._bench = weakref.ref(loop.bench)
+        self._thread = threading.get_ident()
         self._loop, self._record, self._random = loop, loop.record, random
         self._task: asyncio.Task[None] | None = None
         self._error: BaseException | None = None
@@ -32,6 +36,11 @@ class Driver:
         self._advancing = False
         self._unpaused = asyncio.Event()
         self._unpaused.set()
+
+    @property
+    def bench(self) -> Bench | None:
+        """The trainer, while it is in use elsewhere."""
+        return self._bench()
 
     def run(self, show: Callable[[], object]) -> None:
         with self._loop.interrupts.installed():
@@ -51,14 +60,16 @@ class Driver:
         self._task.add_done_callback(self._task_done)
 
     async def _run_in_slices(self) -> None:
-        steps = self._loop.steps()
+        if not self._record.live:
+            return
+        loop, steps = self._loop, self._loop.steps()
         try:
             while self._record.live:
                 self._advance(steps)
                 await asyncio.sleep(_YIELD_SECONDS)
                 paused_at = perf_counter()
                 await self._unpaused.wait()
-                self._loop.leave_out(perf_counter() - paused_at)
+                loop.leave_out(perf_counter() - paused_at)
         except (Exception, KeyboardInterrupt) as error:
             # An interrupt that left the task would end the event loop, and the kernel with it.
             self._error = error
@@ -116,6 +127,7 @@ class Driver:
         if self._shares_mlx_state and self._random.key is not None:
             set_key(self._random.key)
             self._random.key = None
+        del self._loop  # A Run that is kept for its curves must not keep the model's memory.
 
     def pause(self) -> None:
         if not self.takes_clicks:
@@ -133,7 +145,7 @@ class Driver:
     def stop(self) -> None:
         self._loop.stopping = True
         self._unpaused.set()
-        if self.takes_clicks and not self._advancing:
+        if self.takes_clicks and not self._advancing and threading.get_ident() == self._thread:
             # The task is between steps, so the run can end now and leave the trainer free.
             self._end(StopTraining())
 

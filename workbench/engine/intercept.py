@@ -18,7 +18,7 @@ from workbench.engine import ops
 from workbench.engine.observer import current, observed_by
 
 Function = Callable[..., Any]
-Patch = tuple[Any, Any, Any]  # a class, module, dict or list; a name or index; the replacement
+Patch = tuple[Any, Any, Any]  # a class, module, cell, dict or list; a key; the replacement
 
 
 class Observer(Protocol):
@@ -173,7 +173,11 @@ def _layer_hook(method: Function) -> Function:
 
 
 def _model_patches(modules: list[nn.Module], functions: Iterable[object]) -> Iterator[Patch]:
+    functions = list(functions)
     namespaces = [getattr(function, "__globals__", {}) for function in functions]
+    for cell in (c for function in functions for c in getattr(function, "__closure__", None) or ()):
+        if hook := _hook_for(_get(cell, "cell_contents")):
+            yield cell, "cell_contents", hook
     for kind in {type(module) for module in modules}:
         for owner, name, method in layer_methods(kind):
             namespaces.append(method.__globals__)
@@ -186,11 +190,19 @@ def _model_patches(modules: list[nn.Module], functions: Iterable[object]) -> Ite
         if isinstance(holder, dict) and str(holder.get("__name__")).startswith(__package__):
             continue
         for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            if id(value) in _HOOK_FOR:
-                yield holder, key, _HOOK_FOR[id(value)]
+            if hook := _hook_for(value):
+                yield holder, key, hook
+
+
+def _hook_for(value: object) -> Function | None:
+    if type(value) is functools.partial and id(value.func) in _HOOK_FOR:
+        return functools.partial(_HOOK_FOR[id(value.func)], *value.args, **value.keywords)
+    return _HOOK_FOR.get(id(value))
 
 
 def _get(owner: Any, key: Any) -> Any:
+    if isinstance(owner, types.CellType):
+        return None if owner == types.CellType() else owner.cell_contents
     if isinstance(owner, list):
         return owner[key] if key < len(owner) else None
     return (owner if isinstance(owner, dict) else vars(owner)).get(key)

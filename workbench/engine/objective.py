@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -154,7 +155,7 @@ def _with_total(terms: Any) -> Values:
 
 
 def _scalar(what: str, value: Any) -> mx.array:
-    if isinstance(value, int | float) and what != "The loss":
+    if isinstance(value, numbers.Real) and what != "The loss":
         return mx.array(float(value))
     if not isinstance(value, mx.array):
         raise WorkbenchError(

@@ -69,11 +69,27 @@ class HostRandomState:
     """A copy of the state of NumPy's and Python's generators: the global ones, and `others`."""
 
     def __init__(self, others: list[Any]) -> None:
+        self._made_unseeded = False
         self._generators = [np.random, random, *others]
         self._states = [_state_of(generator) for generator in self._generators]
 
+    @contextmanager
+    def noticing_new_generators(self) -> Iterator[None]:
+        """Count an unseeded `np.random.default_rng()` as a draw: it differs at every call."""
+        original = np.random.default_rng
+
+        def default_rng(seed: Any = None) -> np.random.Generator:
+            self._made_unseeded |= seed is None
+            return original(seed)
+
+        try:
+            np.random.default_rng = default_rng
+            yield
+        finally:
+            np.random.default_rng = original
+
     def was_drawn_from(self) -> bool:
-        return any(
+        return self._made_unseeded or any(
             _comparable(_state_of(generator)) != _comparable(state)
             for generator, state in zip(self._generators, self._states, strict=True)
         )

@@ -245,7 +245,8 @@ class Runner:
 
         host_random = HostRandomState(survey.generators)
         program = _Program(task, state, lambda: Tracer(routing, compiled=True, step=step))
-        result, arrays = program.call(state.read(), args)
+        with host_random.noticing_new_generators():
+            result, arrays = program.call(state.read(), args)
         if host_random.was_drawn_from():
             history.uncompiled = uncompiled.for_random_draws(survey, routing)
         elif uncompiled.stores_arrays_outside(survey, state.survey):

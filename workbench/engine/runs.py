@@ -126,7 +126,7 @@ class Runs:
             cursor = self._cursor
             if cursor.batches and request.y is not None:
                 cursor.batches = cursor.batches * self._batch_size // batch_size
-        self._batch_size = batch_size
+        self._batch_size = self._stepper.batch_size = batch_size
         if team.size > 1:
             self._join(team)
         if self._shuffle_seed != seed:

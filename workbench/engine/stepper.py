@@ -67,6 +67,7 @@ class Stepper:
     Attributes:
         train_task: One whole step on the parts of a batch. It gives the values and the report.
         approve: Sees each trace before it is evaluated, and may raise.
+        batch_size: The run's. Above one, a batch of one row is only an epoch's remainder.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Stepper:
         self.state = State(roots, objective.code)
         self.runner = Runner(routing, self.state, compile)
         self.approve: Callable[[Trace], object] = lambda trace: None
+        self.batch_size = 1
         self.train_task = Task(self._train, objective.code)
         self._accumulate_task = Task(self._accumulate, objective.code)
         self._apply_task = Task(update.apply)
@@ -162,6 +164,7 @@ class Stepper:
     def differentiate(self, tracer: Tracer, *parts: Any) -> tuple[Values, Any]:
         """The values on one batch in training mode, and the gradient of the loss."""
         weights = self.model.trainable_parameters()
+        tracer.allows_lone_row = self.batch_size > 1
 
         def loss_and_values() -> tuple[mx.array, Values]:
             values = self.objective.values(tracer, parts)

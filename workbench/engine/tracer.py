@@ -53,6 +53,8 @@ class Tracer:
         trace: What the pass has shown so far.
         path: The layer that is running.
         around_model: If set, is given the model's own outermost call to make.
+        allows_lone_row: Whether BatchNorm, which refuses to train on one row, then uses its
+            running statistics.
     """
 
     # A pass that can start again does so when a refused op may have drawn a random key.
@@ -66,6 +68,7 @@ class Tracer:
         self.trace = Trace()
         self.path = LOSS
         self.around_model: Callable[[Function, Any, Any], Any] | None = None
+        self.allows_lone_row = False
         self.step = step
         self._compiled = compiled
         self._code_stream: Any = None
@@ -98,6 +101,8 @@ class Tracer:
         function: Function = functools.partial(method, module)
         if self.around_model and module is layers.model and method.__name__ == "__call__":
             function = functools.partial(_call_through, self.around_model, function)
+        if self.allows_lone_row and _has_no_statistics(module, args):
+            function = functools.partial(_with_running_statistics, module, function)
         return self.call_in(path, function, args, kwargs)
 
     def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
@@ -275,3 +280,17 @@ class Tracer:
 
 def _call_through(around: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return around(function, args, kwargs)
+
+
+def _has_no_statistics(module: nn.Module, args: Any) -> bool:
+    if not (isinstance(module, nn.BatchNorm) and module.training and module.track_running_stats):
+        return False
+    return bool(args) and isinstance(args[0], mx.array) and args[0].size == module.num_features
+
+
+def _with_running_statistics(module: nn.Module, function: Function, *args: Any) -> Any:
+    module.eval()
+    try:
+        return function(*args)
+    finally:
+        module.train()

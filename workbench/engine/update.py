@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.optimizers import Optimizer, clip_grad_norm
-from mlx.utils import tree_flatten, tree_map_with_path
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from workbench.engine.devices import logger
 from workbench.engine.tracer import Tracer
@@ -76,9 +76,8 @@ class Update:
         weights = self.model.trainable_parameters()
         if self.masters:
             self.model.update(tree_map_with_path(self._master_of, weights))
-            gradients = tree_map_with_path(
-                lambda path, g: g.astype(mx.float32) if path in self.masters else g, gradients
-            )
+        # Gradients are accumulated in float32, and masters need them so.
+        gradients = tree_map(_in_type_of, gradients, self.model.trainable_parameters())
         if self._clip_norm is not None:
             gradients, _ = clip_grad_norm(gradients, self._clip_norm)
         self.optimizer.update(self.model, gradients)
@@ -98,6 +97,10 @@ class Update:
             return updated
         self.masters[path] = updated
         return updated.astype(weight.dtype)
+
+
+def _in_type_of(gradient: mx.array, weight: mx.array) -> mx.array:
+    return gradient if gradient.dtype == weight.dtype else gradient.astype(weight.dtype)
 
 
 def _leaves(tree: Any) -> list[mx.array]:
