@@ -134,5 +134,7 @@ def test_errors_end_the_run_and_say_what_to_do(gpu):
     with session:
         with pytest.raises(wb.WorkbenchError, match=r"shape \(3,\)"):
             session.log(loss=mx.ones(3))
+        session.log(val_loss=2)
         session.log(loss=float("nan"))
+    assert "val_loss 2" in repr(session.run)
     assert [finding.code for finding in session.run.findings] == ["non-finite"]

@@ -147,5 +147,6 @@ class Run(HasPanel):
         record = self._latest()
         final = (record.epochs if len(record.epochs) else record.values).columns()
         parts = [f"Run {self.name!r}: {record.status}", f"{record.step} steps"]
-        parts += [f"{name} {values[-1]:.4g}" for name, values in final.items() if len(values)]
+        recorded = {name: values[~np.isnan(values)] for name, values in final.items()}
+        parts += [f"{name} {values[-1]:.4g}" for name, values in recorded.items() if len(values)]
         return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
