@@ -46,7 +46,7 @@ class Worker:
     """A process that trains on request, and what was measured on it."""
 
     def __init__(self, model: str, system: str, device: str, folder: str):
-        self.system, self.step_seconds = system, []
+        self.system, self.step_seconds, self.cpu_seconds = system, [], []
         self.spent = self.megabytes = 0.0
         job = [model, system, device, str(WORKLOADS[model].learning_rate), folder]
         self.process = subprocess.Popen(
@@ -64,16 +64,17 @@ class Worker:
             sys.exit(f"{SYSTEMS[self.system]} stopped with status {self.process.wait()}.")
         return json.loads(line)
 
-    def run(self, steps: int) -> float:
+    def run(self, steps: int) -> list[float]:
+        """The seconds that `steps` took by the clock, and summed over the process's threads."""
         time.sleep(SETTLE_SECONDS)
         print(steps, file=self.process.stdin, flush=True)
         return self.answer()
 
     def warm_up(self) -> None:
         self.run(1)  # This one compiles.
-        self.estimate = self.run(1)
+        self.estimate, cpu = self.run(1)
         if self.estimate > SLOW_STEP_SECONDS:
-            self.step_seconds, self.spent = [self.estimate], float("inf")
+            self.step_seconds, self.cpu_seconds, self.spent = [self.estimate], [cpu], float("inf")
 
     def wants_turn(self, seconds: float) -> bool:
         too_few = len(self.step_seconds) < FEWEST_TURNS and self.estimate <= SLOW_STEP_SECONDS
@@ -81,9 +82,10 @@ class Worker:
 
     def take_turn(self) -> None:
         steps = max(1, round(TURN_SECONDS / self.estimate))
-        seconds = self.run(steps)
+        seconds, cpu = self.run(steps)
         self.spent += seconds
         self.step_seconds.append(seconds / steps)
+        self.cpu_seconds.append(cpu / steps)
         self.estimate = float(np.median(self.step_seconds))
 
     def finish(self) -> None:
@@ -131,6 +133,7 @@ def rows(model: str, workers: dict[str, Worker]) -> list[str]:
             f"{low:{form}} to {high:{form}}" if len(worker.step_seconds) > 1 else "one step",
             ratio(worker, "mlx", "estimate"),
             ratio(worker, "torch", "estimate"),
+            f"{np.median(worker.cpu_seconds) * 1e3:{form}}",
             f"{worker.megabytes:,.0f}",
             ratio(worker, "torch", "megabytes"),
         ]
@@ -160,10 +163,12 @@ def main() -> None:
     print(f"{platform.platform()}, {os.cpu_count()} cores, MLX {mx.__version__}, ", end="")
     has_torch = importlib.util.find_spec("torch")
     print(f"PyTorch {importlib.metadata.version('torch')}" if has_torch else "no PyTorch installed")
+    if (load := os.getloadavg()[0]) > 1:
+        print(f"The load average is {load:.1f}. Other work on these cores will distort the times.")
     for device in options.devices or (["cpu", "gpu"] if wb.has_gpu() else ["cpu"]):
         print(
             f"\n| Model ({device.upper()}) | System | Step, ms | Quartiles | / MLX loop | / PyTorch"
-            " | Peak memory, MB | / PyTorch |\n|---|---|--:|--:|--:|--:|--:|--:|"
+            " | CPU time, ms | Peak memory, MB | / PyTorch |\n|---|---|--:|--:|--:|--:|--:|--:|--:|"
         )
         systems = list(dict.fromkeys(options.systems or default_systems(device)))
         for model in options.models:

@@ -93,12 +93,12 @@ def train_mlx(job: Job, batches: Iterable[Batch], dropout: bool) -> list[float]:
 
 
 def on_request(batch: Batch, finish: Callable[[], None]) -> Iterator[Batch]:
-    """For each count on standard input, yield that many batches and report the time they took."""
+    """For each count on standard input, yield that many batches and report the clock and CPU time."""
     for line in sys.stdin:
-        start = time.perf_counter()
+        start, work = time.perf_counter(), time.process_time()
         yield from itertools.repeat(batch, int(line))
         finish()
-        report(time.perf_counter() - start)
+        report([time.perf_counter() - start, time.process_time() - work])
 
 
 def wait_for_mlx() -> None:
