@@ -1,6 +1,6 @@
 """Step time and peak memory of the same training in the workbench, plain MLX and PyTorch.
 
-    python -m benchmarks.speed [--models digits heat] [--systems workbench torch] [--seconds 6]
+    python -m benchmarks.speed [--models digits heat] [--systems workbench torch] [--seconds 4]
 
 Each system has its own process. They take turns on the same cores, so that a busy moment falls
 on all of them, and must first agree on the losses of three steps without dropout.
@@ -71,8 +71,10 @@ class Worker:
         return self.answer()
 
     def warm_up(self) -> None:
-        self.run(1)  # This one compiles.
-        self.estimate, cpu = self.run(1)
+        self.estimate, cpu = self.run(1)  # This one compiles.
+        # Beside a step of half a minute, compiling is nothing, and a second step is a long wait.
+        if self.system != "mlx-installed" or self.estimate < 3 * SLOW_STEP_SECONDS:
+            self.estimate, cpu = self.run(1)
         if self.estimate > SLOW_STEP_SECONDS:
             self.step_seconds, self.cpu_seconds, self.spent = [self.estimate], [cpu], float("inf")
 
@@ -156,7 +158,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--devices", nargs="+", choices=["cpu", "gpu"])
-    parser.add_argument("--seconds", type=float, default=6, help="of timing, a system and model")
+    parser.add_argument("--seconds", type=float, default=4, help="of timing, a system and model")
     options = parser.parse_args()
     if "gpu" in (options.devices or []) and not wb.has_gpu():
         parser.error("this machine has no GPU that MLX can use")

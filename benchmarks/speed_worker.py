@@ -93,7 +93,7 @@ def train_mlx(job: Job, batches: Iterable[Batch], dropout: bool) -> list[float]:
 
 
 def on_request(batch: Batch, finish: Callable[[], None]) -> Iterator[Batch]:
-    """For each count on standard input, yield that many batches and report the clock and CPU time."""
+    """For each count on standard input, yield that many batches and report the time taken."""
     for line in sys.stdin:
         start, work = time.perf_counter(), time.process_time()
         yield from itertools.repeat(batch, int(line))
