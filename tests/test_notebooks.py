@@ -40,7 +40,7 @@ def test_notebook_runs(path, tmp_path, monkeypatch, offline):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
     monkeypatch.setenv("PATH", without_compiler(tmp_path)["PATH"])
 
-    NotebookClient(notebook, timeout=240, store_widget_state=False).execute(cwd=tmp_path)
+    NotebookClient(notebook, timeout=240).execute(cwd=tmp_path)
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     # A panel that fails to draw, or a task that dies, prints its traceback and raises nothing.
