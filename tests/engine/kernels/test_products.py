@@ -15,7 +15,7 @@ from tests.engine.kernels.comparing import (
     tuned,
     with_gradients,
 )
-from workbench.engine.kernels import choose
+from workbench.engine.kernels import choose, products
 
 SIZES = st.integers(0, 9)
 
@@ -41,6 +41,28 @@ def test_dense_layer_matches_stock(batch, inputs, outputs):
 def test_dense_layer_under_transforms(transform):
     arrays = [random(3), random(5, 4, seed=1), random(4, 3, seed=2)]
     assert_close(*(TRANSFORMS[transform](op, arrays) for op in (tuned("addmm"), mx.addmm)))
+
+
+@pytest.mark.parametrize("transform", ["none", *TRANSFORMS])
+def test_a_weight_widened_in_blocks(transform, monkeypatch):
+    monkeypatch.setattr(products, "_WORTHWHILE_WEIGHTS", 1)
+    monkeypatch.setattr(products, "_BLOCK", 12)
+    arrays = [random(2, 3, 4, dtype=mx.float16) / 2, random(7, 4, dtype=mx.float16, seed=1).T / 2]
+    apply = TRANSFORMS.get(transform, lambda op, arrays: with_gradients(op, *arrays))
+    assert_close(*(apply(op, arrays) for op in (tuned("matmul"), mx.matmul)))
+
+
+def test_frozen_half_weights_are_not_kept_in_float32():
+    weights = [
+        mx.full((512, 512), n / 1e4, mx.bfloat16) + mx.eye(512, dtype=mx.bfloat16)
+        for n in range(60)
+    ]
+    mx.eval(weights)
+    gradient = mx.grad(lambda x: functools.reduce(tuned("matmul"), weights, x).square().sum())
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(gradient(mx.ones((2, 512), mx.bfloat16)))
+    assert mx.get_peak_memory() - before < sum(weight.nbytes for weight in weights)
 
 
 def test_overflows_to_infinity_as_stock_does():

@@ -5,15 +5,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.kernels.base import HALVES, Kernel, custom
+from workbench.engine.kernels.base import HALVES, Kernel, after, custom
 
 # A smaller weight stays in the cache, where reading it across its rows costs little.
 _WORTHWHILE_WEIGHTS = 100_000
+# A large half-precision weight is widened this many values at a time.
+_BLOCK = 1 << 20
 
 
-def matmul(*args: Any) -> Kernel | None:
+def matmul(a: mx.array, b: mx.array, /) -> Kernel | None:
     """For `matmul`."""
-    return _through_float32(mx.matmul, "matmul in float32", args, {})
+    is_weight = b.ndim == 2 and b.size >= _WORTHWHILE_WEIGHTS
+    if is_weight and a.size and b.dtype in HALVES and a.dtype == b.dtype:
+        return Kernel("matmul in float32", _in_blocks)
+    return _through_float32(mx.matmul, "matmul in float32", (a, b), {})
 
 
 def addmm(c: mx.array, a: mx.array, b: mx.array, /, *factors: Any, **named: Any) -> Kernel | None:
@@ -35,6 +40,32 @@ def _through_float32(
         return op(*wide, **kwargs).astype(dtype)
 
     return Kernel(name, run) if dtype in HALVES else None
+
+
+def _in_blocks(x: mx.array, weight: mx.array) -> mx.array:
+    """A product that holds no float32 copy of the whole weight, and widens it again going back.
+
+    Kept for the backward pass, such copies would be twice the size of a frozen model.
+    """
+    width = max(1, _BLOCK // len(weight))
+    blocks = [slice(start, start + width) for start in range(0, weight.shape[1], width)]
+
+    def forward(x: mx.array, weight: mx.array) -> mx.array:
+        wide, pieces = x.astype(mx.float32), [x]
+        for block in blocks:
+            columns = after(weight[:, block], pieces[-1]).astype(mx.float32)
+            pieces.append((wide @ columns).astype(x.dtype))
+        return mx.concatenate(pieces[1:], axis=1)
+
+    def gradient(x: mx.array, weight: mx.array, g: mx.array, _: mx.array) -> Any:
+        total = mx.zeros(x.shape, mx.float32)
+        for block in blocks:
+            columns = after(weight[:, block], g, total).astype(mx.float32)
+            total = total + g[:, block].astype(mx.float32) @ columns.T
+        for_weight = (g.astype(mx.float32).T @ x.astype(mx.float32)).T
+        return total.astype(x.dtype), for_weight.astype(weight.dtype)
+
+    return custom(forward, gradient)(x.reshape(-1, len(weight)), weight).reshape(*x.shape[:-1], -1)
 
 
 def _dense(bias: mx.array, x: mx.array, weight: mx.array) -> mx.array:
