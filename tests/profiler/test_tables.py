@@ -54,6 +54,13 @@ def test_no_time_is_negative_and_idle_waits_make_no_row():
     assert (row.op, row.total_ms) == ("addmm", 0)
 
 
+def test_the_cost_of_the_taps_is_taken_out():
+    stopwatch = Stopwatch(trainer_of(mlp())._routing)
+    stopwatch.readings = [Reading(PRODUCT, "forward", 0.010, taps=4)]
+    stopwatch.sync_seconds["cpu"], stopwatch.tap_seconds["cpu"] = [0.001], [0.0005]
+    assert Times([stopwatch] * 3).ops()[0].forward_ms == pytest.approx(7)
+
+
 def ones(*shape):
     return mx.ones(shape)
 

@@ -26,7 +26,7 @@ FORWARD, BACKWARD = "forward", "backward"
 # Work that is no op of the user's.
 OTHER, SUMS, NORMS = "(other)", "(gradient sums)", "(gradient norms)"
 
-_WAITS_BETWEEN_SYNC_SAMPLES = 16
+_WAITS_BETWEEN_SYNC_SAMPLES = 32
 _HAS_NO_VALUE = "[eval] Attempting to eval an array"
 
 
@@ -42,11 +42,12 @@ class Work(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One wait for a device. It includes the fixed cost of waiting."""
+    """One wait for a device. It includes the fixed cost of waiting, and that of its `taps`."""
 
     work: Work
     phase: str
     seconds: float
+    taps: int = 0
 
 
 @dataclass
@@ -74,6 +75,7 @@ class _Mark:
     work: Work
     phase: str
     arrays: list[mx.array]
+    taps: int = 0
     taken: bool = False
 
 
@@ -87,6 +89,11 @@ class _Taps:
         self.stopwatch, self.work = stopwatch, work
         self.flops_each = 0.0
         self._gradients: _Mark | None = None
+        self._uncharged = 0
+
+    def charge(self, mark: _Mark) -> None:
+        """Note that `mark` will also evaluate the taps made since the last one."""
+        mark.taps, self._uncharged = mark.taps + self._uncharged, 0
 
     def on(self, tree: Any, phase: str, *, outputs: bool) -> Any:
         """`tree` tapped. It holds the inputs or the `outputs` of the op, or of its gradient."""
@@ -108,13 +115,19 @@ class _Taps:
         def _(array: mx.array, axis: int) -> tuple[mx.array, int]:
             with observed_by(None), use_stream(stream):
                 array = self.on(array, phase, outputs=outputs)
-            self.stopwatch.mark(array, self.work, phase)
+            self.charge(self.stopwatch.mark(array, self.work, phase))
             if outputs and phase == FORWARD and array.size:  # One sample is counted already.
                 share = 1 - 1 / array.shape[axis]
                 self.stopwatch.op_outputs[self.work].add(array, self.flops_each, share)
             return array, axis
 
-        return map_arrays(lambda a: identity(a) if mx.issubdtype(a.dtype, mx.inexact) else a, tree)
+        def tap(array: mx.array) -> mx.array:
+            if not mx.issubdtype(array.dtype, mx.inexact):
+                return array
+            self._uncharged += 1
+            return identity(array)
+
+        return map_arrays(tap, tree)
 
     def _gradient(self, gradient: mx.array, arriving: bool) -> mx.array:
         stopwatch, tapped = self.stopwatch, gradient
@@ -131,6 +144,7 @@ class _Taps:
         if not arriving:
             # MLX reaches some inputs much later. Taken together, they free the output's gradient.
             self._gradients.arrays.append(tapped.__copy__())
+            self.charge(self._gradients)
         return tapped
 
 
@@ -145,6 +159,7 @@ class Stopwatch(Tracer):
 
     Attributes:
         sync_seconds: Samples of the fixed cost of a wait, by device, from all through the pass.
+        tap_seconds: Likewise, of evaluating one tap.
         nested: Whether an inner derivative has been taken.
     """
 
@@ -156,6 +171,7 @@ class Stopwatch(Tracer):
         self.op_outputs: defaultdict[Work, Output] = defaultdict(Output)
         self.layer_outputs: defaultdict[str, Output] = defaultdict(Output)
         self.sync_seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self.tap_seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.phase, self.nested = FORWARD, False
         self._reads_values = reads_values
         self._marks: deque[_Mark] = deque()
@@ -235,7 +251,9 @@ class Stopwatch(Tracer):
             self._taps.work, self._taps.flops_each = work, flops_each
             with use_stream(route.device.stream):
                 result = self._taps.on(result, self.phase, outputs=True)
-        self.mark(result, work, self.phase)
+            self._taps.charge(self.mark(result, work, self.phase))
+        else:
+            self.mark(result, work, self.phase)
         self.catch_up()
         return result
 
@@ -261,7 +279,8 @@ class Stopwatch(Tracer):
             if not mark.arrays:
                 continue
             try:
-                self.readings.append(Reading(mark.work, mark.phase, _wait_for(mark.arrays)))
+                seconds = _wait_for(mark.arrays)
+                self.readings.append(Reading(mark.work, mark.phase, seconds, mark.taps))
             except (ValueError, RuntimeError) as error:
                 # One sample's stand-ins inside `mx.vmap` have no values. The taps see the batch's.
                 if not str(error).startswith(_HAS_NO_VALUE):
@@ -273,8 +292,13 @@ class Stopwatch(Tracer):
     def _sample_sync(self, device: str) -> None:
         """Time an op with nothing to do. Between real ops, the device is as awake as for them."""
         if self._waits[device] % _WAITS_BETWEEN_SYNC_SAMPLES == 0:
-            nothing = mx.negative(mx.array(1.0), stream=self.devices.named(device).stream)
-            self.sync_seconds[device].append(_wait_for([nothing]))
+            taps = _Taps(self, Work("", OTHER, device))
+            with use_stream(self.devices.named(device).stream):
+                plain = -mx.array(1.0)
+                tapped = -taps.on(mx.array(1.0), FORWARD, outputs=False)
+                tapped = taps.on(tapped, FORWARD, outputs=True)
+            self.sync_seconds[device].append(sync := _wait_for([plain]))
+            self.tap_seconds[device].append((_wait_for([tapped]) - sync) / 2)
         self._waits[device] += 1
 
     def _in_layer(self, layer: str, op: str) -> Work:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -21,19 +22,16 @@ class Times:
 
     def __init__(self, passes: list[Stopwatch]) -> None:
         self._last = passes[-1]
-        samples: defaultdict[str, list[float]] = defaultdict(list)
-        for stopwatch in passes:
-            for device, waits in stopwatch.sync_seconds.items():
-                samples[device] += waits
-        self.sync_ms = {name: 1000 * statistics.median(seen) for name, seen in samples.items()}
-
+        self.sync_ms = _medians_ms(stopwatch.sync_seconds for stopwatch in passes)
+        tap_ms = _medians_ms(stopwatch.tap_seconds for stopwatch in passes)
         readings: dict[tuple[Work, str, int], list[float]] = {}
         for index, stopwatch in enumerate(passes):
             counts: Counter[tuple[Work, str]] = Counter()
-            for work, phase, seconds in stopwatch.readings:
+            for work, phase, seconds, taps in stopwatch.readings:
                 counts[work, phase] += 1
                 key = (work, phase, counts[work, phase])
-                readings.setdefault(key, [0.0] * len(passes))[index] = 1000 * seconds
+                ms = 1000 * seconds - taps * tap_ms.get(work.device, 0.0)
+                readings.setdefault(key, [0.0] * len(passes))[index] = ms
         self._keys = list(readings)
         sync = np.array([self.sync_ms.get(work.device, 0.0) for work, _, _ in readings])
         net = np.maximum(np.array(list(readings.values())) - sync[:, None], 0.0)
@@ -130,6 +128,14 @@ class Times:
         totals = sorted(self._net[indices].sum(axis=0).tolist())
         low, _, high = statistics.quantiles(totals, method="inclusive")
         return phases[FORWARD], phases[BACKWARD], high - low
+
+
+def _medians_ms(samples: Iterable[dict[str, list[float]]]) -> dict[str, float]:
+    pooled: defaultdict[str, list[float]] = defaultdict(list)
+    for by_device in samples:
+        for device, seconds in by_device.items():
+            pooled[device] += seconds
+    return {device: max(1000 * statistics.median(seen), 0.0) for device, seen in pooled.items()}
 
 
 def _gflops(flops: float, ms: float) -> float | None:
