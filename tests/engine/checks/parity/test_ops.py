@@ -38,8 +38,8 @@ def test_the_gpus_present_agree_with_the_cpu(name, gpu):
     assert {row.status for row in result.rows} == {"agrees"}
 
 
-def gradients_under(name, gpu):
-    """What one plain step changes, which shows whether a fault in a gradient reaches anything."""
+def gradient_norm(name, gpu):
+    """Of one step, which shows whether it uses an op's gradient at all."""
     trainer = zoo.trainer(name, gpu)
     trainer.fit(*zoo.batch(name), steps=1, batch_size=16, verbose=False)
     return trainer.run.steps["grad_norm"][0]
@@ -52,18 +52,26 @@ def test_one_percent_in_each_op_in_turn_is_named_forward_and_backward(name):
     for op in zoo.trainer(name).plan(*data).ops:
         if op.dtype == "float32" and math.prod(op.shape) and op.op != "zeros":
             layers_of.setdefault(op.op, {})[op.layer] = None
-    healthy = gradients_under(name, wb.SimulatedGPU())
-    for op, layers in layers_of.items():
-        layer = str(random.choice(list(layers)))
+    places = [(str(random.choice(list(layers))), op) for op, layers in layers_of.items()]
+    healthy = gradient_norm(name, wb.SimulatedGPU())
+    # Each check gets one op's wrong value and the next op's wrong gradient.
+    for value, gradient in zip(places, places[1:] + places[:1], strict=True):
 
-        def faulty(layer=layer, **faults):
-            return zoo.FaultyWhen(lambda call: call.layer == layer, **faults)
+        def faulty(places=(value, gradient), **faults):
+            return zoo.FaultyWhen(lambda call: (call.layer, call.op) in places, **faults)
 
-        result = wb.check(zoo.trainer(name, faulty(skew={op: 1.01})), *data)
-        assert zoo.named(result.faults) == [(layer, op, "forward", "gpu")]
-        result = wb.check(zoo.trainer(name, faulty(skew_gradient={op: 1.01})), *data)
-        if not result.ok or gradients_under(name, faulty(skew_gradient={op: 1e3})) != healthy:
-            assert zoo.named(result.faults) == [(layer, op, "backward", "gpu")]
+        gpu = faulty(skew={value[1]: 1.01}, skew_gradient={gradient[1]: 1.01})
+        found = set(zoo.named(wb.check(zoo.trainer(name, gpu), *data).faults))
+        expected = {(*value, "forward", "gpu"), (*gradient, "backward", "gpu")}
+        if found != expected:
+            assert found == {(*value, "forward", "gpu")}
+            assert gradient_norm(name, faulty(skew_gradient={gradient[1]: 1e3})) == healthy
+
+
+def test_ten_percent_in_a_bfloat16_product_is_named():
+    gpu = wb.SimulatedGPU(skew={"conv2d": 1.1})
+    result = wb.check(zoo.trainer("cnn", gpu, precision="bfloat16"), *zoo.batch("cnn"))
+    assert zoo.named(result.faults) == [("layers.0", "conv2d", "forward", "gpu")]
 
 
 def test_two_faults_are_both_reported_and_nothing_downstream_of_them():

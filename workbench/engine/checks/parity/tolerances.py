@@ -70,6 +70,8 @@ def of_op(call: Call, result: mx.array, outputs: list[mx.array]) -> float:
         terms = max([terms, *(length for array in arrays for length in array.shape)])
     eps = epsilon(array.dtype for array in arrays if is_float(array))
     if is_half(eps):
+        if call.op in _PRODUCTS and result.ndim > 1:
+            return 8 * eps  # its sums are in float32, unlike those for a bias's gradient
         return min(eps * (4 + math.sqrt(terms)), _MOST_IN_HALF)
     # Rounding errors mostly add like a random walk, but a CPU's running sum also drifts.
     tolerance = FLOAT32 + eps * (8 * math.sqrt(terms) + terms / 8)
