@@ -21,6 +21,8 @@ TIMEOUT_MS = 90_000
 KERNEL_IS_IDLE = """() =>
     window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === "idle"
 """
+# Each of these slows every page load.
+UNUSED = [f"@jupyterlab/{name}-extension" for name in ("debugger", "lsp", "terminal")]
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     # JupyterLab otherwise draws only the cells that are on screen.
@@ -58,6 +60,9 @@ class Lab:
             path = private / "settings" / package / f"{name}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(settings))
+        page_config = private / "config" / "labconfig" / "page_config.json"
+        page_config.parent.mkdir(parents=True, exist_ok=True)
+        page_config.write_text(json.dumps({"disabledExtensions": dict.fromkeys(UNUSED, True)}))
         folders = {
             "JUPYTER_CONFIG_DIR": "config",
             "JUPYTER_DATA_DIR": "data",

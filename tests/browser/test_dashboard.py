@@ -245,7 +245,13 @@ def test_it_follows_the_theme_and_survives_a_reload(notebook):
     expect(output.locator(".wb")).to_have_css("background-color", "rgb(17, 17, 17)")
 
     before = notebook.value("run.step")
-    notebook.reload()
+    # The widget manager loses any widget whose state arrives just as its 2 s wait for it ends.
+    lost = output.get_by_text("model not found")
+    for _ in range(4):
+        notebook.reload()
+        output.locator(".wb").or_(lost).wait_for(state="attached")
+        if not lost.count():
+            break
     assert drawn(output, "loss", LAST_STEP) >= before
     expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
     button(output, "Stop").click()

@@ -7,15 +7,19 @@ import threading
 import time
 import weakref
 
+import mlx.core as mx
 import mlx.optimizers as optim
 import pytest
 
 import workbench as wb
-from tests.widgets.models import FOREVER, X, Y, make_trainer
-from tests.widgets.records import make_record
+from tests.widgets.models import FOREVER, Net, X, Y, make_trainer
+from tests.widgets.records import SIMULATED, make_record
+from workbench.records.autoplacement import Autoplacement, ChosenRule, LayerCost, Trial
+from workbench.records.rows import Rows
 from workbench.widgets.dashboard import Dashboard
 from workbench.widgets.live import RunPanel
 from workbench.widgets.pacing import INTERVAL
+from workbench.widgets.results import AutoplacePanel
 
 
 def click(widget, action, **arguments):
@@ -146,3 +150,58 @@ def test_a_failed_run_shows_its_error_and_its_finding(trainer):
         trainer.fit(X, Y, verbose=False)
     assert "NonFiniteError" in widget.progress["error"]
     assert [row["code"] for row in widget.log["findings"]] == ["non-finite"]
+
+
+def test_a_watched_loop_takes_clicks_once_it_ticks():
+    async def main():
+        model = Net()
+        with wb.watch(model, gpu=wb.SimulatedGPU(), runs_dir=None) as session:
+            widget = Dashboard(session, session.run).widget
+            assert "session.tick()" in widget.controls["hint"]
+            for step in range(100):
+                session.log(loss=model(mx.array(X)).square().mean())
+                await session.tick()
+                if step == 1:
+                    click(widget, "place", layer="head", op=None, device="cpu")
+                    assert (widget.controls["place"], widget.controls["measures"]) == (True, False)
+                if step == 3:
+                    click(widget, "stop")
+        assert (widget.progress["status"], widget.progress["step"]) == ("stopped", 5)
+        assert {op["device"] for op in widget.plan["ops"] if op["layer"] == "head"} == {"cpu"}
+
+    asyncio.run(main())
+
+
+def test_measuring_needs_a_batch_and_says_so(trainer):
+    widget = Dashboard(trainer).widget
+    for action in ("profile", "autoplace", "check"):
+        click(widget, action)
+        assert "no batch" in widget.notice["text"]
+
+
+def test_results_taken_in_a_cell_reach_the_dashboard_and_a_check_can_be_applied():
+    trainer = make_trainer(compile=False, gpu=wb.SimulatedGPU(skew={"tanh": 2.0}))
+    trainer.fit(X, Y, steps=1, verbose=False)
+    dashboard = Dashboard(trainer)
+    widget = dashboard.widget
+    first = wb.profile(trainer)
+    wb.check(trainer)
+    click(widget, "profile")
+    assert [profile["step_ms"] == first.step_ms for profile in widget.profiles] == [True, False]
+    assert widget.check["first"]["op"] == "tanh"
+    click(widget, "apply")
+    assert widget.check["applied"]
+    assert wb.check(trainer).ok
+
+
+def test_undo_takes_an_automatic_placement_back():
+    undone = []
+    rules = Rows(ChosenRule, [ChosenRule("head", "cpu")])
+    trials = Rows(Trial, [Trial("before", 2.0, 0.1, False), Trial("proposal", 1.0, 0.1, True)])
+    result = Autoplacement(
+        SIMULATED, 2.0, 1.0, rules, trials, Rows(LayerCost), 0.0, "", lambda: undone.append(True)
+    )
+    widget = AutoplacePanel(result).widget
+    gc.collect()
+    click(widget, "undo")
+    assert (undone, widget.autoplace["undone"]) == ([True], True)
