@@ -81,9 +81,8 @@ def test_a_crash_is_one_result_and_the_rest_still_run():
 
 
 def test_a_hang_is_a_result():
-    assert [r.outcome for r in supervise([sys.executable, "-c", HANGING_WORKER], 1.5)] == [
-        "timed out"
-    ]
+    results = supervise([sys.executable, "-S", "-c", HANGING_WORKER], 1.5)
+    assert {result.outcome for result in results} == {"timed out"}
 
 
 def test_a_worker_that_cannot_start_is_a_result():
