@@ -1,12 +1,13 @@
 """How true the profiler's rows are, and what a profile costs.
 
     python -m benchmarks.profiler [--models digits transformer] [--kernels auto stock]
-                                  [--parts rows scaling idle] [--repeats 3]
+                                  [--parts rows scaling idle] [--repeats 3] [--cpu-time]
 
 Every figure is a ratio of timings taken in turns. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import os
 import platform
 import statistics
 import sys
@@ -21,8 +22,8 @@ import numpy as np
 
 import workbench as wb
 from benchmarks.models import WORKLOADS, Workload, cross_entropy, labelled
-from workbench.engine.intercept import inner_functions_uncompiled
 from workbench.engine.tracer import Tracer
+from workbench.profiler import profiling, stopwatch, timing
 from workbench.profiler.memory import buffers_kept
 
 HEAVY_SHARE = 0.04
@@ -62,17 +63,18 @@ def evaluation_ms(build: Callable[[], object], repeats: int = 3) -> float:
     return 1000 * statistics.median(times[1:])
 
 
-def plain_step_ms(workload: Workload, batch: tuple[np.ndarray, ...]) -> float:
-    """An uncompiled step in MLX alone, which has the stock kernels."""
-    model, optimizer, arrays = workload.build(), optim.Adam(1e-3), list(map(mx.array, batch))
+def uncompiled_step_ms(workload: Workload, kernels: str, batch: tuple[np.ndarray, ...]) -> float:
+    """Evaluating the step of a plain MLX loop, built with the same kernels."""
+    trainer, arrays = trainer_of(workload, cpu_kernels=kernels), list(map(mx.array, batch))
+    model, optimizer = trainer.model, trainer.optimizer
 
-    def step() -> object:
+    def step(_: Tracer) -> object:
         loss, gradients = nn.value_and_grad(model, workload.objective)(model, *arrays)
         optimizer.update(model, gradients)
         return loss, model.parameters(), optimizer.state
 
-    with inner_functions_uncompiled():
-        return evaluation_ms(step)
+    with buffers_kept(kernels):
+        return evaluation_ms(lambda: Tracer(trainer._routing).run(step, ()))
 
 
 class Inputs(Tracer):
@@ -114,7 +116,6 @@ def rows(name: str, kernels: str, repeats: int) -> Iterator[Figure]:
     workload = WORKLOADS[name]
     batch = workload.batch(np.random.default_rng(0))
     trainer = trainer_of(workload, cpu_kernels=kernels)
-    uncompiled = trainer_of(workload, cpu_kernels=kernels, compile=False)
     fit_ms(trainer, batch, 1)  # MLX builds its fused kernels once for each machine.
     inputs = Inputs(trainer, batch)
     ratios: defaultdict[str, list[float]] = defaultdict(list)
@@ -123,8 +124,7 @@ def rows(name: str, kernels: str, repeats: int) -> Iterator[Figure]:
         began = time.perf_counter()
         profile = wb.profile(trainer, *batch)
         ratios["cost"].append(1000 * (time.perf_counter() - began) / fit_ms(trainer, batch))
-        step = plain_step_ms(workload, batch) if kernels == "stock" else fit_ms(uncompiled, batch)
-        ratios["sum"].append(profile.rows_ms / step)
+        ratios["sum"].append(profile.rows_ms / uncompiled_step_ms(workload, kernels, batch))
         layers = {row.layer: row for row in profile.layers}
         leaves = set(inputs.of) - {row.parent for row in profile.layers}
         heavy = heavy or [
@@ -136,8 +136,12 @@ def rows(name: str, kernels: str, repeats: int) -> Iterator[Figure]:
             ratios[path].append(layers[path].self_ms / alone_ms(trainer, inputs, path))
 
     title = f"{workload.title}, {kernels} kernels"
-    reference = "plain MLX step" if kernels == "stock" else "step of `fit`"
-    yield f"{title}: rows / uncompiled {reference}", statistics.median(ratios["sum"]), 0.8, 1.2
+    yield (
+        f"{title}: rows / evaluating the uncompiled step",
+        statistics.median(ratios["sum"]),
+        0.8,
+        1.2,
+    )
     for path in heavy:
         what = f"{title}: {path} ({layers[path].type}) / timed alone"
         yield what, statistics.median(ratios[path]), 0.75, 1.25
@@ -172,9 +176,11 @@ def idle(repeats: int) -> Iterator[Figure]:
     profiled, untouched = trainer_of(workload), trainer_of(workload)
     ratios = []
     for _ in range(5 * repeats):
-        before = fit_ms(untouched, batch, 100)
         wb.profile(profiled, *batch)
-        ratios.append(fit_ms(profiled, batch, 100) / before)
+        first, *middle, last = (
+            fit_ms(trainer, batch, 30) for trainer in (profiled, untouched, untouched, profiled)
+        )
+        ratios.append((first + last) / sum(middle))
     yield "MLP: a step after a profile / never profiled", statistics.median(ratios), 0, 1.05
 
     calls: list[str] = []
@@ -186,6 +192,15 @@ def idle(repeats: int) -> Iterator[Figure]:
     yield "Calls into the profiler in a run", sum("workbench.profiler" in c for c in calls), 0, 0
 
 
+def count_cpu_time_only() -> None:
+    """For a busy Linux machine: on one core, the process's CPU time stands in for the clock."""
+    core = max(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+    for module in (time, profiling, stopwatch, timing):
+        module.perf_counter = time.process_time
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parts = ["rows", "scaling", "idle"]
@@ -193,7 +208,10 @@ def main() -> int:
     parser.add_argument("--kernels", nargs="+", default=["auto"], choices=["auto", "stock"])
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help=count_cpu_time_only.__doc__)
     options = parser.parse_args()
+    if options.cpu_time:
+        count_cpu_time_only()
     repeats = options.repeats
     measurements = {
         "rows": [rows(name, k, repeats) for name in options.models for k in options.kernels],
