@@ -31,7 +31,7 @@ __all__ = [
     "train",
 ]
 
-EPOCHS = 12
+EPOCHS = 18
 _WARM_UP = 0.05  # Of all steps.
 
 

@@ -57,7 +57,7 @@ def average_precision(
     """For boxes and masks, at an IoU of 0.5 and averaged up to 0.95. NaN if there is no object."""
     truth = [[Found(instance, 1.0) for instance in sample.instances] for sample in samples]
     labels = {instance.label for sample in samples for instance in sample.instances}
-    figures = {}
+    figures: dict[str, float] = {}
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
         for name, kind in [("box", "bbox"), ("mask", "segm")]:
             evaluator = COCOeval(_coco(samples, truth, labels), _coco(samples, found, labels), kind)

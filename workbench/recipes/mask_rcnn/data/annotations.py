@@ -31,10 +31,8 @@ def read_instance(entry: dict[str, Any], label: int, height: int, width: int) ->
         if box and _is_empty(box):
             return None
         raise Broken("has no segmentation, and Mask R-CNN needs a polygon or a run-length mask")
-    if isinstance(segmentation, dict):
-        runs = _runs(segmentation, height, width)
-    else:
-        runs = _polygons(segmentation, height, width)
+    read = _runs if isinstance(segmentation, dict) else _polygons
+    runs = read(segmentation, height, width)
     if runs is None or not run_lengths.area(runs):
         return None
     tight = bounds(runs)

@@ -60,7 +60,7 @@ def fitted(pixels: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
     )
     square = np.zeros((side, side, 3), np.uint8)
     image = Image.fromarray(pixels).convert("RGB")
-    square[:rows, :columns] = image.resize((columns, rows), Image.Resampling.BILINEAR)
+    square[:rows, :columns] = np.asarray(image.resize((columns, rows), Image.Resampling.BILINEAR))
     return square, np.array([columns / width, rows / height] * 2)
 
 
