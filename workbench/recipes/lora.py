@@ -51,8 +51,16 @@ _REQUESTS = (
     "Please put the {} on the {}.",
     "I want the {} on the {}.",
 )
-_TRAINING_LAYERS = ("encoder", "head", "embedding", "norm", "stem", "router", "pool", "attention")
-_HELD_OUT_LAYERS = ("decoder", "classifier", "backbone", "gate")
+# Each name occurs once, so that the model learns to copy a name and not to recall one.
+_TRAINING_LAYERS = """
+    encoder head embedding norm stem router pool attention projection bottleneck generator critic
+    actor mixer filter teacher student tower neck bridge sampler scorer memory reader writer
+    predictor detector tagger parser ranker planner policy prior trunk branch block stage layer
+    convolution dropout activation output input residual expert adapter probe lens frontend
+    upsampler denoiser compressor tracker matcher selector controller estimator regressor
+    discriminator transformer kernel buffer cell core
+"""
+_HELD_OUT_LAYERS = "decoder classifier backbone gate vocoder segmenter aligner pyramid"
 
 
 def placement_requests(*, held_out: bool = False) -> list[Row]:
@@ -60,16 +68,14 @@ def placement_requests(*, held_out: bool = False) -> list[Row]:
 
     The 64 for training come from four templates. The 8 held out name other layers.
     """
-    cases = list(itertools.product(_TRAINING_LAYERS, ("CPU", "GPU"), _REQUESTS))
-    if held_out:
-        pairs = itertools.product(_HELD_OUT_LAYERS, ("CPU", "GPU"))
-        cases = [(*pair, request) for pair, request in zip(pairs, itertools.cycle(_REQUESTS))]
+    layers = (_HELD_OUT_LAYERS if held_out else _TRAINING_LAYERS).split()
+    phrasings = itertools.cycle(itertools.product(_REQUESTS, ("CPU", "GPU")))
     return [
         {
             "prompt": request.format(layer, device),
             "completion": f'trainer.place("{layer}", "{device.lower()}")',
         }
-        for layer, device, request in cases
+        for layer, (request, device) in zip(layers, phrasings, strict=False)
     ]
 
 
