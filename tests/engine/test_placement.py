@@ -254,6 +254,16 @@ def test_plan_changes_nothing_and_foresees_a_refusal_at_evaluation():
     assert (rows(trainer), set(trainer.optimizer.state)) == ([], {"step", "learning_rate"})
 
 
+def test_plan_uses_the_latest_batch_even_after_a_load(tmp_path):
+    trainer = trainer_for(network())
+    with pytest.raises(wb.WorkbenchError, match="no batch"):
+        trainer.plan()
+    fit(trainer)
+    trainer.save(tmp_path / "saved")
+    trainer.load(tmp_path / "saved")
+    assert trainer.plan().layers[0].shape == (4, 3)
+
+
 @pytest.mark.skipif(wb.has_gpu(), reason="needs a machine with no GPU")
 def test_asking_for_a_missing_gpu_logs_one_row():
     trainer = trainer_for(network(lambda x: mx.abs(x, stream=mx.gpu)), device="gpu")

@@ -72,14 +72,16 @@ class Runs:
         self._random = RandomStream(settings["seed"])
         self._shuffle_seed: int | None = settings["seed"]
         self._loop: Loop | None = None
+        self._earlier_batch: Batch | None = None
         self._cursor, self._step, self._batch_size = Cursor(), 0, 1
 
     @property
     def latest_batch(self) -> Batch | None:
-        return self._loop.latest_batch if self._loop else None
+        return (self._loop and self._loop.latest_batch) or self._earlier_batch
 
     def launch(self, request: Request, in_background: bool) -> tuple[Driver, Run]:
         """Check `request`, and make the run that its driver will carry out."""
+        self._earlier_batch = self.latest_batch
         team = Team()
         try:
             loop = self._make_loop(request, team)
@@ -194,6 +196,7 @@ class Runs:
         }
 
     def load(self, path: str | os.PathLike[str]) -> None:
+        self._earlier_batch = self.latest_batch
         self._restore(checkpoints.load(path, self.trainee, self._parse))
 
     def _resume(self, path: Any, fresh: RunRecord, team: Team) -> RunRecord:
