@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.processes import without_compiler
 from tests.recipes.samples import bar_images, write_idx
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +60,7 @@ def test_the_wheel_holds_the_static_files_and_the_notebooks_and_nothing_else(whe
 def test_train_and_report(command, tmp_path):
     data = write_idx(tmp_path / "digits", bar_images())
     arguments = ["train", "mnist", "--data", data, "--epochs", "6", "--json"]
-    output = run(command, *arguments, cwd=tmp_path, env=os.environ | without_compiler(tmp_path))
+    output = run(command, *arguments, cwd=tmp_path)
     summary = json.loads(output.splitlines()[-1])
     assert summary["test_accuracy"] > 0.9 and summary["steps"] == 12
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.processes import without_compiler
-
 EXAMPLE = Path(__file__).parents[2] / "examples" / "bayesian.R"
 
 
@@ -20,7 +18,7 @@ def has_reticulate():
 def test_r_trains_changes_device_and_survives_an_error(tmp_path):
     if not has_reticulate():
         pytest.skip("R with reticulate is not installed")
-    environment = os.environ | without_compiler(tmp_path) | {"RETICULATE_PYTHON": sys.executable}
+    environment = os.environ | {"RETICULATE_PYTHON": sys.executable}
     result = subprocess.run(
         ["Rscript", EXAMPLE], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
