@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 from tests.browser.plots import drawn, plot_of, wait_for_plot
-from tests.widgets.models import X, Y
+from tests.widgets.models import X, Y, make_trainer
 from tests.widgets.records import MARKUP, add_steps, make_plan, make_record, make_record_named
 from workbench.records.logs import Fallback
 from workbench.widgets.report import write_report
@@ -92,6 +92,18 @@ def test_a_real_profile_and_check_are_in_it_with_their_names_as_text(open_report
     expect(report.locator(".slice text").filter(has_text=name)).to_have_count(1)
     expect(report.get_by_role("button", name="Apply")).to_have_count(0)
     assert report.page.locator("img, a").count() == 0
+
+
+def test_a_machine_with_only_a_cpu(open_report, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_DEVICE", "cpu")
+    trainer = make_trainer(gpu=None, compile=False)
+    run = trainer.fit(X, Y, steps=1, verbose=False)
+    wb.profile(trainer)
+    wb.check(trainer)
+    report = open_report(run._record)
+    expect(report.get_by_text("CPU only")).to_be_visible()
+    expect(report.locator(".wb-verdict")).to_contain_text("Nothing was compared")
+    assert drawn(report, "timeline", "plot.layout.yaxis.ticktext") == ["CPU"]
 
 
 def test_500_layers_are_filtered_and_reached_from_the_log(open_report):

@@ -66,8 +66,11 @@ def follow(bench: Bench) -> None:
 
 def _show_bench(bench: Bench) -> None:
     own = [panel for panel in _shown if isinstance(panel, Dashboard) and panel.bench is bench]
-    if not any(_shown[panel] == _cell() for panel in own):
-        _present(next((panel for panel in own if not panel.stays), None) or Dashboard(bench))
+    for panel in own:
+        if panel.stays and _shown[panel] == _cell():
+            panel.stays = False  # This cell's `fit` has drawn it already.
+            return
+    _present(next((panel for panel in own if not panel.stays), None) or Dashboard(bench))
 
 
 def _show_run(run: Run) -> None:
