@@ -3,7 +3,7 @@ import mlx.nn as nn
 import pytest
 
 import workbench as wb
-from workbench.engine.intercept import compile_is_enabled
+from workbench.engine.compile_mode import compile_is_enabled
 
 
 def _hookable():
@@ -14,6 +14,7 @@ def _hookable():
 @pytest.fixture(autouse=True)
 def leaves_mlx_as_it_was():
     """Fails any test that leaves a hook, a stream or a compile mode behind."""
+    compiling = compile_is_enabled()
     before, stream = _hookable(), mx.default_stream(mx.default_device())
     yield
     left = [
@@ -24,7 +25,7 @@ def leaves_mlx_as_it_was():
     ]
     assert not left
     assert mx.default_stream(mx.default_device()) == stream
-    assert compile_is_enabled()
+    assert compile_is_enabled() == compiling
 
 
 @pytest.fixture(params=["simulated", "real"] if wb.has_gpu() else ["simulated"])

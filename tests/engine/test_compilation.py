@@ -23,6 +23,7 @@ from tests.engine.plain import (
     trained,
     trainer_for,
 )
+from workbench.engine.compile_mode import compile_is_enabled
 from workbench.engine.runner import MAX_PROGRAMS
 
 SCALE = 1.0
@@ -201,6 +202,19 @@ def test_a_generator_made_in_the_step_counts_as_a_draw_unless_it_is_seeded():
     for seed, kinds in ((None, ["compile"]), (0, [])):
         trainer = trained(network(lambda x, seed=seed: x + np.random.default_rng(seed).random()))
         assert [row.kind for row in trainer.fallbacks] == kinds
+
+
+def test_compilation_that_the_user_turned_off_stays_off():
+    calls = []
+    mx.disable_compile()
+    try:
+        trainer = trainer_for(stateful(lambda x: calls.append(1) or x))
+        fit(trainer, epochs=2)
+        assert (len(calls), compile_is_enabled()) == (6, False)
+    finally:
+        mx.enable_compile()
+    assert compile_is_enabled()
+    assert_same(trainer.model, plainly_trained(stateful(lambda x: x), epochs=2))
 
 
 def test_ever_changing_shapes_are_reported_once_and_few_graphs_are_kept(caplog):

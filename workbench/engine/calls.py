@@ -1,10 +1,10 @@
 """One call of an op, and the line of the user's code that made it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -41,11 +41,11 @@ class Call:
     site: str = ""
     compiled: bool = False
 
-    @cached_property
+    @functools.cached_property
     def inputs(self) -> list[mx.array]:
         return arrays_in((self.args, self.kwargs))
 
-    @property
+    @functools.cached_property
     def place(self) -> tuple[str, ...]:
         """What identifies this call from one trace to the next."""
         dtype = str(self.inputs[0].dtype) if self.inputs else ""
@@ -55,15 +55,18 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_engine(filename: str) -> bool:
     return filename.startswith(_OURS)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_library(filename: str) -> bool:
     """Whether a file belongs to MLX or to the engine, rather than to the user."""
     return filename.startswith(_LIBRARIES)
 
 
+@functools.lru_cache(maxsize=1024)
 def shown_name(filename: str) -> str:
     """A file as its user knows it. A notebook's cell has a temporary file, and is "Cell In[7]"."""
     ipython = sys.modules.get("IPython")
@@ -77,7 +80,7 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not boundary:
         filename = frame.f_code.co_filename
-        if not filename.startswith(_OURS):
+        if not is_engine(filename):
             site = site or f"{filename}:{frame.f_lineno}"
             if not is_library(filename):
                 return site, f"{shown_name(filename)}:{frame.f_lineno}"

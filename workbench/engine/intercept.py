@@ -275,28 +275,3 @@ def intercepting(
         observed_by(observer),
     ):
         yield
-
-
-def compile_is_enabled() -> bool:
-    """MLX cannot be asked, so see whether a compiled function is given the very same array."""
-    given = mx.array(0)
-    seen = []
-
-    def look(array: mx.array) -> mx.array:
-        seen.append(array)
-        return array
-
-    mx.compile(look)(given)
-    return seen[0] is not given
-
-
-@contextmanager
-def inner_functions_uncompiled() -> Iterator[None]:
-    """Let the ops inside compiled functions, such as MLX's activations, reach the hooks."""
-    enabled = compile_is_enabled()
-    try:
-        mx.disable_compile()
-        yield
-    finally:
-        if enabled:
-            mx.enable_compile()

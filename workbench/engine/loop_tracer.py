@@ -11,8 +11,9 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.calls import Call
 from workbench.engine.checks.softmax import SoftmaxWatch
+from workbench.engine.compile_mode import inner_functions_uncompiled
 from workbench.engine.devices import Device, streams, use_stream
-from workbench.engine.intercept import Function, inner_functions_uncompiled
+from workbench.engine.intercept import Function
 from workbench.engine.refusals import Refusal, is_refusal
 from workbench.engine.routing import Place, Routing
 from workbench.engine.trace import Trace

@@ -13,8 +13,9 @@ import mlx.nn as nn
 from workbench.engine import explain
 from workbench.engine.calls import Call, callers, type_name
 from workbench.engine.checks.softmax import SoftmaxWatch
+from workbench.engine.compile_mode import inner_functions_uncompiled
 from workbench.engine.devices import Device, logger, use_stream
-from workbench.engine.intercept import Function, inner_functions_uncompiled, intercepting
+from workbench.engine.intercept import Function, intercepting
 from workbench.engine.missing_gradients import with_gradient
 from workbench.engine.observer import observed_by
 from workbench.engine.refusals import Refusal
