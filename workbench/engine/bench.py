@@ -60,6 +60,7 @@ class Bench(HasPanel):
         self._changed = Signal()
         self._log = FallbackLog()
         self._trace = Trace()
+        self._run_is_outlined = False
         self._plan: Plan | None = None
         self._unused_rules: set[object] = set()
         self._note_caller()
@@ -158,6 +159,7 @@ class Bench(HasPanel):
 
     def _begin(self, run: Run) -> None:
         self._run, record = run, run._record
+        self._run_is_outlined = False
         if not record.placements or record.placements[-1].placement != self.placement:
             record.placements.append(PlacementChanged(record.step + 1, "start", self.placement))
         self._outline_changed()
@@ -211,7 +213,9 @@ class Bench(HasPanel):
         if trace is self._trace:
             return
         known, self._trace = self._trace, trace
-        if trace.ops != known.ops:
+        # An epoch's smaller last batch changes only shapes, and is not worth a new plan.
+        if not self._run_is_outlined or _routes(trace) != _routes(known):
+            self._run_is_outlined = True
             self._outline_changed()
         for finding in trace.findings:
             self._note_finding(dataclasses.replace(finding, step=step))
@@ -226,6 +230,10 @@ class Bench(HasPanel):
                 "lists the ops, and placing it on 'auto' removes the rule."
             )
             self._note_finding(Finding("unused-rule", rule.layers, step, message))
+
+
+def _routes(trace: Trace) -> list[tuple[str, ...]]:
+    return [(op.layer, op.op, op.device, op.reason) for op in trace.ops]
 
 
 def _describe(row: Fallback) -> str:

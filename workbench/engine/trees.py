@@ -14,9 +14,13 @@ def arrays_in(tree: Any) -> list[mx.array]:
         return [tree]
     if isinstance(tree, dict):
         tree = tuple(tree.values())
-    if isinstance(tree, tuple | list):
-        return [array for branch in tree for array in arrays_in(branch)]
-    return []
+    arrays = []
+    for branch in tree if isinstance(tree, (tuple, list)) else ():
+        if isinstance(branch, mx.array):
+            arrays.append(branch)
+        else:
+            arrays += arrays_in(branch)
+    return arrays
 
 
 def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
