@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.engine.batch import Batch
-from workbench.engine.devices import Devices
 from workbench.engine.compile_mode import compile_is_enabled
+from workbench.engine.devices import Devices
 from workbench.engine.intercept import Function
 from workbench.engine.refusals import reads_a_value
 from workbench.engine.runner import MAX_CHANGES_IN_A_ROW, Runner, Task
