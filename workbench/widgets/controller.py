@@ -3,6 +3,7 @@
 import threading
 import traceback
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from workbench.widgets.panel import Panel
 Actions = dict[str, Callable[..., object]]
 
 
-class Controller:
+class Controller(ABC):
     """Carries out a widget's commands, and shows in the panel whatever goes wrong.
 
     Jupyter keeps every widget for good, so the widget holds its controller only weakly. Otherwise
@@ -35,13 +36,13 @@ class Controller:
 
         widget.on_msg(receive)
 
+    @abstractmethod
     def _actions(self) -> Actions:
         """What can be done now, by the name that the browser gives."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _refresh(self) -> None:
         """Send the state that a click may have changed."""
-        raise NotImplementedError
 
     def _receive(self, command: dict[str, Any]) -> None:
         if self._loop and threading.current_thread() is not self._thread:
