@@ -12,6 +12,12 @@ def _hookable():
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """No test's draws depend on which tests ran before it."""
+    mx.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
 def leaves_mlx_as_it_was():
     """Fails any test that leaves a hook, a stream or a compile mode behind."""
     compiling = compile_is_enabled()

@@ -1,5 +1,7 @@
 """Compiling the step must never change what it computes."""
 
+import collections
+import dataclasses
 import random
 import types
 
@@ -56,23 +58,30 @@ def test_a_refusal_met_by_reading_a_value_still_moves_only_its_op():
     assert_same(trainer.model, plainly_trained(stateful(layer)), 1e-4)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    number: float = 1.0
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.number = 1.0
         self.settings = types.SimpleNamespace(number=1.0)
+        self.slotted = Slotted()
         self.table = {"number": 1.0}
         self.host = np.ones(4, np.float32)
         self._array = mx.array(1.0)
 
     def __call__(self, x):
         x = x * self.number * self.settings.number * self.table["number"] * SCALE
-        return x * mx.array(self.host) * self._array
+        return x * mx.array(self.host) * self._array * self.slotted.number
 
 
 _CHANGES = {
     "attribute": lambda layer, value: setattr(layer, "number", value),
     "object": lambda layer, value: setattr(layer.settings, "number", value),
+    "slots": lambda layer, value: setattr(layer.slotted, "number", value),
     "dict": lambda layer, value: layer.table.update(number=value),
     "numpy": lambda layer, value: layer.host.fill(value),
     "array": lambda layer, value: setattr(layer, "_array", mx.array(value)),
@@ -134,6 +143,44 @@ def test_a_counter_that_the_model_reads_advances_once_a_step():
     assert trainer.model.layers[1].calls == 9
     (row,) = (row for row in trainer.fallbacks if row.kind == "compile")
     assert (row.layer, row.source) == ("layers.1", line_of(Counting.__call__, 2))
+
+
+class Cooling(nn.Module):
+    heat = 1.0
+
+    def __call__(self, x):
+        x, self.heat = x * self.heat, self.heat * 0.9
+        return x
+
+
+class Bank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bank = collections.deque(maxlen=2)
+
+    def __call__(self, x):
+        self.bank.append(mx.stop_gradient(x.mean(0)))
+        return x - self.bank[0]
+
+
+@pytest.mark.parametrize("layer", [Cooling, Bank])
+def test_state_that_a_layer_advances_for_itself(layer):
+    trainer = trainer_for(network(layer()))
+    fit(trainer, epochs=3)
+    assert_same(trainer.model, plainly_trained(network(layer()), epochs=3))
+    assert np.isfinite(trainer.predict(X)).all()
+
+
+def test_an_activation_stored_as_a_parameter_is_named():
+    class Stashing(nn.Module):
+        def __call__(self, x):
+            self.features = x
+            return x
+
+    trainer = trainer_for(network(Stashing()))
+    with pytest.raises(wb.WorkbenchError, match=r"'layers\.1\.features'.*underscore"):
+        fit(trainer)
+    assert_same(trainer.model, network(mx.abs), 0)
 
 
 class Remembering(nn.Module):

@@ -40,6 +40,8 @@ def test_a_refused_op_moves_alone_and_is_announced_once(gpu, compile, caplog):
     assert (row.from_device, row.to_device, row.first_step, row.count) == ("gpu", "cpu", 1, 6)
     assert row.source == line_of(whiten, 1)
     assert "not yet supported on the GPU" in row.message
+    trainer.predict(X)
+    assert (trainer.fallbacks, run.fallbacks) == ([row], [row])
     assert (run.fallbacks, len(caplog.records)) == ([row], 1)
     assert [op.op for op in trainer.plan().ops if op.device == "cpu"] == ["linalg.eigh"]
     assert_same(trainer.model, plainly_trained(stateful(whiten), epochs=2), 1e-4)

@@ -162,3 +162,25 @@ def test_memory_that_keeps_rising():
         ("memory-growth", "")
     ]
     assert found(fit(trainer_for(network()), epochs=100)) == []
+
+
+@pytest.mark.parametrize("samples", [None, 4, 32])
+def test_a_loss_that_explodes_at_once_diverges(samples):
+    watch, losses = Divergence(), [0.08, *np.geomspace(2e4, 5e4, 12)]
+    assert any(watch.see(step, loss, samples) for step, loss in enumerate(losses, 1))
+
+
+def test_a_schedule_may_hold_the_rate_at_zero():
+    warm_up = optim.SGD(lambda step: mx.where(step < 25, 0.0, 0.05))
+    assert found(fit(trainer_for(network(), warm_up), steps=50)) == []
+
+
+def test_a_layer_that_dies_later_is_noticed():
+    trainer = trainer_for(network(nn.ReLU()))
+
+    def kill(event):
+        if getattr(event, "step", 0) == 30:
+            trainer.model.layers[0].bias -= 100
+
+    run = fit(trainer, steps=90, callbacks=[kill])
+    assert (found(run), run.findings[0].step) == ([("no-gradient", "layers.0")], 80)

@@ -184,6 +184,14 @@ def test_an_op_rule_beats_a_deeper_one_which_beats_a_later_one(calls, path):
         assert (rule and rule.device) == (max(covering)[-1] if covering else None)
 
 
+def test_auto_removes_a_shared_layers_rule_by_any_of_its_paths():
+    shared = nn.Tanh()
+    trainer = trainer_for(network(shared, shared))
+    trainer.place("layers.2", "cpu")
+    trainer.place("layers.1", "auto")
+    assert trainer.placement["rules"] == []
+
+
 def test_globs_modules_and_classes_name_layers():
     trainer = trainer_for(_MODEL, gpu=wb.SimulatedGPU())
 

@@ -196,6 +196,11 @@ class Bench(HasPanel):
             logger.warning("Fallback%s: %s", simulated, _describe(row))
             self._changed.send()
 
+    def _note_inference(self, trace: Trace) -> None:
+        """Log what falls back outside training. What training meets too is counted there."""
+        rows = [row for cause, row in trace.fallbacks.items() if cause not in self._trace.fallbacks]
+        self._note_fallbacks(rows, self._run._record.step if self._run else 0)
+
     def _note_finding(self, finding: Finding) -> None:
         """Report `finding`, unless this run already has."""
         record = self._live_record()

@@ -41,13 +41,16 @@ def names_in(code: CodeType, filename: str) -> Names:
         instructions = list(group)
         stored = {i.argval for i in instructions if i.opname in _STORES}
         names.updated |= stored
+        # With one assignment on the line, what it loads of that name can flow nowhere else.
+        assignments = sum(i.opname.startswith("STORE_") for i in instructions)
         for index, instruction in enumerate(instructions):
             if instruction.opname not in _LOADS:
                 continue
             name = instruction.argval
             if instruction.opname == "LOAD_GLOBAL":
                 names.globals.add(name)
-            if name in stored or _changes_container(instructions[index + 1 : index + 3]):
+            following = instructions[index + 1 : index + 3]
+            if (name in stored and assignments == 1) or _changes_container(following):
                 names.updated.add(name)
             else:
                 names.read.setdefault(name, f"{filename}:{line}")

@@ -114,7 +114,8 @@ class Loop:
         self.latest_batch: Batch | None = None
         self.loading: deque[tuple[float, float]] = deque(maxlen=100)
         self._stepper, self._job = stepper, job
-        self._divergence, self._memory, self._idle = Divergence(), MemoryGrowth(), IdleLayers()
+        self._divergence, self._memory = Divergence(), MemoryGrowth()
+        self._idle = IdleLayers([], bench._routing.placement.layers)
         self._traces: list[Trace] = []
         self._trace = Trace()
         self._clock_start = perf_counter() - record.seconds
@@ -141,8 +142,8 @@ class Loop:
 
     def finish(self) -> None:
         """Report what a run too short for its usual moment has shown."""
-        if self._idle.watching:
-            self._report_idle_layers()
+        for finding in self._idle.first_findings(self.record.step) if self._idle.watching else ():
+            self.bench._note_finding(finding)
 
     def _done(self) -> bool:
         job = self._job
@@ -178,6 +179,8 @@ class Loop:
         if state.identity is not known or not self._traces:
             self.bench._notice_new_layers()
         self._stepper.prepare()
+        if (parameters := self._stepper.update.parameters) is not self._idle.parameters:
+            self._idle = IdleLayers(parameters, self.bench._routing.placement.layers)
         self.stale = False
 
     def _step(self, batches: list[Batch], meanwhile: Callable[[], object] | None) -> None:
@@ -188,7 +191,7 @@ class Loop:
         stepper.runner.step = step
         held_out = None if job.validation is None else job.validation.targets
         stepper.expect(*(batch.targets for batch in batches), held_out)
-        weights = stepper.update.weights() if self._idle.watching else None
+        weights = stepper.update.weights() if self._idle.watching else []
         with Transaction(stepper.state) as transaction:
             outcome = stepper.train(batches, self.team, meanwhile)
             if non_finite.is_finite(outcome, transaction.arrays, stepper.state.read):
@@ -203,10 +206,11 @@ class Loop:
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
-        if weights is not None:
-            self._idle.see(outcome.gradient_squares, weights, stepper.update.weights())
-            if not self._idle.watching:
-                self._report_idle_layers()
+        # A schedule may hold the rate at zero for a while, and then nothing is meant to move.
+        if outcome.learning_rate or not stepper.schedules.active:
+            after = stepper.update.weights() if weights else []
+            for finding in self._idle.see(step, outcome.gradient_squares, weights, after):
+                self.bench._note_finding(finding)
         self._call_back(StepFinished(step, MappingProxyType(values)))
         self._checkpoint("step")
 
@@ -227,7 +231,7 @@ class Loop:
         record.memory = mx.get_active_memory()
         loss = outcome.values["loss"]
         for finding in (
-            self._divergence.see(step, loss, samples),
+            self._divergence.see(step, loss, samples if batches[0].parts else None),
             self._memory.see(step, record.memory),
         ):
             if finding:
@@ -239,10 +243,6 @@ class Loop:
             values.setdefault("learning_rate", outcome.learning_rate)
         record.add_step(values, perf_counter() - self._clock_start, samples)
         return values
-
-    def _report_idle_layers(self) -> None:
-        for finding in self._idle.findings(self.record.step, self.bench._routing.placement.layers):
-            self.bench._note_finding(finding)
 
     def _end_epoch(self, whole: bool) -> Iterator[None]:
         """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
@@ -276,10 +276,7 @@ class Loop:
                 with random.in_use(privately=True):
                     values, trace = self._stepper.evaluate(batch)
                 means.add(values, batch.size)
-                only_here = [
-                    r for c, r in trace.fallbacks.items() if c not in self._trace.fallbacks
-                ]
-                self.bench._note_fallbacks(only_here, self.record.step)
+                self.bench._note_inference(trace)
             yield
         return Means(self.team.total_of_values(means.sums)).values()
 

@@ -28,6 +28,11 @@ def matched(output: Any, target: Any) -> Any:
     return target
 
 
+def widened(array: mx.array) -> mx.array:
+    """float16 as float32: a sum over a batch soon passes its largest value, 65,504."""
+    return array.astype(mx.float32) if array.dtype == mx.float16 else array
+
+
 def _elementwise(output: mx.array, target: mx.array) -> mx.array:
     target = matched(output, target)
     if target.shape != output.shape:
@@ -89,6 +94,14 @@ def _accuracy(logits: mx.array, target: mx.array) -> mx.array:
     return mx.mean(mx.argmax(logits, axis=-1) == labels)
 
 
+def _accuracy_by_targets(logits: mx.array, target: mx.array) -> mx.array:
+    """With any other loss, only the targets say whether a sample has one class or many."""
+    if not _is_one_hot(logits, target):
+        return _accuracy(logits, target)
+    one_class_each = (mx.abs(target.sum(axis=-1) - 1) < 0.01).all()
+    return mx.where(one_class_each, _accuracy(logits, target), _binary_accuracy(logits, target))
+
+
 _LOSSES = {
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
@@ -122,7 +135,7 @@ def _describe(value: Any) -> str:
 
 
 def _over_outputs(measure: Measure, average: bool, output: Any, target: Any) -> mx.array:
-    first, *others = (measure(*pair) for pair in _pairs(output, target))
+    first, *others = (measure(widened(out), known) for out, known in _pairs(output, target))
     total = sum(others, first)
     return total / (1 + len(others)) if average and others else total
 
@@ -148,7 +161,11 @@ def resolve_loss(loss: object) -> Measure:
 
 def resolve_metrics(metrics: Any, loss: object) -> dict[str, Measure]:
     """The metrics by the name of their curves."""
-    named = _METRICS | ({"accuracy": _binary_accuracy} if loss == "binary_cross_entropy" else {})
+    named = dict(_METRICS)
+    if loss in ("binary_cross_entropy", nn.losses.binary_cross_entropy):
+        named["accuracy"] = _binary_accuracy
+    elif loss not in ("cross_entropy", nn.losses.cross_entropy):
+        named["accuracy"] = _accuracy_by_targets
     if isinstance(metrics, Mapping):
         return {str(name): _resolve("metric", metric, named) for name, metric in metrics.items()}
     resolved: dict[str, Measure] = {}

@@ -162,7 +162,7 @@ def _scalar(what: str, value: Any) -> mx.array:
             f"{what} is a {type(value).__name__}, and must be an MLX array so that it has a "
             "gradient. Compute it with mlx.core's ops, and return several terms as a dict."
         )
-    return value.mean() if value.ndim else value
+    return losses.widened(value).mean() if value.ndim else value
 
 
 @contextmanager

@@ -72,7 +72,8 @@ class Placement:
         name = device_name(device)
         op_name = None if op is None else canonical_name(op)
         selectors = self._selectors(layers)
-        kept = [r for r in self.rules if r.layers not in selectors or r.op != op_name]
+        replaced = {alias for selector in selectors for alias in self.layers.aliases(selector)}
+        kept = [r for r in self.rules if r.layers not in replaced or r.op != op_name]
         added = [] if name == "auto" else [Rule(selector, op_name, name) for selector in selectors]
         return Placement(self.layers, kept + added)
 

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from workbench.engine import checkpoints, data
 from workbench.engine.arguments import whole_number
 from workbench.engine.batch import Batch, Feed
 from workbench.engine.bench import Bench
+from workbench.engine.devices import logger
 from workbench.engine.driver import Driver
 from workbench.engine.keeper import Keeper, reopen
 from workbench.engine.loop import Cursor, Job, Loop
@@ -72,6 +74,7 @@ class Runs:
         self._random = RandomStream(settings["seed"])
         self._shuffle_seed: int | None = settings["seed"]
         self._loop: Loop | None = None
+        self._frozen_at_first: dict[str, list[str]] | None = None
         self._earlier_batch: Batch | None = None
         self._cursor, self._step, self._batch_size = Cursor(), 0, 1
 
@@ -118,11 +121,11 @@ class Runs:
             "shuffle": bool(request.shuffle),
             "validation_split": float(request.validation_split),
             "processes": team.size,
+            "learning_rate": self._learning_rate(),
         }
-        if "learning_rate" in self.trainee.optimizer.state:
-            settings["learning_rate"] = float(f"{self.trainee.optimizer.learning_rate.item():.7g}")
         record = self._bench._new_record(self._name, settings)
         cursor = Cursor(self._cursor.epochs_begun)
+        self._frozen_at_first = self._frozen_now()
         if request.resume is not None:
             record = self._resume(request.resume, record, team)
             cursor = self._cursor
@@ -193,7 +196,23 @@ class Runs:
             "shuffle_seed": self._shuffle_seed,
             "ended_schedules": self._stepper.schedules.dropped,
             "placement": self._bench.placement,
-        }
+        } | self._freezing()
+
+    def _frozen_now(self) -> dict[str, list[str]]:
+        modules = self._stepper.model.named_modules()
+        return {path: sorted(module._no_grad) for path, module in modules if module._no_grad}
+
+    def _freezing(self) -> dict[str, Any]:
+        """What was frozen when the run began and what is now, if the run has changed that."""
+        first, now = self._frozen_at_first, self._frozen_now()
+        return {} if first in (None, now) else {"freezing": {"first": first, "now": now}}
+
+    def _freeze_as(self, freezing: dict[str, Any]) -> None:
+        """Repeat what the run froze and unfroze, unless the user has since chosen otherwise."""
+        self._frozen_at_first = freezing["first"]
+        if self._frozen_now() == freezing["first"]:
+            for path, module in self._stepper.model.named_modules():
+                module._no_grad = set(freezing["now"].get(path, ()))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         self._earlier_batch = self.latest_batch
@@ -205,7 +224,10 @@ class Runs:
         history = Run(record).history if record and team.size > 1 else {}
         extras, history = team.from_leader([extras, history])
         self._restore(extras)
+        if "freezing" in extras:
+            self._freeze_as(extras["freezing"])
         if record is not None:
+            self._warn_of_ignored_rate(fresh.settings.get("learning_rate"), record)
             record.hardware = fresh.hardware
             record.settings |= {k: v for k, v in fresh.settings.items() if k != "learning_rate"}
             return record
@@ -215,6 +237,22 @@ class Runs:
         fresh.epochs.extend(history, self._cursor.epochs_done)
         fresh.epoch_ends = [self._step] * self._cursor.epochs_done
         return fresh
+
+    def _warn_of_ignored_rate(self, given: float | None, record: RunRecord) -> None:
+        if given in (None, record.settings.get("learning_rate"), self._learning_rate()):
+            return
+        if not self._stepper.schedules.active:
+            logger.warning(
+                "The run resumes at its checkpoint's learning rate, %s, and not at %s. To change "
+                "it, call trainer.load(path), set trainer.optimizer.learning_rate, and fit.",
+                self._learning_rate(),
+                given,
+            )
+
+    def _learning_rate(self) -> float | None:
+        with suppress(KeyError):  # Not every optimizer has one.
+            return float(f"{self.trainee.optimizer.learning_rate.item():.7g}")
+        return None
 
     def _parse(self, extras: dict[str, Any]) -> tuple[Cursor, Any]:
         """The cursor and the placement in `extras`. Raises, before anything changes, if unfit."""

@@ -59,7 +59,7 @@ class State:
 class _PythonSnapshot:
     def __init__(self, survey: Survey) -> None:
         self._containers: list[tuple[Any, Any]] = [
-            (c, list(c) if isinstance(c, list) else dict(c)) for c in survey.containers
+            (c, dict(c) if isinstance(c, dict) else list(c)) for c in survey.containers
         ]
         self._variables = survey.variables
         self.random = HostRandomState(survey.generators)
@@ -74,9 +74,9 @@ class _PythonSnapshot:
     def restore_arrays(self) -> None:
         """Take out what a failed trace stored, whose arrays have no values. Keep plain values."""
         for container, saved in self._containers:
-            if isinstance(container, list):
-                if _holds_arrays(container):
-                    container[:] = saved
+            if not isinstance(container, dict):
+                if _holds_arrays([*container, *saved]):
+                    _refill(container, saved)
                 continue
             for key in {*container, *saved}:
                 now, before = dict.get(container, key, _ABSENT), saved.get(key, _ABSENT)
@@ -88,12 +88,12 @@ class _PythonSnapshot:
 
 
 def _refill(container: Any, saved: Any) -> None:
-    if isinstance(container, list):
-        container[:] = saved
-    else:
-        container.clear()
+    container.clear()
+    if isinstance(container, dict):
         for key, value in saved.items():
             container[key] = value
+    else:
+        container.extend(saved)
 
 
 def _holds_arrays(values: list[Any]) -> bool:

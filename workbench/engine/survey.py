@@ -8,8 +8,10 @@ import enum
 import functools
 import inspect
 import random
+import sys
 import sysconfig
 import types
+from collections import deque
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -21,8 +23,8 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.bytecode import Names, names_in
 from workbench.engine.calls import is_library
+from workbench.engine.holders import InCell, InSlots, InTuple
 from workbench.engine.intercept import layer_methods
-from workbench.engine.trees import like
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), mx.Dtype, enum.Enum, np.generic, range)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -52,33 +54,6 @@ class Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Same) and other.value is self.value
-
-
-class _InTuple:
-    """Lets an array inside a tuple be replaced, by replacing the tuple."""
-
-    def __init__(self, parent: Any, key: Any) -> None:
-        self._parent, self._key = parent, key
-
-    def __getitem__(self, index: int) -> Any:
-        return self._parent[self._key][index]
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        old = self._parent[self._key]
-        self._parent[self._key] = like(old, [*old[:index], value, *old[index + 1 :]])
-
-
-class _InCell:
-    """Lets an enclosed variable be read and set like an item of a dict."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self._cell = cell
-
-    def __getitem__(self, name: str) -> Any:
-        return self._cell.cell_contents
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._cell.cell_contents = value
 
 
 class Survey:
@@ -147,13 +122,13 @@ class Survey:
         if isinstance(value, _PLAIN):
             self.facts[where] = repr(value)
         elif isinstance(value, tuple):
-            self._visit_items(_InTuple(parent, key), value, where, inside, depth)
+            self._visit_items(InTuple(parent, key), value, where, inside, depth)
         elif isinstance(value, mx.array | np.ndarray | set | frozenset):
             self.facts[where] = _contents(value)
             self._changeable.append((value, self.facts[where]))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, dict | list) and not isinstance(value, nn.Module):
+        elif isinstance(value, dict | list | deque) and not isinstance(value, nn.Module):
             if self._is_new(value):
                 self._keep(value, where, inside)
                 self._visit_items(value, value, where, inside, depth)
@@ -206,9 +181,12 @@ class Survey:
             self._visit_class(value, where[0])
         elif depth < _MAX_OBJECT_DEPTH and _is_users_object(value):
             self._visit_class(type(value), where[0])
-            self._keep(vars(value), where, False)
-            for name in vars(value):
-                self._visit(vars(value), name, (where[0], name, *where[1:]), False, depth + 1)
+            attributes = getattr(value, "__dict__", {})
+            self._keep(attributes, where, False)
+            for name in attributes:
+                self._visit(attributes, name, (where[0], name, *where[1:]), False, depth + 1)
+            for name in _filled_slots(value):
+                self._visit_variable(InSlots(value), name, (where[0], name, *where[1:]), depth + 1)
 
     def _visit_class(self, kind: type, layer: str) -> None:
         if (kind, "methods") in self.facts:
@@ -235,11 +213,11 @@ class Survey:
             self._visit_variable(function.__globals__, name, (layer, name, id(code)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable is not assigned yet.
-                self._visit_variable(_InCell(cell), name, (layer, name, id(cell)))
+                self._visit_variable(InCell(cell), name, (layer, name, id(cell)))
 
-    def _visit_variable(self, namespace: Any, name: str, where: Where) -> None:
+    def _visit_variable(self, namespace: Any, name: str, where: Where, depth: int = 0) -> None:
         self.variables.append((namespace, name, namespace[name]))
-        self._visit(namespace, name, where, False, 0)
+        self._visit(namespace, name, where, False, depth)
 
 
 @functools.cache
@@ -256,9 +234,22 @@ def _names_of(codes: tuple[Same, ...]) -> Names:
     return names
 
 
+def _filled_slots(value: object) -> list[str]:
+    """The attributes that an object keeps in `__slots__`, unless its class is a library's."""
+    kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+    own = [kind for kind in kinds if not _is_installed(kind)]
+    members = (n for k in own for n, m in vars(k).items() if inspect.ismemberdescriptor(m))
+    return [name for name in members if hasattr(value, name)]
+
+
+def _is_installed(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return file.startswith(_INSTALLED)
+
+
 def _is_users_object(value: object) -> bool:
     """Whether `value` may be settings of the user's, and not a module, a logger or a trainer."""
-    if isinstance(value, types.ModuleType) or not isinstance(getattr(value, "__dict__", 0), dict):
+    if isinstance(value, types.ModuleType) or not isinstance(getattr(value, "__dict__", {}), dict):
         return False
     home = type(value).__module__
     return not home.startswith(("workbench.engine", "workbench.records", "logging", "pandas"))

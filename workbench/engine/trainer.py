@@ -22,7 +22,6 @@ from workbench.engine.progress import ProgressBar
 from workbench.engine.random_state import checked_seed
 from workbench.engine.runs import Request, Runs
 from workbench.engine.stepper import Stepper
-from workbench.engine.trace import Trace
 from workbench.engine.update import Update
 from workbench.errors import WorkbenchError
 from workbench.records.events import Callback
@@ -276,9 +275,6 @@ class Trainer(Bench):
             panels().follow(self)
         elif self._runs.leads:
             ProgressBar(run._record)
-
-    def _note_inference(self, trace: Trace) -> None:
-        self._note_fallbacks(trace.fallbacks.values(), self._run._record.step if self._run else 0)
 
     def __repr__(self) -> str:
         routing = self._routing

@@ -42,7 +42,8 @@ class Update:
                 f"This {type(self.model).__name__} has no trainable parameters. Unfreeze some, "
                 "as in model.unfreeze()."
             )
-        self.parameters = list(weights)
+        if list(weights) != self.parameters:
+            self.parameters = list(weights)
         masters = {
             path: self.masters[path] if path in self.masters else weight.astype(mx.float32)
             for path, weight in weights.items()
@@ -52,12 +53,13 @@ class Update:
         self.masters.update(masters)
         self.optimizer.init(tree_map_with_path(masters.get, trainable))
 
-    def weights(self) -> dict[str, mx.array]:
-        """The trainable parameters by path, at full precision where there is a master."""
-        return dict(tree_flatten(self.model.trainable_parameters())) | self.masters
+    def weights(self) -> list[mx.array]:
+        """The trainable parameters, at full precision where there is a master."""
+        return list((dict(tree_flatten(self.model.trainable_parameters())) | self.masters).values())
 
     def apply(self, tracer: Tracer, gradients: Any) -> dict[str, Any]:
         """Update the model. Gives a report for `read_report`."""
+        self._refuse_new_parameters(gradients)
         tracer.call_in(OPTIMIZER, self._update, (gradients,))
         report: dict[str, Any] = {
             "gradients": _leaves(gradients),
@@ -71,6 +73,15 @@ class Update:
         if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
             report["learning_rate"] = mx.array(state["learning_rate"])
         return report
+
+    def _refuse_new_parameters(self, gradients: Any) -> None:
+        known = dict(tree_flatten(gradients))
+        for path in dict(tree_flatten(self.model.trainable_parameters())).keys() - known.keys():
+            raise WorkbenchError(
+                f"The forward pass stored an array as {path!r}, and MLX takes such an attribute "
+                "for a trainable parameter. Start its name with an underscore, or, if it is a "
+                "parameter, call the model once before training."
+            )
 
     def _update(self, gradients: Any) -> None:
         weights = self.model.trainable_parameters()
@@ -144,6 +155,10 @@ class Schedules:
         self._optimizers = _parts_of(optimizer)
         self.dropped: list[int] = []
         self.remember()
+
+    @property
+    def active(self) -> bool:
+        return bool(self._rates)
 
     def remember(self) -> None:
         """Note the rates as the schedules, or a checkpoint, left them."""

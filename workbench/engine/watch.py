@@ -175,7 +175,7 @@ class Session(Bench):
         record.memory = mx.get_active_memory()
         findings = [self._memory.see(step, record.memory)]
         if math.isfinite(loss := values.get("loss", 0.0)):
-            findings.append(self._divergence.see(step, loss, samples or 1))
+            findings.append(self._divergence.see(step, loss, samples))
         else:
             message = (
                 f"The loss is {loss} at step {step}. A watched loop cannot be undone; wb.Trainer "

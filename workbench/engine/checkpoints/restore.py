@@ -54,10 +54,13 @@ class Checkpoint:
     def restore(self, trainee: Trainee, check: Check) -> None:
         self._require_fit(trainee)
         check(self.extras)
-        slots = slots_of(trainee.model)
+        slots, layers = slots_of(trainee.model), dict(trainee.model.named_modules())
         for path, array in {**self.weights, **self.private}.items():
-            if path in slots:  # A private cache may be one that a layer makes on first use.
+            owner, _, name = path.rpartition(".")
+            if path in slots:
                 slots[path].holder[slots[path].key] = array
+            elif owner in layers:  # A private buffer that the layer makes on first use.
+                setattr(layers[owner], name, array)
         _set_state(trainee.optimizer, self.optimizer_state)
         trainee.masters.clear()
         trainee.masters.update(self.masters)

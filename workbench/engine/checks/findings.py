@@ -1,7 +1,6 @@
 """Watches a run's figures for the mistakes that raise no error."""
 
 import math
-from collections.abc import Iterator
 
 import mlx.core as mx
 
@@ -20,21 +19,26 @@ class Divergence:
 
     FACTOR = 10
     STEPS_IN_A_ROW = 8
+    # An objective that draws its own data is taken to average at least this many samples.
+    UNKNOWN_SAMPLES = 4
 
     def __init__(self) -> None:
-        self._first: list[float] = []
-        self._samples = 0
+        self._seen = 0
+        self._early = self._most = 0.0
         self._scale = 0.0
         self._best = math.inf
         self._streak = 0
 
-    def see(self, step: int, loss: float, samples: int) -> Finding | None:
-        if len(self._first) < 5 or self._samples < 16:
-            # A few samples say little, but after enough a leap is the divergence itself.
-            if self._samples < 16 or abs(loss) <= self.FACTOR * self._scale:
-                self._scale = max(self._scale, abs(loss))
-            self._first.append(loss)
-            self._samples += samples
+    def see(self, step: int, loss: float, samples: int | None) -> Finding | None:
+        samples = samples or self.UNKNOWN_SAMPLES
+        if not self._seen:
+            # The fewer samples the first loss has, the further below the usual it can be by chance.
+            self._most = abs(loss) * max(self.FACTOR, 10 ** (6 / samples)) or math.inf
+            self._early = max(5, 16 / samples)
+        self._seen += 1
+        # A leap beyond that is the divergence itself.
+        if self._seen <= self._early and abs(loss) <= self._most:
+            self._scale = max(self._scale, abs(loss))
         self._best = min(self._best, loss)
         far = loss > self._best + self.FACTOR * max(self._scale, abs(self._best))
         self._streak = self._streak + 1 if far and self._scale else 0
@@ -85,60 +89,83 @@ class MemoryGrowth:
 
 
 class IdleLayers:
-    """Notices trainable layers that get no gradient, or do not move, in a run's first steps."""
+    """Notices trainable layers that get no gradient, or whose weights do not move.
 
-    STEPS = 20
+    Movement costs a pass over the weights, so it is judged in the first steps alone.
+    """
+
+    FIRST_STEPS = 20
     # A layer behind one that starts at zero, as in LoRA, gets its first gradient a step late.
     LEAST_STEPS = 4
+    LATER_STEPS = 50
     MOST_FINDINGS = 8
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: list[str], layers: Layers) -> None:
+        self.parameters = parameters
+        # A shared layer gets its whole gradient under one of its paths.
+        self._owners = [layers.aliases(layers.owner_of(path))[0] for path in parameters]
         self._steps = 0
-        self._with_gradient: dict[str, bool] = {}
-        self._moved: dict[str, bool] = {}
+        self._steps_without_gradient: dict[str, int] = {}
+        self._unmoved = set(self._owners)
 
     @property
     def watching(self) -> bool:
-        return self._steps < self.STEPS
+        """Whether `see` still needs the weights."""
+        return self._steps < self.FIRST_STEPS
 
     def see(
-        self, gradients: list[float], before: dict[str, mx.array], after: dict[str, mx.array]
-    ) -> None:
-        """Take in one step: each gradient's size, and the weights on either side of it."""
+        self, step: int, gradients: list[float], before: list[mx.array], after: list[mx.array]
+    ) -> list[Finding]:
+        """Take in one step: each gradient's size, and while `watching` the weights around it."""
+        watching = self.watching
         self._steps += 1
-        for path, gradient in zip(after, gradients, strict=True):
-            self._with_gradient[path] = self._with_gradient.get(path, False) or gradient != 0
-        with use_stream(streams.cpu):
-            still = {
-                path: mx.array_equal(before[path], after[path])
-                for path in after
-                if not self._moved.get(path)
-            }
-        mx.eval(still)
-        self._moved |= {path: not same.item() for path, same in still.items()}
+        idle = self._steps_without_gradient
+        # Later on, no gradient anywhere is a loss that is satisfied, as a hinge loss can be.
+        if 0.0 in gradients and (watching or any(gradients)):
+            reached = {owner for owner, size in zip(self._owners, gradients, strict=True) if size}
+            idle = {owner: idle.get(owner, 0) + 1 for owner in self._owners if owner not in reached}
+        else:
+            idle = {}
+        self._steps_without_gradient = idle
+        if watching:
+            self._see_movement(before, after)
+            return [] if self.watching else self.first_findings(step)
+        dead = [owner for owner, steps in idle.items() if steps == self.LATER_STEPS]
+        return self._findings(step, dead, self.LATER_STEPS) if dead else []
 
-    def findings(self, step: int, layers: Layers) -> Iterator[Finding]:
-        if self._steps < self.LEAST_STEPS:
-            return
-        # A shared layer gets its whole gradient under one of its paths.
-        owners = {path: layers.aliases(layers.owner_of(path))[0] for path in self._moved}
-        with_gradient = {owners[path] for path, seen in self._with_gradient.items() if seen}
-        moved = {owners[path] for path, seen in self._moved.items() if seen}
+    def _see_movement(self, before: list[mx.array], after: list[mx.array]) -> None:
+        with use_stream(streams.cpu):
+            same = [
+                (owner, mx.array_equal(old, new))
+                for owner, old, new in zip(self._owners, before, after, strict=True)
+                if owner in self._unmoved
+            ]
+        mx.eval(same)
+        self._unmoved -= {owner for owner, equal in same if not equal.item()}
+
+    def first_findings(self, step: int) -> list[Finding]:
         idle = [
-            x for x in dict.fromkeys(owners.values()) if x not in with_gradient or x not in moved
+            owner
+            for owner in dict.fromkeys(self._owners)
+            if owner in self._unmoved or self._steps_without_gradient.get(owner) == self._steps
         ]
+        return self._findings(step, idle, self._steps) if self._steps >= self.LEAST_STEPS else []
+
+    def _findings(self, step: int, idle: list[str], steps: int) -> list[Finding]:
+        findings = []
         for count, layer in enumerate(idle[: self.MOST_FINDINGS], 1):
-            if layer in with_gradient:
+            if self._steps_without_gradient.get(layer, 0) < steps:
                 message = (
                     f"The weights of {layer_name(layer)} get a gradient and have not moved in "
-                    f"{self._steps} steps. Raise the learning rate, or train in a wider type."
+                    f"{steps} steps. Raise the learning rate, or train in a wider type."
                 )
             else:
                 message = (
-                    f"No gradient has reached {layer_name(layer)} in {self._steps} steps. Check "
-                    "that the loss uses its output, with no mx.stop_gradient, argmax, rounding, "
-                    "NumPy or dead ReLU on the way. If that is meant, freeze the layer."
+                    f"No gradient has reached {layer_name(layer)} in {steps} steps. Check that the "
+                    "loss uses its output, with no mx.stop_gradient, argmax, rounding, NumPy or "
+                    "dead ReLU on the way. If that is meant, freeze the layer."
                 )
             if count == self.MOST_FINDINGS and len(idle) > count:
                 message += f" {len(idle) - count} more layers are idle too."
-            yield Finding("no-gradient", layer, step, message)
+            findings.append(Finding("no-gradient", layer, step, message))
+        return findings
