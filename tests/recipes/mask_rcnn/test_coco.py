@@ -73,9 +73,11 @@ def test_a_file_as_other_tools_write_it(tmp_path, encoding):
     wide, grey, _ = content["images"]
     wide.update(file_name="C:\\Users\\me\\wide.jpg", height=30.0, width="40", id="7")
     del grey["height"], grey["width"]
-    polygon, _, point, ring = content["annotations"]
+    polygon, crowd, point, ring = content["annotations"]
     polygon.update(segmentation=polygon["segmentation"][0], category_id=90.0, iscrowd="0")
     point.update(segmentation=[])
+    crowd["segmentation"]["size"] = ["30", "40"]
+    content["categories"][1]["name"] = " ring "
     del ring["bbox"], ring["iscrowd"], ring["id"]
     text = json.dumps(content, ensure_ascii=False, indent=1).replace("\n", "\r\n")
     (write(tmp_path) / TRAIN).write_bytes(text.encode(encoding))
@@ -121,6 +123,7 @@ def test_photographs_are_turned_and_deep_greys_keep_their_contrast(tmp_path):
         ({"segmentation": {"size": [30, 40], "counts": "5 5"}}, "not COCO's run lengths"),
         ({"bbox": [4, 5, -1, 3]}, "[left, top, width, height]"),
         ({"bbox": [0.1, 0.17, 0.4, 0.33]}, "in pixels"),
+        ({"bbox": [4, 5, 20, 15]}, "about [4.0, 5.0, 16.0, 10.0]"),
         ({"iscrowd": "no"}, "iscrowd 'no'"),
     ],
 )

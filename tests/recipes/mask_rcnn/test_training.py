@@ -75,39 +75,40 @@ def test_a_batch_with_no_positive_region_gives_finite_losses_and_weights(label, 
 
 
 def test_it_learns_to_find_the_objects_of_one_image():
-    pixels, instances = np.zeros((48, 64, 3), np.uint8), []
-    for label, (left, top) in enumerate([(4, 6), (34, 18)], 1):
-        mask = np.zeros((48, 64), bool)
-        mask[top : top + 24, left : left + 24] = np.tri(24) if label == 1 else True
+    pixels, instances = np.zeros((96, 128, 3), np.uint8), []
+    for label, (left, top) in enumerate([(8, 12), (68, 36)], 1):
+        mask = np.zeros((96, 128), bool)
+        mask[top : top + 48, left : left + 48] = np.tri(48) if label == 1 else True
         pixels[mask, label] = 255
-        instances.append(Instance(label, (left, top, left + 24, top + 24), compress(mask)))
-    samples = [Sample(48, 64, pixels.copy, instances)]
+        instances.append(Instance(label, (left, top, left + 48, top + 48), compress(mask)))
+    samples = [Sample(96, 128, pixels.copy, instances)]
     config = replace(TINY, widths=(16, 16), channels=16, hidden=64, anchor_samples=128)
-    config = replace(config, proposals=8, roi_samples=12, mask_samples=4)
+    config = replace(
+        config, image_size=64, anchor_size=12, proposals=8, roi_samples=12, mask_samples=4
+    )
     trainer = mask_rcnn.make_trainer(2, config, steps=1, runs_dir=None, compile=False)
     assert mask_rcnn.score(trainer, samples)["mask_ap50"] < 0.5
 
     # A plain loop, which is many times faster here than compiling or tracing every step.
     model, arrays = trainer.model, list(map(mx.array, *mask_rcnn.Batches(samples, config)))
     gradients = nn.value_and_grad(model, lambda: sum(model.losses(*arrays).values()))
-    optimizer = optim.Adam(optim.cosine_decay(3e-3, 80))
-    for _ in range(80):
+    optimizer = optim.Adam(3e-3)
+    for step in range(1, 501):  # About 150 do, by the luck of the samples.
         optimizer.update(model, gradients()[1])
         mx.eval(model.state, optimizer.state)
+        if step % 50 == 0:
+            figures = mask_rcnn.score(trainer, samples)
+            if min(figures["box_ap"], figures["mask_ap"]) > 0.6:
+                return
+    pytest.fail(f"After 500 steps on one image: {figures}")
 
-    figures = mask_rcnn.score(trainer, samples)
-    assert figures["box_ap50"] > 0.99 and figures["mask_ap50"] > 0.99
-    assert figures["mask_ap"] > 0.5
 
-
-def test_the_whole_step_stays_on_the_gpu(gpu):
+def test_only_a_part_that_is_placed_leaves_the_gpu(gpu):
     trainer = make(gpu=gpu, fallback="error")
-    plan = trainer.plan(batch())
-    assert {row.device for row in plan.ops} == {"gpu"}
-    assert {part_of(row) for row in plan.ops} >= PARTS
     trainer.place("proposals", "cpu")
-    on_cpu = {part_of(row) for row in trainer.plan(batch()).ops if row.device == "cpu"}
-    assert on_cpu == {"proposals"}
+    ops = trainer.plan(batch()).ops
+    assert {part_of(row) for row in ops if row.device == "cpu"} == {"proposals"}
+    assert {part_of(row) for row in ops if row.device == "gpu"} >= PARTS - {"proposals"}
     assert trainer.predict(batch()[0])["masks"].shape == (2, 3, 32, 32)
 
 

@@ -38,7 +38,7 @@ def read_instance(entry: dict[str, Any], label: int, height: int, width: int) ->
     tight = bounds(runs)
     if box is None or _is_empty(box):
         box = tight
-    elif not _agree(box, tight):
+    elif not _agree(box, tight) or _is_corners(entry["bbox"], box, tight):
         raise Broken(
             f"has the bbox {entry['bbox']}, which must be the left, top, width and height of its "
             f"mask in pixels, about {run_lengths.toBbox(runs).tolist()}"
@@ -65,6 +65,12 @@ def _agree(box: tuple[float, ...], tight: tuple[float, ...]) -> bool:
     return all(box[axis] <= tight[axis + 2] and tight[axis] <= box[axis + 2] for axis in (0, 1))
 
 
+def _is_corners(value: Any, box: tuple[float, ...], tight: tuple[float, ...]) -> bool:
+    """Whether a bbox fits its mask only as left, top, right and bottom, a common slip."""
+    as_corners, as_sides = (abs(np.array(b, float) - tight).max() for b in (value, box))
+    return bool(as_corners <= 1 and as_sides > 3)
+
+
 def _polygons(value: Any, height: int, width: int) -> dict[str, Any] | None:
     if not isinstance(value, list):
         raise Broken(f"has the segmentation {reprlib.repr(value)}, not polygons or run lengths")
@@ -84,7 +90,7 @@ def _polygons(value: Any, height: int, width: int) -> dict[str, Any] | None:
 
 
 def _runs(value: dict[str, Any], height: int, width: int) -> dict[str, Any]:
-    if value.get("size") != [height, width]:
+    if _numbers(value.get("size"), "mask size").tolist() != [height, width]:
         raise Broken(
             f"has a mask of size {reprlib.repr(value.get('size'))}, which must be its image's "
             f"height and width, {[height, width]}"

@@ -73,7 +73,7 @@ def _categories(file: Path, document: dict[str, list[Any]]) -> dict[str, str]:
     """Names by id, in the order of the ids, which may have gaps."""
     entries = _by_id(file, document["categories"], "category")
     ordered = sorted(entries, key=lambda key: (len(key), key))
-    return {key: str(entries[key].get("name") or key) for key in ordered}
+    return {key: str(entries[key].get("name") or key).strip() for key in ordered}
 
 
 def _samples(file: Path, document: dict[str, list[Any]], names: list[str]) -> list[Sample]:
