@@ -1,6 +1,6 @@
 """What the live dashboard costs the digit CNN, in real JupyterLab and Chromium on the same cores.
 
-    python -m benchmarks.dashboard [--rounds 6] [--steps 30]
+    python -m benchmarks.dashboard [--rounds 5] [--steps 50]
 
 Runs with and without the dashboard take turns in one kernel. A run's time is from the end of its
 fifth step to the end of its last, so it counts every update but not the first drawing.
@@ -46,8 +46,8 @@ def step_ms(notebook, steps: int, shown: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
     if options.steps <= SKIPPED_STEPS or options.rounds < 1:
         parser.error(f"give at least one round of more than {SKIPPED_STEPS} steps")

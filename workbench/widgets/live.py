@@ -59,7 +59,7 @@ class RunPanel(Controller):
         if self.run is not None and self.run._record.status != self._status:
             self._pacer.now()
         else:
-            self._pacer.request()
+            self._pacer.request_for_step()
 
     def _poll(self) -> None:
         """Nothing announces the steps of a run in another process, so ask for them."""

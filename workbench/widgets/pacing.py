@@ -1,10 +1,13 @@
-"""When to send an update: a few times a second, and never at the cost of training."""
+"""When to send an update: quickly after a change, and never at the cost of training."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
 INTERVAL = 0.25
+# Each redraw takes the browser a core from training, so updates thin out while nothing but steps
+# happen. Any other change brings back the quick pace.
+SLOWING, LONGEST_INTERVAL = 1.6, 2.0
 # An update is followed by a rest this many times its own length.
 REST = 50
 
@@ -21,24 +24,40 @@ class Pacer:
 
     def __init__(self, update: Callable[[], object]) -> None:
         self._update = update
-        self._due = 0.0
+        self._interval = INTERVAL
+        self._earliest = self._due = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def request(self) -> None:
-        """Cheap enough to call at every step."""
+        """Update soon."""
+        self._interval, self._due = INTERVAL, self._earliest
+        self._cancel_timer()
+        self.request_for_step()
+
+    def request_for_step(self) -> None:
+        """Update when it is next due. Cheap enough to call at every step."""
         # A blocking cell starves the timer, so the clock is read here too.
         wait = self._due - time.monotonic()
         if wait <= 0:
-            self.now()
+            self._send()
         elif self._timer is None and (loop := running_loop()):
-            self._timer = loop.call_later(wait, self.now)
+            self._timer = loop.call_later(wait, self._send)
 
     def now(self) -> None:
+        self._interval = INTERVAL
+        self._send()
+
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _send(self) -> None:
+        self._cancel_timer()
         # The thread's own time, since a busy machine's delays are not the update's cost.
         start = time.thread_time()
         self._update()
-        rest = min(REST * (time.thread_time() - start), 2)
-        self._due = time.monotonic() + max(INTERVAL, rest)
+        rest = min(REST * (time.thread_time() - start), LONGEST_INTERVAL)
+        sent = time.monotonic()
+        self._earliest, self._due = sent + max(INTERVAL, rest), sent + max(self._interval, rest)
+        self._interval = min(self._interval * SLOWING, LONGEST_INTERVAL)
