@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { count, layerName, plural, shape, whole } from "./format.js";
 import { badge, deviceToggle, empty, heading } from "./parts.js";
 
-const ROWS_OPEN_AT_FIRST = 40;
+const ROWS_OPEN_AT_FIRST = 20;
 const MAX_ROWS = 2000;
 const REASONS = {
   default: "On the default device",
