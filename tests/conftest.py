@@ -1,9 +1,22 @@
+import os
+import tempfile
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 import workbench as wb
 from workbench.engine.compile_mode import compile_is_enabled
+
+
+def pytest_configure():
+    # MLX writes its compiled CPU kernels in place, so one worker could load another's half-written.
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        usual = Path(tempfile.gettempdir(), "mlx", mx.__version__)
+        os.environ["MLX_CPU_CACHE_DIR"] = str(
+            Path(os.environ.get("MLX_CPU_CACHE_DIR", usual), worker)
+        )
 
 
 def _hookable():
