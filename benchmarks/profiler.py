@@ -22,7 +22,7 @@ import numpy as np
 
 import workbench as wb
 from benchmarks.models import WORKLOADS, Workload, cross_entropy, labelled
-from workbench.engine.tracer import Tracer
+from workbench.engine.tracing.tracer import Tracer
 from workbench.profiler import profiling, stopwatch, timing
 from workbench.profiler.memory import buffers_kept
 

@@ -15,7 +15,7 @@ import mlx.optimizers as optim
 import numpy as np
 
 import workbench as wb
-from workbench.engine.keeper import Keeper
+from workbench.engine.checkpoints.schedule import Keeper
 from workbench.records.plan import Hardware
 from workbench.records.record import RunRecord
 from workbench.records.store import RunWriter

@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 
 import workbench as wb
-from workbench.engine.compile_mode import compile_is_enabled
+from workbench.engine.tracing.compile_mode import compile_is_enabled
 
 
 def pytest_configure():

@@ -1,10 +1,10 @@
 """A JupyterLab workbench for training MLX models on the Apple GPU."""
 
-from workbench.engine.callbacks import EarlyStopping
-from workbench.engine.checks.parity import check
-from workbench.engine.devices import devices, has_gpu
-from workbench.engine.simulated import SimulatedGPU
+from workbench.engine.devices.device import devices, has_gpu
+from workbench.engine.devices.simulated import SimulatedGPU
+from workbench.engine.parity import check
 from workbench.engine.trainer import Trainer
+from workbench.engine.training.callbacks import EarlyStopping
 from workbench.engine.watch import watch
 from workbench.errors import (
     CheckpointError,

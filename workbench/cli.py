@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.engine.devices import device_name
+from workbench.engine.devices.device import device_name
 from workbench.errors import suggest
 from workbench.recipes import RECIPES, Outcome, load_recipe
 

@@ -10,7 +10,7 @@ import workbench as wb
 from workbench import doctor
 from workbench.doctor import worker
 from workbench.doctor.supervisor import Result, supervise
-from workbench.engine.installation import Installation, problems
+from workbench.engine.backend.installation import Installation, problems
 
 CRASHING_WORKER = """
 import os, signal, sys, time

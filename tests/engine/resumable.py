@@ -13,7 +13,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 import workbench as wb
-from workbench.engine import keeper
+from workbench.engine.checkpoints import schedule
 
 _random = np.random.default_rng(0)
 X = _random.normal(size=(50, 4)).astype(np.float32)
@@ -54,8 +54,8 @@ def report_and_wait(event):
 
 if __name__ == "__main__":
     # A checkpoint at every step, so that kills land in writes.
-    keeper.CHECKPOINT_SECONDS = keeper._LEAST_TRAINING_PER_WRITE = 0
-    keeper._WRITING_SHARE = 1e9
+    schedule.CHECKPOINT_SECONDS = schedule._LEAST_TRAINING_PER_WRITE = 0
+    schedule._WRITING_SHARE = 1e9
     fit(
         make_trainer(sys.argv[1]),
         epochs=LONG_EPOCHS,

@@ -7,7 +7,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 import workbench as wb
-from workbench.engine.devices import Device, use_stream
+from workbench.engine.devices.device import Device, use_stream
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 Y = X.sum(axis=1, keepdims=True)

@@ -12,7 +12,7 @@ import pytest
 
 import workbench as wb
 from tests.profiler.models import NOISE, SlowGPU, X, Y, by_layer, everything_in, mlp, trainer_of
-from workbench.engine.devices import Device
+from workbench.engine.devices.device import Device
 from workbench.profiler import capture_step
 from workbench.profiler.memory import memory_limit
 from workbench.records.profile import Span

@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 
 import workbench as wb
 from tests.profiler.models import NOISE, X, Y, after_long_work, by_layer, mlp, trainer_of
-from workbench.engine.update import read_report
+from workbench.engine.step.update import read_report
 from workbench.profiler import stopwatch
 from workbench.profiler.stopwatch import Stopwatch
 from workbench.profiler.timing import borrowed_step

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.profiler.models import by_layer, mlp, trainer_of
-from workbench.engine.calls import Call
+from workbench.engine.backend.calls import Call
 from workbench.profiler.flops import forward_flops
 from workbench.profiler.stopwatch import OTHER, Reading, Stopwatch, Work
 from workbench.profiler.tables import Times

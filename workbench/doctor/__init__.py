@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Any
 
 from workbench.doctor.supervisor import FAULTS, STAND_IN, TRAINING, Result, supervise
-from workbench.engine import blas, installation
-from workbench.engine.devices import devices
+from workbench.engine.backend import blas, installation
+from workbench.engine.devices.device import devices
 
 _PACKAGES = ("numpy", "jupyterlab", "ipykernel", "ipywidgets", "anywidget", "plotly")
 # -P keeps a file in the user's folder, such as their own `random.py`, from hiding a module.

@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from workbench.engine.calls import Call, type_name
-from workbench.engine.checks.parity import measure, tolerances
-from workbench.engine.devices import Device, streams, use_stream
-from workbench.engine.trees import arrays_in, evaluate
+from workbench.engine.backend.calls import Call, type_name
+from workbench.engine.backend.trees import arrays_in, evaluate
+from workbench.engine.devices.device import Device, streams, use_stream
+from workbench.engine.parity import measure, tolerances
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 WIDE = (mx.float32, mx.int32, mx.int64, mx.complex64)

@@ -13,9 +13,9 @@ import numpy as np
 
 from workbench.doctor import probes
 from workbench.doctor.supervisor import MARK, STAND_IN, TRAINING
-from workbench.engine.checks.parity import check
-from workbench.engine.devices import Device, gpu_problem, logger
-from workbench.engine.simulated import SimulatedGPU
+from workbench.engine.devices.device import Device, gpu_problem, logger
+from workbench.engine.devices.simulated import SimulatedGPU
+from workbench.engine.parity import check
 from workbench.engine.trainer import Trainer
 
 # A device's name, what is tried on it, and a function that gives the outcome and a message.

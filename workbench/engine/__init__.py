@@ -1,9 +1,9 @@
 """Devices, placement, fallback, the step and the loop. No MLX array leaves this package."""
 
-from workbench.engine import installation
+from workbench.engine.backend import installation
 
 try:
-    from workbench.engine import blas
+    from workbench.engine.backend import blas
 except ImportError as error:
     if not (causes := installation.problems(installation.Installation.here())):
         raise

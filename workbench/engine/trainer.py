@@ -9,20 +9,21 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from workbench.display import in_notebook, panels
-from workbench.engine import checkpoints, data, inference
+from workbench.engine import checkpoints, data
 from workbench.engine.arguments import real_number, whole_number
-from workbench.engine.batch import Batch
-from workbench.engine.bench import Bench, one_of
-from workbench.engine.devices import Device
-from workbench.engine.driver import Driver
-from workbench.engine.explain import with_short_tracebacks
-from workbench.engine.objective import Objective
-from workbench.engine.outline import outline
-from workbench.engine.progress import ProgressBar
-from workbench.engine.random_state import checked_seed
-from workbench.engine.runs import Request, Runs
-from workbench.engine.stepper import Stepper
-from workbench.engine.update import Update
+from workbench.engine.backend.random_state import checked_seed
+from workbench.engine.data.batch import Batch
+from workbench.engine.devices.device import Device
+from workbench.engine.step import inference
+from workbench.engine.step.objective import Objective
+from workbench.engine.step.tasks import Stepper
+from workbench.engine.step.update import Update
+from workbench.engine.tracing.error_notes import with_short_tracebacks
+from workbench.engine.tracing.plan import outline
+from workbench.engine.training.controls import Driver
+from workbench.engine.training.launch import Request, Runs
+from workbench.engine.training.placed_model import Bench, one_of
+from workbench.engine.training.progress_bar import ProgressBar
 from workbench.errors import WorkbenchError
 from workbench.records.events import Callback
 from workbench.records.plan import Plan

@@ -11,18 +11,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from workbench.display import in_notebook, panels
-from workbench.engine.bench import Bench
-from workbench.engine.checks.findings import Divergence, MemoryGrowth
-from workbench.engine.devices import Device, use_stream
-from workbench.engine.driver import describe_failure, status_after
-from workbench.engine.intercept import intercepting
-from workbench.engine.keeper import Keeper
-from workbench.engine.loop_tracer import LoopTracer
-from workbench.engine.observer import observed_by
-from workbench.engine.placement import Placement
-from workbench.engine.refusals import is_refusal
-from workbench.engine.stepper import Means
-from workbench.engine.trace import Trace
+from workbench.engine.backend.hooks import intercepting
+from workbench.engine.backend.mlx_errors import is_refusal
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.checkpoints.schedule import Keeper
+from workbench.engine.devices.device import Device, use_stream
+from workbench.engine.findings.monitors import Divergence, MemoryGrowth
+from workbench.engine.placement.rules import Placement
+from workbench.engine.step.tasks import Means
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.watch_tracer import LoopTracer
+from workbench.engine.training.controls import describe_failure, status_after
+from workbench.engine.training.placed_model import Bench
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import LOSS, OPTIMIZER

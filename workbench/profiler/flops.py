@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from workbench.engine.calls import Call
+from workbench.engine.backend.calls import Call
 
 _PRODUCTS = ("matmul", "quantized_matmul", "gather_mm", "gather_qmm", "inner")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_general")

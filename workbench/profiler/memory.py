@@ -7,8 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.devices import Devices
-from workbench.engine.trees import arrays_in
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.devices.device import Devices
 from workbench.errors import WorkbenchError
 from workbench.records.profile import size
 

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.engine.placement import Placement, Rule
+from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.trainer import Trainer
 from workbench.errors import DeviceError
 from workbench.profiler import search

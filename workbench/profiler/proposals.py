@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from workbench.engine.placement import Placement, Rule
-from workbench.engine.routing import Routing
-from workbench.engine.trace import Trace
+from workbench.engine.placement.routing import Routing
+from workbench.engine.placement.rules import Placement, Rule
+from workbench.engine.tracing.trace import Trace
 from workbench.profiler.search import ON_CPU, ON_GPU, CostModel, Node
 from workbench.records.plan import OPTIMIZER, PlannedOp
 

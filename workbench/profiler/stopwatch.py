@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from workbench.engine.calls import Call
-from workbench.engine.devices import use_stream
-from workbench.engine.intercept import Function
-from workbench.engine.observer import observed_by
-from workbench.engine.routing import Route, Routing
-from workbench.engine.tracer import Tracer
-from workbench.engine.trees import arrays_in, evaluate, keeping_graphs, map_arrays
-from workbench.engine.update import read_report
+from workbench.engine.backend.calls import Call
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import arrays_in, evaluate, keeping_graphs, map_arrays
+from workbench.engine.devices.device import use_stream
+from workbench.engine.placement.routing import Route, Routing
+from workbench.engine.step.update import read_report
+from workbench.engine.tracing.tracer import Tracer
 from workbench.profiler.flops import forward_flops
 from workbench.profiler.memory import refuse_past, total_memory
 from workbench.records.plan import OPTIMIZER, PlannedOp

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.engine.outline import outline
+from workbench.engine.tracing.plan import outline
 from workbench.profiler.memory import bytes_in
 from workbench.profiler.stopwatch import BACKWARD, FORWARD, OTHER, SUMS, Output, Stopwatch, Work
 from workbench.records.profile import LayerTime, OpTime, Span

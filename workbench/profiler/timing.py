@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from workbench.engine.batch import Batch
-from workbench.engine.compile_mode import compile_is_enabled
-from workbench.engine.devices import Devices
-from workbench.engine.intercept import Function
-from workbench.engine.refusals import reads_a_value
-from workbench.engine.runner import MAX_CHANGES_IN_A_ROW, Runner, Task
-from workbench.engine.trace import Trace
-from workbench.engine.tracer import Tracer
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.mlx_errors import reads_a_value
+from workbench.engine.backend.trees import evaluate
+from workbench.engine.data.batch import Batch
+from workbench.engine.devices.device import Devices
+from workbench.engine.execution.executor import MAX_CHANGES_IN_A_ROW, Runner, Task
+from workbench.engine.step.update import read_report
+from workbench.engine.tracing.compile_mode import compile_is_enabled
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.tracer import Tracer
 from workbench.engine.trainer import Trainer
-from workbench.engine.trees import evaluate
-from workbench.engine.update import read_report
 from workbench.errors import WorkbenchError
 from workbench.profiler.memory import buffers_kept
 from workbench.profiler.stopwatch import Stopwatch

@@ -4,9 +4,9 @@ import math
 import weakref
 from typing import Any
 
-from workbench.engine.bench import Bench
-from workbench.engine.checks.parity import check
+from workbench.engine.parity import check
 from workbench.engine.trainer import Trainer
+from workbench.engine.training.placed_model import Bench
 from workbench.errors import WorkbenchError
 from workbench.profiler import autoplace, profile
 from workbench.records.autoplacement import Autoplacement

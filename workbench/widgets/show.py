@@ -5,7 +5,7 @@ import weakref
 from IPython import get_ipython
 from IPython.display import display
 
-from workbench.engine.bench import Bench
+from workbench.engine.training.placed_model import Bench
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.comparison import Comparison

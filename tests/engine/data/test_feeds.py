@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.engine.batch import TargetRange
 from workbench.engine.data import (
     columns,
     evaluation_feed,
@@ -17,6 +16,7 @@ from workbench.engine.data import (
     single_batch,
     training_feeds,
 )
+from workbench.engine.data.batch import TargetRange
 from workbench.errors import DataError
 
 X = np.arange(30, dtype=np.float32).reshape(10, 3)

@@ -3,7 +3,8 @@
 import mlx.core as mx
 import pytest
 
-from workbench.engine import blas, kernels
+from workbench.engine import kernels
+from workbench.engine.backend import blas
 
 
 def chosen(size, mode):

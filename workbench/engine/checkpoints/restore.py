@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx.optimizers import Optimizer
 
 from workbench.engine.checkpoints import layout
-from workbench.engine.checkpoints.trainee import (
+from workbench.engine.checkpoints.contents import (
     Trainee,
     dtype_name,
     fingerprint,

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.checkpoints import layout
-from workbench.engine.checkpoints.trainee import (
+from workbench.engine.checkpoints.contents import (
     FrozenArrays,
     Trainee,
     dtype_name,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.engine.batch import Batch, TargetRange
+from workbench.engine.data.batch import Batch, TargetRange
 from workbench.engine.data.columns import each_column, map_columns, target_column
 from workbench.errors import DataError
 

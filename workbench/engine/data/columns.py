@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from workbench.engine.batch import TargetRange
+from workbench.engine.data.batch import TargetRange
 from workbench.engine.data.views import is_array, view_of, widen_bfloat16
 
 # Beyond this many values an array may be larger than memory, and is looked at by batch only.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from workbench.engine.arguments import real_number, whole_number
-from workbench.engine.batch import Batch, Feed
 from workbench.engine.data.array_feed import ArrayFeed, count_samples
+from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.columns import columns_of, is_group, is_number
 from workbench.engine.data.iterable_feed import IterableFeed, NoData
 from workbench.engine.data.views import is_array

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.engine.batch import Batch
 from workbench.engine.data.array_feed import random_stream
+from workbench.engine.data.batch import Batch
 from workbench.engine.data.columns import (
     Column,
     columns_of,

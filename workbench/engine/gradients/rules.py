@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.observer import on_this_stream
+from workbench.engine.backend.observer import on_this_stream
 
 
 def with_gradient(op: Callable[..., Any], gradient: Callable[..., Any], *arrays: mx.array) -> Any:

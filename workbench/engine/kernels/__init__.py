@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine import blas
+from workbench.engine.backend import blas
 from workbench.engine.kernels import convolution, elementwise, products, reductions
 from workbench.engine.kernels.base import Kernel
 from workbench.engine.kernels.buffers import BufferCache

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.observer import on_this_stream
+from workbench.engine.backend.observer import on_this_stream
 
 HALVES = (mx.float16, mx.bfloat16)
 

@@ -1,0 +1,1 @@
+"""All that depends on MLX's internals. It imports nothing, so `installation` loads without MLX."""

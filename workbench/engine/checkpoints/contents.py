@@ -1,0 +1,116 @@
+"""What is trained, and where its arrays are."""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.optimizers import Optimizer
+
+from workbench.engine.backend.observer import observed_by
+
+
+@dataclass
+class Trainee:
+    """A model with its optimizer.
+
+    Attributes:
+        masters: The float32 master weights by parameter path, where there are any.
+        overwritten: The paths of frozen arrays that training is known to have changed.
+    """
+
+    model: nn.Module
+    optimizer: Optimizer
+    masters: dict[str, mx.array] = field(default_factory=dict)
+    overwritten: set[str] = field(default_factory=set)
+
+
+class Slot(NamedTuple):
+    """Where a model keeps one array. A `private` one is not among its `parameters()`."""
+
+    holder: Any
+    key: Any
+    private: bool
+    frozen: bool
+
+    @property
+    def value(self) -> mx.array:
+        return self.holder[self.key]
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    """Every array of `model` by path. A shared layer's arrays come under each of its paths."""
+    slots = {}
+
+    def visit(holder: Any, prefix: str, private: bool, frozen: bool, above: set[int]) -> None:
+        is_module = isinstance(holder, nn.Module)
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            hidden = private or (is_module and str(key).startswith("_"))
+            fixed = frozen or hidden or (is_module and key in holder._no_grad)
+            if isinstance(value, mx.array):
+                slots[f"{prefix}{key}"] = Slot(holder, key, hidden, fixed)
+            elif isinstance(value, dict | list) and id(value) not in above:
+                visit(value, f"{prefix}{key}.", hidden, fixed, above | {id(value)})
+
+    visit(model, "", False, False, {id(model)})
+    return slots
+
+
+def optimizer_name(optimizer: Optimizer) -> str:
+    inner = ", ".join(map(optimizer_name, getattr(optimizer, "optimizers", ())))
+    return type(optimizer).__name__ + (f"({inner})" if inner else "")
+
+
+def dtype_name(array: mx.array) -> str:
+    return str(array.dtype).removeprefix("mlx.core.")
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """Files are read and written by the CPU, and no placement rule applies to that."""
+    with observed_by(None), mx.stream(mx.cpu):
+        yield
+
+
+def fingerprint(array: mx.array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(_memory(array)).data).hexdigest()[:32]
+
+
+def _memory(array: mx.array) -> np.ndarray:
+    return np.asarray(mx.view(array, mx.uint16) if array.dtype == mx.bfloat16 else array)
+
+
+class FrozenArrays:
+    """Notices which frozen arrays training overwrites, without reading them again and again."""
+
+    def __init__(self, trainee: Trainee) -> None:
+        self._overwritten = trainee.overwritten
+        # A handle of our own pins the memory, so an array that is still there is unchanged.
+        self._pinned: dict[str, mx.array] = {}
+        self._fingerprints: dict[str, str] = {}
+        with on_cpu():
+            for path, slot in slots_of(trainee.model).items():
+                if isinstance(slot.holder, nn.BatchNorm) and slot.key.startswith("running_"):
+                    self._overwritten.add(path)
+                if slot.frozen and path not in self._overwritten:
+                    self._pinned[path] = copy.copy(slot.value)
+                    self._fingerprints[path] = fingerprint(slot.value)
+
+    def fingerprint_if_unchanged(self, path: str, slot: Slot) -> str | None:
+        if slot.frozen and path in self._pinned:
+            pinned, now = self._pinned[path], slot.value
+            if (pinned.dtype, pinned.shape) == (now.dtype, now.shape) and (
+                _memory(pinned).__array_interface__ == _memory(now).__array_interface__
+                or fingerprint(now) == self._fingerprints[path]
+            ):
+                self._pinned[path] = copy.copy(now)
+                return self._fingerprints[path]
+        self._pinned.pop(path, None)
+        if slot.frozen:
+            self._overwritten.add(path)
+        return None

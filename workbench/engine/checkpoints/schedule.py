@@ -1,0 +1,176 @@
+"""Stores a run while it trains, and reopens it to go on."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from workbench.engine.checkpoints import layout
+from workbench.engine.checkpoints.contents import FrozenArrays, Trainee
+from workbench.engine.checkpoints.restore import Check, find
+from workbench.engine.checkpoints.retention import Shelf
+from workbench.engine.checkpoints.snapshot import WRITE_FAULTS, Snapshot
+from workbench.records.logs import FallbackLog
+from workbench.records.record import RunRecord
+from workbench.records.store import RunWriter
+from workbench.records.store.curves import Epochs, Steps
+from workbench.records.store.files import as_path
+from workbench.records.store.lock import still_running
+from workbench.records.store.reader import is_run, read_record
+
+CHECKPOINT_SECONDS = 120
+_WRITING_SHARE = 0.01
+_HOLDING_SHARE = 0.005
+_MOST_HELD_BYTES = 2**28
+_LEAST_TRAINING_PER_WRITE = 25  # Keeps a model that is slow to write from doing little else.
+
+
+class _Budget:
+    """Keeps some work to a share of the time, after a first allowance in seconds."""
+
+    def __init__(self, share: float, allowance: float) -> None:
+        self._share = share
+        self._free_at = monotonic() - allowance / share
+
+    @property
+    def has_room(self) -> bool:
+        return monotonic() >= self._free_at
+
+    def charge(self, since: float) -> None:
+        self._free_at += (monotonic() - since) / self._share
+
+
+class Keeper:
+    """Keeps a run's curves and checkpoints. A fault of the disk gives one warning.
+
+    Args:
+        record: The run. If `reopen` gave it a `path`, it goes on in that folder.
+        runs_dir: Where a new run's folder is made.
+        trainee: What checkpoints hold. With `None`, only the record is stored.
+        extras: Gives the plain JSON to keep with a checkpoint, with "step" and "epochs_done".
+    """
+
+    def __init__(
+        self,
+        record: RunRecord,
+        runs_dir: str | os.PathLike[str],
+        trainee: Trainee | None,
+        extras: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        self._record = record
+        self._trainee = trainee
+        self._extras = extras
+        self._frozen = FrozenArrays(trainee) if trainee else None
+        self._shelf = Shelf()
+        self._held: Snapshot | None = None
+        self._writer = RunWriter(record, as_path(runs_dir, "runs_dir"), self._prepare)
+        self._due = monotonic() + CHECKPOINT_SECONDS
+        self._writing = _Budget(_WRITING_SHARE, allowance=0.02)
+        self._holding = _Budget(_HOLDING_SHARE, allowance=0.02)
+
+    def _prepare(self, run: Path) -> None:
+        """A new run gets its first checkpoint before it can be seen, so it is never without one."""
+        self._shelf.take_over(run, self._record.step)
+        if self._trainee and not layout.checkpoints_in(run):
+            with suppress(*WRITE_FAULTS):  # "start" tries again, and gives the warning.
+                self._shelf.add(run, Snapshot(self._trainee, self._extras(), self._frozen))
+
+    def checkpoint(self, moment: str) -> None:
+        """Write a checkpoint if one is due. `moment` is "start", "step", "epoch" or "end"."""
+        if moment == "step" and monotonic() < self._due:
+            return
+        run = self._record.path
+        if run is None or self._trainee is None:
+            return
+        if moment == "start" and layout.checkpoints_in(run):
+            return
+        score = self._epoch_score() if moment == "epoch" else None
+        began = monotonic()
+        if moment != "epoch" or self._writing.has_room:
+            with self._writer.surviving_faults(WRITE_FAULTS):
+                self._write(run, Snapshot(self._trainee, self._extras(), self._frozen, score))
+            took = monotonic() - began
+            self._due = began + max(CHECKPOINT_SECONDS, took * _LEAST_TRAINING_PER_WRITE)
+            self._writing.charge(began)
+        elif self._is_best(score) and self._holding.has_room:
+            # Epochs are too short to write each one, so the best waits in memory for its turn.
+            with self._writer.surviving_faults(WRITE_FAULTS):
+                snapshot = Snapshot(self._trainee, self._extras(), self._frozen, score)
+                self._held = snapshot if snapshot.bytes <= _MOST_HELD_BYTES else None
+            self._holding.charge(began)
+
+    def close(self) -> None:
+        """Store the record's final state, and free the folder."""
+        self._held = self._frozen = self._trainee = None
+        self._writer.close()
+
+    def _write(self, run: Path, snapshot: Snapshot) -> None:
+        self._writer.flush(durable=True)  # A checkpoint is never ahead of the curves.
+        if self._held and not self._is_best(snapshot.score):
+            self._shelf.add(run, self._held)
+        self._held = None
+        self._shelf.add(run, snapshot)
+
+    def _epoch_score(self) -> float | None:
+        epochs = self._record.epochs
+        name = next((name for name in ("val_loss", "loss") if name in epochs.names), None)
+        return float(epochs.column(name, len(epochs) - 1)[0]) if name and len(epochs) else None
+
+    def _is_best(self, score: float | None) -> bool:
+        held = self._held.score if self._held else None
+        best = min(self._shelf.best_score, math.inf if held is None else held)
+        return score is not None and score < best
+
+
+def reopen(
+    path: str | os.PathLike[str], trainee: Trainee, check: Check
+) -> tuple[RunRecord | None, dict[str, Any]]:
+    """Restore `trainee` as `checkpoints.load` does, to go on training.
+
+    Returns:
+        The run as it stood at the checkpoint, or `None` for one that `save` wrote, and the
+        checkpoint's extras. The record has no `path`, and so gets a new folder, where going on in
+        the old one would lose a whole later checkpoint or is not allowed.
+    """
+    given = as_path(path)
+    record = _ended_run(given) if is_run(given) else None
+    checkpoint = find(given)
+    run = checkpoint.folder.parent.parent
+    if record is None and checkpoint.folder.parent.name == layout.CHECKPOINTS and is_run(run):
+        record = _ended_run(run)
+        if layout.checkpoints_in(run)[:1] != [checkpoint.folder]:
+            record.path = None
+    if record is not None:
+        if not os.access(run, os.W_OK):
+            record.path = None
+        _cut_back(record, checkpoint.extras["step"], checkpoint.extras["epochs_done"])
+    checkpoint.restore(trainee, check)
+    return record, checkpoint.extras
+
+
+def _ended_run(folder: Path) -> RunRecord:
+    record = read_record(folder)
+    if record.live:
+        raise still_running(folder)
+    return record
+
+
+def _cut_back(record: RunRecord, step: int, epochs: int) -> None:
+    for table, length in ((Steps(record), step), (Epochs(record), epochs)):
+        table.truncate(length)
+        if len(table) < length:
+            table.pad(length - len(table))
+    record.placements = [change for change in record.placements if change.step <= max(step, 1)]
+    record.findings = [finding for finding in record.findings if finding.step <= step]
+    record.fallbacks = FallbackLog(
+        [
+            dataclasses.replace(row, count=min(row.count, step - max(row.first_step, 1) + 1))
+            for row in record.fallbacks.rows()
+            if row.first_step <= step
+        ]
+    )
+    record.status, record.error = "running", ""

@@ -1,1 +1,0 @@
-"""Checks that the training is right: findings during a run, and the two devices compared."""

@@ -1,0 +1,1 @@
+"""The CPU, the GPU and the stand-in for a GPU."""

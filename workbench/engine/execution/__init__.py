@@ -1,0 +1,1 @@
+"""Compiling a step, running it and undoing it."""

@@ -1,0 +1,1 @@
+"""Mistakes that are noticed during a run."""

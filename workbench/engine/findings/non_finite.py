@@ -1,0 +1,147 @@
+"""Finds where a step first stopped being finite."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from workbench.engine.backend.calls import Call, layer_name
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import arrays_in, map_arrays, tap
+from workbench.engine.data.batch import Batch
+from workbench.engine.devices.device import Device, streams, use_stream
+from workbench.engine.placement.routing import Routing
+from workbench.engine.step.tasks import Outcome, Stepper
+from workbench.engine.tracing.find_refusal import Probe, evaluate_if_allowed
+from workbench.records.logs import Finding
+from workbench.records.plan import OPTIMIZER
+
+_REMEDY = "Lower the learning rate, set clip_norm, or keep that op's input inside its domain."
+
+
+def _all_finite(tree: Any) -> bool:
+    arrays = [array for array in arrays_in(tree) if mx.issubdtype(array.dtype, mx.inexact)]
+    if not evaluate_if_allowed(arrays):
+        return True
+    with observed_by(None), use_stream(streams.cpu):
+        checks = [mx.isfinite(array).all() for array in arrays]
+        return not evaluate_if_allowed(checks) or all(check.item() for check in checks)
+
+
+def is_finite(
+    outcome: Outcome, before: list[mx.array], after: Callable[[], list[mx.array]]
+) -> bool:
+    """Whether a step may stand, given the arrays of the state `before` and `after` it."""
+    if not math.isfinite(outcome.values["loss"] + sum(outcome.gradient_squares)):
+        return False
+    if math.isfinite(sum(outcome.weight_squares)):
+        return True
+    # A weight may hold infinities by design, as a mask does. Only new ones count.
+    with use_stream(streams.cpu):
+        return not any(
+            old.shape == new.shape and (mx.isfinite(old) & ~mx.isfinite(new)).any().item()
+            for old, new in zip(before, after(), strict=False)
+        )
+
+
+class _Origins(Probe):
+    """Follows each value that is not finite from the op that made it.
+
+    Many are harmless, such as the -inf of an attention mask, so the one that matters is the one
+    still alive at the end of the pass.
+    """
+
+    def __init__(self, routing: Routing) -> None:
+        super().__init__(routing)
+        self.forward: Call | None = None
+        self.backward: Call | None = None
+        self._made_by: dict[int, tuple[mx.array, Call]] = {}
+
+    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+        if call.layer == OPTIMIZER:
+            return super().build(call, wanted, reason)
+
+        def on_gradient(gradient: Any) -> None:
+            if self.backward is None and not _all_finite(gradient):
+                self.backward = call
+
+        with self.unobserved(call.layer, call.inputs):
+            args, kwargs = map_arrays(lambda a: tap(a, on_gradient), (call.args, call.kwargs))
+        result = super().build(dataclasses.replace(call, args=args, kwargs=kwargs), wanted, reason)
+        if not _all_finite(result):
+            self.forward = self._origin(call)
+            self._made_by |= {id(array): (array, self.forward) for array in arrays_in(result)}
+        return result
+
+    def _origin(self, call: Call) -> Call:
+        for array in call.inputs:
+            if id(array) in self._made_by:
+                origin = self._made_by[id(array)][1]
+                if not _writes_infinity(origin):
+                    return origin
+            elif self.forward and not _writes_infinity(self.forward) and not _all_finite(array):
+                return self.forward  # the same value under a new handle, as after `+=`
+        return call
+
+
+def _writes_infinity(call: Call) -> bool:
+    values = (*call.args, *call.kwargs.values())
+    return any(isinstance(value, float) and math.isinf(value) for value in values)
+
+
+def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int) -> Finding:
+    """Run the undone step again, op by op, and name the origin."""
+
+    def finding(layer: str, cause: str) -> Finding:
+        return Finding("non-finite", layer, step, f"At step {step}, {cause}")
+
+    for batch in batches:
+        if rows := _bad_rows(batch):
+            where = "of the data" if batch.rows is not None else "of this batch"
+            listed = ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
+            return finding(
+                "", f"the input has NaN or infinity in rows {listed} {where}. Drop or fill them."
+            )
+
+    layers = stepper.runner.routing.placement.layers
+    loss_is_finite = math.isfinite(outcome.values["loss"])
+    for batch in batches:
+        origins = _Origins(stepper.runner.routing.copy())
+        stepper.runner.rehearse(stepper.train_task, batch.parts, origins)
+        if call := origins.backward if loss_is_finite else origins.forward:
+            what = f"the gradient of {call.op}" if loss_is_finite else call.op
+            phase = "backward" if loss_is_finite else "forward"
+            return finding(
+                call.layer,
+                f"{what} in {layer_name(call.layer)}{call.source and f' ({call.source})'} gave NaN "
+                f"or infinity in the {phase} pass. {_REMEDY}",
+            )
+
+    for what, sums in (
+        ("gradient", outcome.gradient_squares),
+        ("update", outcome.weight_squares),
+    ):
+        for path, total in zip(stepper.update.parameters, sums, strict=True):
+            if not math.isfinite(total):
+                return finding(
+                    layers.owner_of(path),
+                    f"the {what} of {path!r} overflowed or became NaN. Lower the learning rate, or "
+                    "set clip_norm.",
+                )
+    return finding("", f"the loss became {outcome.values['loss']}. Lower the learning rate.")
+
+
+def _bad_rows(batch: Batch) -> list[int]:
+    """The rows with NaN or infinity. An array with -inf in every row is a mask, and is let be."""
+    bad = np.zeros(batch.size, bool)
+    for array in arrays_in(batch.parts):
+        if mx.issubdtype(array.dtype, mx.floating) and array.shape[:1] == (batch.size,):
+            with use_stream(streams.cpu):
+                values = np.array(array.astype(mx.float32)).reshape(batch.size, -1)
+            if np.isnan(values).any() or not np.isneginf(values).any(axis=1).all():
+                bad |= ~np.isfinite(values).all(axis=1)
+    positions = np.flatnonzero(bad)
+    return sorted((positions if batch.rows is None else batch.rows[positions]).tolist())

@@ -1,0 +1,191 @@
+"""Compares the compiled step with the uncompiled one, since a fused kernel can be the fault."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from workbench.engine.backend.trees import is_float, map_arrays
+from workbench.engine.execution.executor import Runner, Task
+from workbench.engine.execution.transaction import Transaction
+from workbench.engine.parity import cures, measure, tolerances
+from workbench.engine.parity.recording import Bed
+from workbench.engine.placement.rules import EVERYTHING, Placement, Rule
+from workbench.engine.tracing.find_refusal import first_culprit
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.tracer import Tracer
+from workbench.records.check import OWN_CODE, Compared
+
+# Figures by their kind ("loss", "gradient" or "change") and the parameter's path.
+Figures = dict[tuple[str, str], np.ndarray]
+
+_FLOAT32_TOLERANCE = 1e-3
+_MOST_CULPRITS = 4
+_UNEXPLAINED = "No move of an op cures it. Pass compile=False."
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """The largest difference between the two steps, and what the compiled one was made of."""
+
+    phase: str
+    error: float
+    tolerance: float
+    trace: Trace
+
+    @property
+    def differs(self) -> bool:
+        return self.error > self.tolerance
+
+    def row(self, layer: str = "", op: str = OWN_CODE, **fields: Any) -> Compared:
+        status = "differs" if self.differs else "agrees"
+        figures = (self.error, self.tolerance, status)
+        return Compared(layer, op, self.phase, *figures, compiled=True, **fields)
+
+
+def compare(bed: Bed) -> list[Compared]:
+    """One row for the whole step, or one for each op whose move cures a difference."""
+    if not bed.runner.compile:
+        return []
+    rows: list[Compared] = []
+    gap = _Pair(bed).gap()
+    if reason := next((r for r in gap.trace.fallbacks.values() if r.kind == "compile"), None):
+        note = f"The step runs uncompiled. {reason.message}"
+        return [Compared("", OWN_CODE, "forward", None, None, "skipped", compiled=True, note=note)]
+    while gap.differs:
+        row = _culprit(bed, gap) if len(rows) < _MOST_CULPRITS else None
+        if row is None:
+            return [*rows, gap.row(note=_UNEXPLAINED)]
+        if any((known.op, known.device) == (row.op, row.device) for known in rows):
+            # Each search compiles many steps, so an op that is wrong twice moves everywhere.
+            row = dataclasses.replace(row, layer=EVERYTHING, source="")
+        rows.append(row)
+        bed = bed.under(bed.routing.copy(placement=cures.cured(bed.routing, [row])))
+        gap = _Pair(bed).gap()
+    return rows or [gap.row()]
+
+
+def _culprit(bed: Bed, gap: _Gap) -> Compared | None:
+    """The first op that cannot stay on its device. The uncompiled ops have passed the referee."""
+    placement = bed.routing.placement
+    for device in ("gpu", "cpu"):
+        sources = {(op.layer, op.op): op.source for op in gap.trace.ops if op.device == device}
+
+        def fails(kept: list[Any], device: str = device, places: Any = sources) -> bool:
+            staying = set(kept)
+            rules = [
+                Rule(layer, op, device if (layer, op) in staying else cures.other(device))
+                for layer, op in places
+            ]
+            trial = Placement(placement.layers, [*placement.rules, *rules])
+            return _Pair(bed.under(bed.routing.copy(placement=trial))).gap().differs
+
+        if place := first_culprit(list(sources), fails):
+            return gap.row(*place, device=device, source=sources[place[0], place[1]])
+    return None
+
+
+class _Pair:
+    """The step compiled and uncompiled, under one placement."""
+
+    def __init__(self, bed: Bed) -> None:
+        self._bed, self._stepper = bed, bed.stepper
+        self._task = Task(self._step, bed.stepper.objective.code)
+
+    def gap(self) -> _Gap:
+        fused, plain, trace = self._both()
+        eps = tolerances.epsilon(getattr(mx, op.dtype, mx.bool_) for op in trace.ops)
+        half = tolerances.is_half(eps)
+        tolerance = 8 * eps if half else _FLOAT32_TOLERANCE
+        floors = self._floors(plain, tolerance)
+        errors = _errors(fused, plain, floors)
+        moved = dict.fromkeys(errors, 0.0)
+        if max(errors.values()) > tolerance:
+            # Fused kernels round differently, and a deep model or a ReLU at zero magnifies that.
+            # A fault is still there with the weights' last bits changed, and outweighs the change.
+            fused, shaken, _ = self._both(shake=eps if half else 8 * eps)
+            again = _errors(fused, shaken, floors)
+            errors = {key: min(error, again[key]) for key, error in errors.items()}
+            moved = _errors(shaken, plain, floors)
+        allowed = {
+            key: max(tolerance, 4 * by if math.isfinite(by) else 0) for key, by in moved.items()
+        }
+        worst = max(errors, key=lambda key: errors[key] / allowed[key])
+        loss = ("loss", "")
+        loss_is_right = errors[loss] <= max(eps if half else 32 * eps, 4 * moved[loss])
+        phase = "backward" if worst[0] == "gradient" and loss_is_right else "forward"
+        return _Gap(phase, errors[worst], allowed[worst], trace)
+
+    def _step(self, tracer: Tracer, given: Any, *parts: Any) -> Any:
+        """With `given` gradients for the optimizer, which would magnify a difference near zero."""
+        values, gradients = self._stepper.differentiate(tracer, *parts)
+        report = self._stepper.update.apply(tracer, gradients if given is None else given)
+        return values, gradients, report
+
+    def _both(self, shake: float = 0.0) -> tuple[Figures, Figures, Trace]:
+        model, runner = self._stepper.model, self._bed.runner
+        with Transaction(runner.state):
+            if shake:
+                weights = model.parameters()
+                model.update(
+                    map_arrays(lambda w: measure.shaken(w, shake) if is_float(w) else w, weights)
+                )
+            fused, gradients, trace = self._run(runner, None)
+            plain, _, _ = self._run(runner.fork(compile=False), gradients)
+        return fused, plain, trace
+
+    def _run(self, runner: Runner, given: Any) -> tuple[Figures, Any, Trace]:
+        before = self._weights()
+        with Transaction(runner.state):
+            (values, gradients, _), trace = runner.run(self._task, (given, *self._bed.parts))
+            after = self._weights()
+        figures = {("loss", ""): measure.to_numpy(values["loss"])}
+        for path, gradient in dict(tree_flatten(gradients)).items():
+            figures["gradient", path] = measure.to_numpy(gradient)
+            with np.errstate(invalid="ignore"):
+                figures["change", path] = measure.to_numpy(after[path]) - measure.to_numpy(
+                    before[path]
+                )
+        return figures, gradients, trace
+
+    def _weights(self) -> dict[str, mx.array]:
+        return dict(tree_flatten(self._stepper.model.trainable_parameters()))
+
+    def _floors(self, figures: Figures, tolerance: float) -> dict[tuple[str, str], float]:
+        """The norm that each figure is measured against, if its own is smaller.
+
+        A bias before a normalisation has only rounding for a gradient, so a gradient's floor is
+        the largest in its layer. A change cannot be finer than the last bit of its weight.
+        """
+        owner_of = self._bed.routing.placement.layers.owner_of
+        weights, by_layer = self._weights(), dict[str, float]()
+        for path in weights:
+            norm = _norm(figures["gradient", path])
+            by_layer[owner_of(path)] = max(by_layer.get(owner_of(path), 0.0), norm)
+        floors = {("loss", ""): 0.0}
+        for path, weight in weights.items():
+            floors["gradient", path] = by_layer[owner_of(path)]
+            last_bit = tolerances.epsilon([weight.dtype]) * _norm(measure.to_numpy(weight))
+            floors["change", path] = last_bit / tolerance
+        return floors
+
+
+def _norm(values: np.ndarray) -> float:
+    finite = np.abs(values[np.isfinite(values)]).astype(np.float64)
+    return math.sqrt(finite @ finite)
+
+
+def _errors(values: Figures, truths: Figures, floors: dict[Any, float]) -> dict[Any, float]:
+    """Each figure's error by its norm, which one flipped ReLU moves less than the largest value."""
+
+    def error(value: np.ndarray, truth: np.ndarray, floor: float) -> float:
+        if (largest := measure.error(value, truth)) in (0.0, math.inf):
+            return largest
+        with np.errstate(invalid="ignore"):
+            return _norm(value - truth) / max(_norm(truth), floor, measure.NEGLIGIBLE)
+
+    return {key: error(values[key], truth, floors[key]) for key, truth in truths.items()}

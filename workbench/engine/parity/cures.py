@@ -1,0 +1,50 @@
+"""The rules that keep faulty parts off the device that gets them wrong."""
+
+from collections.abc import Iterable
+
+from workbench.engine.placement.routing import Routing
+from workbench.engine.placement.rules import Placement
+from workbench.records.check import OWN_CODE, Compared
+
+
+def other(device: str | None) -> str:
+    return "cpu" if device == "gpu" else "gpu"
+
+
+def device_of(routing: Routing, layer: str, op: str | None = None) -> str:
+    """The device that the rules give a layer, or an op in it."""
+    return routing.devices.named(routing.wanted(layer, op)[0]).name
+
+
+def is_in_use(routing: Routing, row: Compared) -> bool:
+    """Whether the rules put `row`'s part on the device that is at fault."""
+    return device_of(routing, row.layer, _op_of(row)) == row.device
+
+
+def is_cured(routing: Routing, row: Compared) -> bool:
+    """Whether a rule for this very part keeps it off the device at fault.
+
+    A default or a broader rule does not count, since the next click may undo it.
+    """
+    rule = routing.placement.rule_for(row.layer, _op_of(row))
+    if rule is None or row.device is None or is_in_use(routing, row):
+        return False
+    return rule.layers == row.layer if row.op == OWN_CODE else rule.op is not None
+
+
+def cured(routing: Routing, faults: Iterable[Compared]) -> Placement:
+    """The placement with each fault moved, and the children of a moved layer left in place."""
+    placement, faults = routing.placement, list(faults)
+    for row in faults:
+        placement = placement.with_rule(row.layer, other(row.device), _op_of(row))
+    moved = {row.layer for row in faults if row.op == OWN_CODE}
+    for child, parent in placement.layers.parents.items():
+        if parent in moved and child not in moved:
+            before = device_of(routing, child)
+            if device_of(routing.copy(placement=placement), child) != before:
+                placement = placement.with_rule(child, before)
+    return placement
+
+
+def _op_of(row: Compared) -> str | None:
+    return None if row.op == OWN_CODE else row.op

@@ -1,0 +1,153 @@
+"""The rules that say where layers and ops run."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import mlx.nn as nn
+
+from workbench.engine.backend.op_names import canonical_name, covered_by
+from workbench.engine.devices.device import device_name
+from workbench.engine.placement.layers import Layers, lineage
+from workbench.errors import PlacementError, suggest
+
+VERSION = 1
+EVERYTHING = "*"
+_CLASS = "class:"
+_SHAPE = "{'version': 1, 'rules': [{'layers': 'encoder', 'op': None, 'device': 'cpu'}]}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`layers` is a path, a glob, "*", or "class:" and a class's name."""
+
+    layers: str
+    op: str | None
+    device: str
+
+    def __str__(self) -> str:
+        layers = self.layers.removeprefix(_CLASS) or "the model"
+        return (
+            f"{self.op} in {layers} on {self.device}" if self.op else f"{layers} on {self.device}"
+        )
+
+
+class Placement:
+    """An immutable list of rules, matched against one model's layers."""
+
+    def __init__(self, layers: Layers, rules: Iterable[Rule] = ()) -> None:
+        self.layers = layers
+        self.rules = tuple(rules)
+        self._names = layers.names()
+        self._known_names = set(self._names)
+        self._rules_naming: dict[str, list[int]] = {}
+        for order, rule in enumerate(self.rules):
+            for path in self._matches(rule.layers):
+                self._rules_naming.setdefault(path, []).append(order)
+        self._covering: dict[tuple[str, str | None], list[Rule]] = {}
+
+    def rule_for(self, path: str, op: str | None = None) -> Rule | None:
+        """The rule that decides where `op` runs in the layer at `path`, or the layer itself."""
+        rules = self.rules_covering(path, op)
+        return rules[-1] if rules else None
+
+    def rules_covering(self, path: str, op: str | None) -> list[Rule]:
+        """The rules that apply, weakest first: an op rule wins, then a deeper, then a later one."""
+        if (path, op) not in self._covering:
+            depths: dict[int, int] = {}
+            for depth, ancestor in enumerate(lineage(path)):
+                for alias in self.layers.aliases(ancestor):
+                    for order in self._rules_naming.get(alias, ()):
+                        # A glob's `*` matches children too, yet it names only the topmost.
+                        if order not in depths or self.rules[order].layers.startswith(_CLASS):
+                            depths[order] = depth
+            ranked = sorted(depths, key=lambda i: (self.rules[i].op is not None, depths[i], i))
+            rules = [self.rules[order] for order in ranked]
+            self._covering[path, op] = [r for r in rules if r.op is None or op in covered_by(r.op)]
+        return self._covering[path, op]
+
+    def with_rule(self, layers: object, device: object, op: object = None) -> "Placement":
+        """A placement with one more rule, or with "auto" one fewer."""
+        name = device_name(device)
+        op_name = None if op is None else canonical_name(op)
+        selectors = self._selectors(layers)
+        replaced = {alias for selector in selectors for alias in self.layers.aliases(selector)}
+        kept = [r for r in self.rules if r.layers not in replaced or r.op != op_name]
+        added = [] if name == "auto" else [Rule(selector, op_name, name) for selector in selectors]
+        return Placement(self.layers, kept + added)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, "rules": [asdict(rule) for rule in self.rules]}
+
+    def from_json(self, value: object) -> "Placement":
+        """A placement for the same model, from what `to_json` gave or a bare list of its rules."""
+        rules = value
+        if isinstance(value, Mapping):
+            if value.get("version", VERSION) != VERSION:
+                raise PlacementError(
+                    f"This placement has version {value['version']!r}, and this release reads "
+                    f"version {VERSION}. Upgrade mlx-workbench."
+                )
+            rules = value.get("rules", None if value else [])
+        if not isinstance(rules, list | tuple):
+            raise PlacementError(f"{value!r} is not a placement, which looks like {_SHAPE}.")
+        latest: dict[tuple[str, str | None], Rule] = {}
+        for entry in rules:
+            if not isinstance(entry, Mapping) or set(entry) - {"op"} != {"layers", "device"}:
+                raise PlacementError(f"{entry!r} is not a rule. A placement looks like {_SHAPE}.")
+            device = device_name(entry["device"])
+            op = None if entry.get("op") is None else canonical_name(entry["op"])
+            for selector in self._selectors(entry["layers"]):
+                latest.pop((selector, op), None)
+                latest[selector, op] = Rule(selector, op, device)
+        return Placement(self.layers, (rule for rule in latest.values() if rule.device != "auto"))
+
+    def _selectors(self, layers: object) -> list[str]:
+        """The user's `layers` as text that can be stored. Each is checked to match something."""
+        if isinstance(layers, nn.Module):
+            if paths := self.layers.paths_of(layers):
+                return paths
+            raise PlacementError(
+                f"This {type(layers).__name__} is not part of the model. Pass one of the model's "
+                "own layers, or its path from model.named_modules()."
+            )
+        if isinstance(layers, type) and issubclass(layers, nn.Module):
+            return self._class_selectors(layers)
+        if isinstance(layers, list | tuple) and layers:
+            return [selector for item in layers for selector in self._selectors(item)]
+        if not isinstance(layers, str):
+            raise PlacementError(
+                f"Cannot place {layers!r}. Pass a layer's path, a glob, a module or a module class."
+            )
+        if not self._matches(layers):
+            names = self._class_names() if layers.startswith(_CLASS) else self._names
+            raise PlacementError(
+                f"No layer matches {layers!r}. {suggest(layers, filter(None, names))}"
+            )
+        return [layers]
+
+    def _class_selectors(self, kind: type[nn.Module]) -> list[str]:
+        paths = [path for path, module in self.layers.by_path.items() if isinstance(module, kind)]
+        if not paths:
+            present = [name.removeprefix(_CLASS) for name in self._class_names()]
+            raise PlacementError(
+                f"No layer is of class {kind.__name__}. {suggest(kind.__name__, present)}"
+            )
+        # Two classes can share a name, and then only the paths say which was meant.
+        selector = _CLASS + kind.__name__
+        return [selector] if self._matches(selector) == paths else paths
+
+    def _class_names(self) -> list[str]:
+        return sorted({_CLASS + type(module).__name__ for module in self.layers.by_path.values()})
+
+    def _matches(self, selector: str) -> list[str]:
+        if selector in self._known_names:
+            return [selector]
+        if selector.startswith(_CLASS):
+            return [
+                path
+                for path, module in self.layers.by_path.items()
+                if any(_CLASS + kind.__name__ == selector for kind in type(module).__mro__)
+            ]
+        return [name for name in self._names if fnmatch.fnmatchcase(name, selector)]

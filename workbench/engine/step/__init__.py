@@ -1,0 +1,1 @@
+"""What a step computes: the loss, its gradients and the update."""

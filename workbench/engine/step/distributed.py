@@ -1,0 +1,121 @@
+"""The processes that train one model together, through `mlx.distributed`."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+import mlx.core as mx
+
+from workbench.engine.backend.trees import arrays_in, evaluate, map_arrays
+from workbench.engine.data.batch import Batch
+from workbench.engine.devices.device import streams, use_stream
+from workbench.errors import DeviceError, StopTraining, WorkbenchError
+
+_LAUNCH_VARIABLES = ("MLX_RANK", "MLX_HOSTFILE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_STOPPED, _FAILED = 1, 2
+
+
+class Team:
+    """This process's place in the job, for one run. Alone, it is rank 0 of 1.
+
+    Every exchange begins with a roll call. A rank that leaves, for any reason, answers one last
+    roll call to say so, and so no other rank is left waiting for it.
+    """
+
+    def __init__(self) -> None:
+        launched = any(name in os.environ for name in _LAUNCH_VARIABLES)
+        self._group = mx.distributed.init() if launched else None
+        self.rank = self._group.rank() if self._group else 0
+        self.size = self._group.size() if self._group else 1
+        self._disbanded = self.size == 1
+
+    def shard(self, batch: Batch) -> Batch:
+        """This rank's samples of `batch`, which may be none. With no data, every rank has one."""
+        if self.size == 1 or not batch.parts:
+            return batch
+        mine = slice(self.rank, None, self.size)
+
+        def take(array: mx.array) -> mx.array:
+            return array[mine] if array.shape[:1] == (batch.size,) else array
+
+        with use_stream(streams.cpu):
+            parts = map_arrays(take, batch.parts)
+        rows = None if batch.rows is None else batch.rows[mine]
+        return dataclasses.replace(batch, parts=parts, size=len(range(batch.size)[mine]), rows=rows)
+
+    def total(self, tree: Any) -> Any:
+        """The sum of `tree` over the ranks."""
+        if self.size == 1:
+            return tree
+        self._roll_call(0)
+        with use_stream(streams.cpu):
+            return self._summed(tree)
+
+    def total_of_values(self, values: dict[str, float]) -> dict[str, float]:
+        """The sum of named numbers over the ranks. A rank with no samples may have no names."""
+        if self.size == 1:
+            return values
+        # Rank 0 has a share of every batch, so it knows them.
+        names = self.from_leader(list(values))
+        sums = self.total(mx.array([values.get(name, 0.0) for name in names]))
+        return dict(zip(names, sums.tolist(), strict=True))
+
+    def from_leader(self, value: Any) -> Any:
+        """Rank 0's `value`, which is plain JSON."""
+        if self.size == 1:
+            return value
+        text = json.dumps(value).encode() if self.rank == 0 else b""
+        length = self.total(mx.array([len(text)])).item()
+        received = self.total(mx.array(list(text.ljust(length, b"\0")), mx.int32))
+        return json.loads(bytes(received.tolist()))
+
+    def leaders_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
+        """Rank 0's `arrays`, so that every rank starts from the same weights."""
+        shapes = [number for array in arrays for number in (*array.shape, array.itemsize)]
+        if self.from_leader(shapes) != shapes:
+            raise WorkbenchError(
+                f"Rank {self.rank} has a different model or optimizer from rank 0, and all ranks "
+                "must train the same. Build them the same way on every rank."
+            )
+        with use_stream(streams.cpu):
+            return self.total([a if self.rank == 0 else mx.zeros_like(a) for a in arrays])
+
+    def leave(self, *, failed: bool) -> None:
+        """Tell the other ranks that this one's run is over."""
+        if not self._disbanded:
+            try:
+                self._roll_call(_FAILED if failed else _STOPPED)
+            except StopTraining:
+                return
+            except WorkbenchError:
+                if not failed:
+                    raise
+
+    def _roll_call(self, answer: int) -> None:
+        answers = [answer * (rank == self.rank) for rank in range(self.size)]
+        with use_stream(streams.cpu):
+            answers = self._summed(mx.array(answers)).tolist()
+        self._disbanded = any(answers)
+        if _FAILED in answers:
+            raise WorkbenchError(
+                f"Rank {answers.index(_FAILED)} failed, so the job ends here. Its own error "
+                "says why. The weights are those of the last whole step."
+            )
+        if _STOPPED in answers:
+            raise StopTraining
+
+    def _summed(self, tree: Any) -> Any:
+        arrays = arrays_in(tree)
+        evaluate(arrays)
+        try:
+            sums = [mx.distributed.all_sum(array, group=self._group) for array in arrays]
+            evaluate(sums)
+        except RuntimeError as error:
+            self._disbanded = True
+            raise DeviceError(
+                f"Rank {self.rank} lost contact with another, which has probably died: {error} "
+                "Launch the job again with resume= to go on from the latest checkpoint."
+            ) from error
+        remaining = iter(sums)
+        return map_arrays(lambda _: next(remaining), tree)

@@ -1,0 +1,47 @@
+"""Evaluation and prediction over all of some data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench.engine.backend.trees import like, map_arrays
+from workbench.engine.data.batch import Feed
+from workbench.engine.step.tasks import Means, Stepper
+from workbench.engine.tracing.trace import Trace
+from workbench.errors import DataError
+
+
+def evaluate(stepper: Stepper, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
+    means = Means()
+    for batch in feed.batches(1):
+        values, trace = stepper.evaluate(batch)
+        note(trace)
+        means.add(values, batch.size)
+    return means.values()
+
+
+def predict(stepper: Stepper, feed: Feed, note: Callable[[Trace], None]) -> Any:
+    outputs = []
+    for batch in feed.batches(1):
+        output, trace = stepper.predict(batch)
+        note(trace)
+        outputs.append(map_arrays(np.array, output))
+    return _joined(outputs)
+
+
+def _joined(outputs: list[Any]) -> Any:
+    """The batches' outputs end to end, in the structure that the model gives them."""
+    first = outputs[0]
+    if isinstance(first, dict):
+        return {key: _joined([output[key] for output in outputs]) for key in first}
+    if isinstance(first, tuple | list):
+        return like(first, [_joined(list(column)) for column in zip(*outputs, strict=True)])
+    if not isinstance(first, np.ndarray):
+        return first
+    if other := next((o.shape for o in outputs if o.shape[1:] != first.shape[1:]), None):
+        raise DataError(
+            f"One batch's output has shape {first.shape} and another's {other}, so they cannot be "
+            "joined. Pad the inputs to one length, or call predict on each batch."
+        )
+    return np.concatenate([np.atleast_1d(output) for output in outputs])

@@ -1,0 +1,180 @@
+"""The user's loss, terms and metrics on one batch."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.trees import cast
+from workbench.engine.data.batch import TargetRange
+from workbench.engine.step import losses
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.tracer import Tracer
+from workbench.errors import DataError, WorkbenchError
+from workbench.records.plan import LOSS
+
+Values = dict[str, mx.array]
+
+
+class Objective:
+    """What is minimised and what is measured.
+
+    Attributes:
+        code: The user's functions that it calls.
+        targets: The ranges of the targets that it is about to see, to be checked against the loss.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Any, objective: Any, metrics: Any, bfloat16: bool
+    ) -> None:
+        if (loss is None) == (objective is None):
+            raise WorkbenchError(
+                f"{'Neither' if loss is None else 'Both'} of loss and objective given, and a "
+                "trainer takes one. Pass loss='cross_entropy', or objective=fn(model, *batch)."
+            )
+        if objective is not None and not callable(objective):
+            raise WorkbenchError(
+                f"objective={objective!r} is not a function fn(model, *batch). "
+                "Pass the name of a loss as loss=."
+            )
+        self.model = model
+        self.name = loss if isinstance(loss, str) else losses.function_name(loss or objective)
+        self.metrics = losses.resolve_metrics(metrics, loss)
+        self.targets: list[TargetRange] = []
+        self._given_loss, self._objective, self._bfloat16 = loss, objective, bfloat16
+        self._loss = None if loss is None else losses.resolve_loss(loss)
+        given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
+        self.code = tuple(function for function in given if callable(function))
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether it must be given a batch. An objective may draw its own."""
+        if self._loss is not None:
+            return True
+        try:
+            inspect.signature(self._objective).bind(self.model)
+        except TypeError:
+            return True
+        except ValueError:  # it has no signature to read
+            pass
+        return False
+
+    def values(self, tracer: Tracer, parts: tuple[Any, ...]) -> Values:
+        """The "loss", each named term and each metric, as scalars."""
+        return tracer.call_in(LOSS, functools.partial(self._values, tracer), parts)
+
+    def output(self, tracer: Tracer, x: Any) -> Any:
+        """The model's output for `x`."""
+        with self._in_working_precision(tracer):
+            return _call_model(self.model, x)
+
+    def check_targets(self, trace: Trace) -> None:
+        if trace.check_targets:
+            for targets in self.targets:
+                trace.check_targets(targets)
+
+    def _values(self, tracer: Tracer, *parts: Any) -> Values:
+        with self._in_working_precision(tracer) as outputs:
+            if self._loss is None:
+                terms = self._objective(self.model, *parts)
+            else:
+                x, target = _input_and_target(parts)
+                outputs[:] = [_call_model(self.model, x)]
+                tracer.trace.check_targets = losses.target_check(
+                    self._given_loss, outputs[0], target
+                )
+                self.check_targets(tracer.trace)
+                terms = self._loss(outputs[0], target)
+        values = _with_total(terms)
+        if self.metrics and (not outputs or len(parts) < 2):
+            raise WorkbenchError(
+                f"The metrics {list(self.metrics)} need the model's output and a target, so the "
+                "objective must call model(x) and the data must include y. Or leave them out."
+            )
+        for name, metric in self.metrics.items():
+            if name in values:
+                raise WorkbenchError(f"A term and a metric are both named {name!r}. Rename one.")
+            values[name] = _scalar(f"The metric {name!r}", metric(outputs[0], parts[-1]))
+        return values
+
+    @contextmanager
+    def _in_working_precision(self, tracer: Tracer) -> Iterator[list[Any]]:
+        """Yields a list that collects the model's outputs. The loss itself stays in float32."""
+        outputs: list[Any] = []
+
+        def around_model(call: Function, args: Any, kwargs: Any) -> Any:
+            if self._bfloat16:
+                args, kwargs = cast((args, kwargs), (mx.float32,), mx.bfloat16)
+            output = call(*args, **kwargs)
+            outputs.append(cast(output, (mx.bfloat16,), mx.float32) if self._bfloat16 else output)
+            return outputs[-1]
+
+        tracer.around_model = around_model
+        weights = self.model.trainable_parameters() if self._bfloat16 else {}
+        with tracer.unobserved("", weights):
+            self.model.update(cast(weights, (mx.float32,), mx.bfloat16))
+        try:
+            yield outputs
+        finally:
+            tracer.around_model = None
+            self.model.update(weights)
+
+
+def _call_model(model: nn.Module, x: Any) -> Any:
+    if isinstance(x, dict):
+        return model(**x)
+    return model(*x) if isinstance(x, tuple | list) else model(x)
+
+
+def _input_and_target(parts: tuple[Any, ...]) -> tuple[Any, Any]:
+    if len(parts) < 2:
+        raise DataError(
+            "A loss compares the model's output with a target, and this data has no y. Pass y, "
+            "yield (x, y) batches, or give the trainer objective=fn(model, *batch) instead."
+        )
+    return parts[0] if len(parts) == 2 else parts[:-1], parts[-1]
+
+
+def _with_total(terms: Any) -> Values:
+    if not isinstance(terms, dict):
+        return {"loss": _scalar("The loss", terms)}
+    values = {str(name): _scalar(f"The term {name!r}", term) for name, term in terms.items()}
+    if not values or ("loss" in values and len(values) > 1):
+        raise WorkbenchError(
+            f"The objective gave the terms {list(values)}. It needs at least one, and 'loss' is "
+            "the name of their sum. Return only the parts, under other names."
+        )
+    first, *others = values.values()
+    return {"loss": sum(others, first), **values}
+
+
+def _scalar(what: str, value: Any) -> mx.array:
+    if isinstance(value, numbers.Real) and what != "The loss":
+        return mx.array(float(value))
+    if not isinstance(value, mx.array):
+        raise WorkbenchError(
+            f"{what} is a {type(value).__name__}, and must be an MLX array so that it has a "
+            "gradient. Compute it with mlx.core's ops, and return several terms as a dict."
+        )
+    return losses.widened(value).mean() if value.ndim else value
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Switch a model's mode for a while. One that is training keeps layers that were set apart."""
+    if training and model.training:
+        yield
+        return
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module._set_training_mode(mode)

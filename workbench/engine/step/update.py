@@ -1,0 +1,189 @@
+"""The optimizer's part of a step."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.optimizers import Optimizer, clip_grad_norm
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
+
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.devices.device import logger
+from workbench.engine.tracing.tracer import Tracer
+from workbench.errors import WorkbenchError
+from workbench.records.plan import OPTIMIZER
+
+
+class Update:
+    """Applies gradients, and measures them and their effect for the findings.
+
+    Attributes:
+        masters: float32 copies of the weights that are too narrow to be updated in place. Adam's
+            epsilon is zero in float16, which turns a zero gradient into NaN.
+        parameters: The paths of the trainable parameters, in the order of a step's report.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, clip_norm: float | None, bfloat16: bool
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.masters: dict[str, mx.array] = {}
+        self.parameters: list[str] = []
+        self._clip_norm = clip_norm
+        self._narrow = (mx.float16, mx.bfloat16) if bfloat16 else (mx.float16,)
+
+    def prepare(self) -> None:
+        """Make the optimizer's state now, so that the first step is shaped like all the others."""
+        trainable = self.model.trainable_parameters()
+        weights = dict(tree_flatten(trainable))
+        if not weights:
+            raise WorkbenchError(
+                f"This {type(self.model).__name__} has no trainable parameters. Unfreeze some, "
+                "as in model.unfreeze()."
+            )
+        if list(weights) != self.parameters:
+            self.parameters = list(weights)
+        masters = {
+            path: self.masters[path] if path in self.masters else weight.astype(mx.float32)
+            for path, weight in weights.items()
+            if weight.dtype in self._narrow
+        }
+        self.masters.clear()
+        self.masters.update(masters)
+        self.optimizer.init(tree_map_with_path(masters.get, trainable))
+
+    def weights(self) -> list[mx.array]:
+        """The trainable parameters, at full precision where there is a master."""
+        return list((dict(tree_flatten(self.model.trainable_parameters())) | self.masters).values())
+
+    def apply(self, tracer: Tracer, gradients: Any) -> dict[str, Any]:
+        """Update the model. Gives a report for `read_report`."""
+        self._refuse_new_parameters(gradients)
+        tracer.call_in(OPTIMIZER, self._update, (gradients,))
+        report: dict[str, Any] = {
+            "gradients": _leaves(gradients),
+            "weights": _leaves(self.model.trainable_parameters()),
+        }
+        # MLX's CPU reductions are not vectorised, so there NumPy reads the arrays in place.
+        on_gpu = tracer.devices.named(tracer.routing.wanted(OPTIMIZER)[0]).name == "gpu"
+        if on_gpu or any(array.dtype != mx.float32 for array in arrays_in(report)):
+            with tracer.unobserved(OPTIMIZER, report):
+                report = {"squares": mx.stack([_squared_norm(a) for a in arrays_in(report)])}
+        if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
+            report["learning_rate"] = mx.array(state["learning_rate"])
+        return report
+
+    def _refuse_new_parameters(self, gradients: Any) -> None:
+        known = dict(tree_flatten(gradients))
+        for path in dict(tree_flatten(self.model.trainable_parameters())).keys() - known.keys():
+            raise WorkbenchError(
+                f"The forward pass stored an array as {path!r}, and MLX takes such an attribute "
+                "for a trainable parameter. Start its name with an underscore, or, if it is a "
+                "parameter, call the model once before training."
+            )
+
+    def _update(self, gradients: Any) -> None:
+        weights = self.model.trainable_parameters()
+        if self.masters:
+            self.model.update(tree_map_with_path(self._master_of, weights))
+        # Gradients are accumulated in float32, and masters need them so.
+        gradients = tree_map(_in_type_of, gradients, self.model.trainable_parameters())
+        if self._clip_norm is not None:
+            gradients, _ = clip_grad_norm(gradients, self._clip_norm)
+        self.optimizer.update(self.model, gradients)
+        if self.masters:
+            updated = self.model.trainable_parameters()
+            self.model.update(tree_map_with_path(self._narrowed, updated, weights))
+
+    def _master_of(self, path: str, weight: mx.array) -> mx.array:
+        if path not in self.masters:
+            return weight
+        # Where the two disagree, the user has set the weight since the last step.
+        master = self.masters[path]
+        return mx.where(master.astype(weight.dtype) == weight, master, weight)
+
+    def _narrowed(self, path: str, updated: mx.array, weight: mx.array) -> mx.array:
+        if path not in self.masters:
+            return updated
+        self.masters[path] = updated
+        return updated.astype(weight.dtype)
+
+
+def _in_type_of(gradient: mx.array, weight: mx.array) -> mx.array:
+    return gradient if gradient.dtype == weight.dtype else gradient.astype(weight.dtype)
+
+
+def _leaves(tree: Any) -> list[mx.array]:
+    return list(dict(tree_flatten(tree)).values())
+
+
+def _squared_norm(array: mx.array) -> mx.array:
+    return (array.abs() if array.dtype == mx.complex64 else array).astype(mx.float32).square().sum()
+
+
+def _squared_norm_on_host(array: mx.array) -> float:
+    values = np.asarray(array).ravel("K")
+    return float(np.einsum("i,i", values, values))
+
+
+def read_report(report: dict[str, Any]) -> tuple[list[float], list[float], float | None]:
+    """The squared norm of each gradient and of each new weight, and the learning rate."""
+    if "squares" in report:
+        squares = report["squares"].tolist()
+    else:
+        squares = [_squared_norm_on_host(a) for a in report["gradients"] + report["weights"]]
+    half = len(squares) // 2
+    rate = report["learning_rate"].item() if "learning_rate" in report else None
+    return squares[:half], squares[half:], rate
+
+
+def _parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers inside a `MultiOptimizer`, or else the optimizer itself."""
+    inner = getattr(optimizer, "optimizers", None)
+    return [part for other in inner for part in _parts_of(other)] if inner else [optimizer]
+
+
+class Schedules:
+    """Lets a learning rate that the user sets take over from a schedule, which would overwrite it.
+
+    Attributes:
+        dropped: The positions of the optimizers whose schedule has ended that way.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizers = _parts_of(optimizer)
+        self.dropped: list[int] = []
+        self.remember()
+
+    @property
+    def active(self) -> bool:
+        return bool(self._rates)
+
+    def remember(self) -> None:
+        """Note the rates as the schedules, or a checkpoint, left them."""
+        self._rates = {
+            index: (optimizer.learning_rate, optimizer.step)
+            for index, optimizer in enumerate(self._optimizers)
+            if "learning_rate" in optimizer._schedulers
+        }
+
+    def yield_to_user(self) -> None:
+        for index, (rate, step) in self._rates.items():
+            optimizer = self._optimizers[index]
+            # With another step count, the optimizer was used or loaded elsewhere.
+            if (
+                optimizer.learning_rate.item() != rate.item()
+                and optimizer.step.item() == step.item()
+            ):
+                logger.warning(
+                    "The learning rate was set to %g, which ends its schedule.",
+                    optimizer.learning_rate.item(),
+                )
+                self.drop([index])
+        self.remember()
+
+    def drop(self, indices: list[int]) -> None:
+        for index in indices:
+            self._optimizers[index]._schedulers.pop("learning_rate", None)
+        self.dropped = sorted({*self.dropped, *indices})

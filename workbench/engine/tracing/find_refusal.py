@@ -1,0 +1,188 @@
+"""Finds what a device refused, when the error names no op: by evaluating piece by piece."""
+
+import dis
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.engine.backend.calls import Call
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.mlx_errors import Refusal, is_incurable, is_refusal, reads_a_value
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import evaluate, keeping_graphs
+from workbench.engine.devices.device import Device
+from workbench.engine.placement.routing import Place, Route, Routing, no_device_error
+from workbench.engine.tracing.error_notes import origin_of
+from workbench.engine.tracing.tracer import Tracer
+from workbench.errors import DeviceError, WorkbenchError
+from workbench.records.plan import PlannedOp
+
+
+def evaluate_if_allowed(tree: Any) -> bool:
+    """Evaluate `tree`, unless this is inside `mx.vmap`, where MLX cannot."""
+    try:
+        with observed_by(None):
+            keeping_graphs(lambda: evaluate(tree))
+    except ValueError as error:
+        if not reads_a_value(error):
+            raise
+        return False
+    return True
+
+
+class Probe(Tracer):
+    """Evaluates each op as it is built, so that a refusal at evaluation meets the op at fault.
+
+    The op then moves at once, and `routing.refused` remembers it.
+
+    Attributes:
+        visited: Each place in the order it ran, and the name of its device.
+    """
+
+    can_retry = False
+
+    def __init__(self, routing: Routing, *, step: int | None = None) -> None:
+        super().__init__(routing, step=step)
+        self.visited: dict[Place, str] = {}
+
+    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
+        # Evaluating at both borders pins a failure of unhooked code on the right layer.
+        def evaluated(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            self._evaluate(result)
+            return result
+
+        self._evaluate((args, kwargs))
+        self.visited.setdefault((path, "*"), self.devices.named(self.routing.wanted(path)[0]).name)
+        return super().call_in(path, evaluated, args, kwargs)
+
+    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+        self._evaluate(call.inputs)
+        return super().build(call, wanted, reason)
+
+    def verify(self, result: Any, device: Device) -> None:
+        with device.evaluating():
+            evaluate_if_allowed(result)
+
+    def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
+        self.visited.setdefault(call.place, route.device.name)
+        return super().built(call, route, planned, result)
+
+    def _evaluate(self, tree: Any) -> None:
+        with self.devices.evaluating():
+            evaluate_if_allowed(tree)
+
+
+@dataclass(frozen=True)
+class _Suspects:
+    """The ops on one device, or with `layers` the unhooked code of the layers on it."""
+
+    device: str
+    layers: bool
+
+    def include(self, place: Place, device: str) -> bool:
+        return device == self.device and (place[1] == "*") == self.layers
+
+
+class _Trial(Probe):
+    """A probe with every suspect moved off its device, except those that are `kept`."""
+
+    def __init__(self, routing: Routing, suspects: _Suspects, kept: list[Place]) -> None:
+        super().__init__(routing)
+        self._suspects, self._kept = suspects, set(kept)
+
+    def prefers_elsewhere(self, place: Place, device: Device) -> bool:
+        return self._suspects.include(place, device.name) and place not in self._kept
+
+
+def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: int | None) -> bool:
+    """Add what a failed step's device refused to `routing.refused`.
+
+    Args:
+        rehearse: Runs and evaluates the step uncompiled under a tracer, then undoes it.
+
+    Returns:
+        Whether anything was found. If not, the step works when it is not compiled.
+    """
+
+    def failure_of(tracer: Tracer) -> Exception | None:
+        try:
+            rehearse(tracer)
+        except (ValueError, RuntimeError) as error:
+            if is_incurable(error) or isinstance(error, WorkbenchError):
+                raise
+            return error
+        return None
+
+    known = len(routing.refused)
+    probe = Probe(routing, step=step)
+    failure = failure_of(probe)
+    if failure is None:
+        return len(routing.refused) > known
+    origin = origin_of(failure)
+    if origin and not is_refusal(failure):
+        raise failure
+
+    # Left are the backward pass, `mx.vmap` and unhooked code. Search for a move that cures it.
+    for layers in (False, True) if routing.devices.gpu and not origin else (False,):
+        for device in ("gpu", "cpu") if routing.devices.gpu else ():
+            suspects = _Suspects(device, layers)
+            places = [p for p, on in probe.visited.items() if suspects.include(p, on)]
+
+            def fails(kept: list[Place], suspects: _Suspects = suspects) -> bool:
+                return str(failure_of(_Trial(routing, suspects, kept))) == str(failure)
+
+            place = first_culprit(places, fails)
+            if place and (place, device) not in routing.refused:
+                routing.refused[place, device] = Refusal.of(failure, device)
+                return True
+    if origin:
+        _move_layer(routing, failure)
+        return True
+    if not is_refusal(failure):
+        raise failure
+    raise DeviceError(
+        f"No placement can run this step's backward pass. MLX says: {failure}\n"
+        "Use another op or type there. The weights are those of the last whole step."
+    ) from failure
+
+
+def first_culprit(places: list[Place], fails: Callable[[list[Place]], bool]) -> Place | None:
+    """The first place that cannot stay on its device, by halving. `fails` takes those that stay."""
+    if not places or fails([]):
+        return None
+    innocent, guilty = 0, len(places)
+    while guilty - innocent > 1:
+        middle = (innocent + guilty) // 2
+        if fails(places[:middle]):
+            guilty = middle
+        else:
+            innocent = middle
+    return places[innocent]
+
+
+def _move_layer(routing: Routing, failure: Exception) -> None:
+    """Move the code that no hook sees, such as a custom kernel, in the layer that failed."""
+    origin = origin_of(failure)
+    assert origin is not None
+    place = (origin.layer, "*")
+    refusal = Refusal.of(failure, origin.device, origin.source)
+    earlier = [known for (where, _), known in routing.refused.items() if where == place]
+    if routing.devices.gpu and not earlier:
+        routing.refused[place, origin.device] = refusal
+        return
+    for known in earlier:
+        del routing.refused[place, known.device]
+    if _raised_by_python(failure):
+        raise failure
+    raise no_device_error(origin.layer, "an op", origin.source, [*earlier, refusal]) from failure
+
+
+def _raised_by_python(error: Exception) -> bool:
+    """Whether a `raise` statement made `error`, so that it only sounds like one of MLX's."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

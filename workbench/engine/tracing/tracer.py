@@ -1,0 +1,297 @@
+"""Follows one pass through the user's code, and puts each layer and op on its device."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from workbench.engine.backend.calls import Call, callers, type_name
+from workbench.engine.backend.hooks import Function, intercepting
+from workbench.engine.backend.mlx_errors import Refusal
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import arrays_in, map_arrays, tap
+from workbench.engine.devices.device import Device, logger, use_stream
+from workbench.engine.gradients.supply import with_gradient
+from workbench.engine.placement.routing import (
+    Place,
+    Retry,
+    Route,
+    Routing,
+    may_be_refusal,
+    no_device_error,
+    routes_for,
+)
+from workbench.engine.tracing import error_notes
+from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
+from workbench.engine.tracing.double_softmax import SoftmaxWatch
+from workbench.engine.tracing.trace import Trace
+from workbench.records.plan import LOSS, PlannedOp
+
+_STREAM_TYPES = (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)
+
+
+class _OwnStream(Device):
+    """A stream that the user's code made for itself."""
+
+    def __init__(self, name: str, stream: Any) -> None:
+        super().__init__(name)
+        self._stream = stream
+
+    @property
+    def stream(self) -> mx.Stream:
+        return self._stream
+
+
+class Tracer:
+    """The observer of one pass. Subclasses that measure or compare extend `built` and `layer`.
+
+    Attributes:
+        trace: What the pass has shown so far.
+        path: The layer that is running.
+        around_model: If set, is given the model's own outermost call to make.
+        allows_lone_row: Whether BatchNorm, which refuses to train on one row, then uses its
+            running statistics.
+    """
+
+    # A pass that can start again does so when a refused op may have drawn a random key.
+    can_retry = True
+
+    def __init__(
+        self, routing: Routing, *, compiled: bool = False, step: int | None = None
+    ) -> None:
+        self.routing = routing
+        self.devices = routing.devices
+        self.trace = Trace()
+        self.path = LOSS
+        self.around_model: Callable[[Function, Any, Any], Any] | None = None
+        self.allows_lone_row = False
+        self.step = step
+        self._compiled = compiled
+        self._code_stream: Any = None
+        self._boundary: FrameType | None = None
+        self._softmax = SoftmaxWatch()
+
+    @contextmanager
+    def observing(self, functions: Iterable[object] = ()) -> Iterator[None]:
+        modules = self.routing.placement.layers.by_path.values()
+        with inner_functions_uncompiled(), intercepting(self, modules, functions):
+            yield
+
+    def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
+        """Observe `function(self, *args)`. `code` is the user's functions that it will call."""
+        self._boundary = sys._getframe()
+        try:
+            with self.observing(code):
+                return function(self, *args)
+        finally:
+            # Neither the frame nor the arrays of this pass should outlive it.
+            self._boundary, self._softmax = None, SoftmaxWatch()
+
+    # Layers
+
+    def layer(self, module: nn.Module, method: Function, args: Any, kwargs: Any) -> Any:
+        layers = self.routing.placement.layers
+        path = layers.path_under(module, self.path)
+        if path is None or path == self.path:
+            return method(module, *args, **kwargs)
+        function: Function = functools.partial(method, module)
+        if self.around_model and module is layers.model and method.__name__ == "__call__":
+            function = functools.partial(_call_through, self.around_model, function)
+        if self.allows_lone_row and _has_no_statistics(module, args):
+            function = functools.partial(_with_running_statistics, module, function)
+        return self.call_in(path, function, args, kwargs)
+
+    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
+        """Call `function` as the layer at `path`, with its device's stream as MLX's default."""
+        device = self._device_of_layer(path)
+        outer, self.path = self.path, path
+        try:
+            with use_stream(device.stream):
+                result = function(*args, **(kwargs or {}))
+        except Exception as error:
+            error_notes.annotate(error, path, device.name, (args, kwargs), self.step)
+            raise
+        finally:
+            self.path = outer
+        if outputs := arrays_in(result):
+            self.trace.shapes.setdefault(path, outputs[0].shape)
+            self._softmax.adopt(outputs)
+        return result
+
+    def _device_of_layer(self, path: str) -> Device:
+        device, _ = self._wanted(path, None, self._code_stream)
+        other = self.devices.named("gpu" if device.name == "cpu" else "cpu")
+        if refusal := self.routing.refused.get(((path, "*"), device.name)):
+            self.trace.moved(path, "*", refusal.source, refusal, Route(other))
+            return other
+        return other if self.prefers_elsewhere((path, "*"), device) else device
+
+    @contextmanager
+    def unobserved(self, path: str, arrays: Any = ()) -> Iterator[None]:
+        """For the workbench's own arithmetic on `arrays`, which is no part of the user's step."""
+        float64 = any(array.dtype == mx.float64 for array in arrays_in(arrays))
+        device = self.devices.named("cpu" if float64 else self.routing.wanted(path)[0])
+        with observed_by(None), use_stream(device.stream):
+            yield
+
+    def in_this_layer(self, function: Function) -> Function:
+        """`function`, tied to the running layer, for MLX to call again in the backward pass."""
+        path = self.path
+        return lambda *args, **kwargs: self.call_in(path, function, args, kwargs)
+
+    def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
+        """Call an `mx.custom_function`, so that its gradient's ops belong to this layer too."""
+        path, outer = self.path, []
+        stream = self._device_of_layer(path).stream
+
+        def enter(_: Any) -> None:
+            # The layer's stream is the default again, for a kernel that no hook sees.
+            outer.append((self.path, context := use_stream(stream)))
+            context.__enter__()
+            self.path = path
+
+        def leave(_: Any) -> None:
+            if outer:
+                self.path, context = outer.pop()
+                context.__exit__(None, None, None)
+
+        with self.unobserved(path, args):
+            args = map_arrays(lambda array: tap(array, leave), args)
+        result = function(*args, **kwargs)
+        with self.unobserved(path, result):
+            return tap(result, enter)
+
+    # Streams in the user's code
+
+    @contextmanager
+    def stream(self, stream: Any) -> Iterator[None]:
+        device, _ = self._wanted(self.path, None, stream)
+        outer, self._code_stream = self._code_stream, stream
+        try:
+            with use_stream(device.stream):
+                yield
+        finally:
+            self._code_stream = outer
+
+    def gpu_stream(self) -> mx.Stream:
+        return self._wanted(self.path, None, mx.gpu)[0].stream
+
+    def _wanted(self, path: str, op: str | None, stream: Any) -> tuple[Device, str]:
+        if stream is None:
+            name, reason = self.routing.wanted(path, op)
+        else:
+            name, reason = self.devices.name_of(stream), "code"
+        device = self.devices.named(name)
+        if name == "gpu" and device.name == "cpu" and not self.devices.forced:
+            self.trace.no_gpu()
+            return device, "fallback"
+        is_stream = isinstance(stream, mx.Stream | mx.ThreadLocalStream)
+        if is_stream and name == device.name and stream != device.stream:
+            return _OwnStream(name, stream), reason
+        return device, reason
+
+    # Ops
+
+    def op(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        stream = kwargs.pop("stream", None)
+        if args and isinstance(args[-1], _STREAM_TYPES):
+            args, stream = args[:-1], args[-1]
+        site, source = callers(self._boundary)
+        call = Call(self.path, name, function, args, kwargs, source, site, self._compiled)
+        device, reason = self._wanted(self.path, name, stream or self._code_stream)
+        return self.build(call, device, reason)
+
+    def overwrite(self, array: mx.array, value: mx.array) -> None:
+        with self.unobserved(self.path, value):
+            array[...] = value
+
+    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+        """Build `call` on the first route that takes it."""
+        routes = routes_for(call, wanted, self.devices)
+        routes.sort(key=lambda route: self.prefers_elsewhere(call.place, route.device))
+        refused: list[Refusal] = []
+        learned = {}
+        for route in routes:
+            key = (call.place, route.device.name)
+            if not route.widened and key in self.routing.refused:
+                refused.append(self.routing.refused[key])
+                continue
+            prepared, kernel = self.prepare(call, route)
+            evaluating = False
+            try:
+                result = route.device.build(prepared)
+                evaluating = True
+                self.verify(result, route.device)
+                break
+            except Exception as error:
+                if not may_be_refusal(error, route):
+                    error_notes.check_image_layout(call, error)
+                    raise
+                refused.append(Refusal.of(error, route.device.name))
+                if evaluating or call.op.startswith("random."):
+                    learned[key] = refused[-1]
+        else:
+            raise no_device_error(call.layer, call.op, call.source or call.site, refused)
+        self.routing.refused.update(learned)
+        if learned and self.can_retry:
+            raise Retry
+        if not (outputs := arrays_in(result)):
+            return result
+        self.trace.op_moved(call, refused, route)
+        planned = PlannedOp(
+            call.layer,
+            call.op,
+            route.device.name,
+            "fallback" if refused else reason,
+            type_name(outputs[0].dtype),
+            outputs[0].shape,
+            call.source,
+            kernel,
+        )
+        result = self.built(call, route, planned, result)
+        if finding := self._softmax.see(call, result):
+            self.trace.findings.append(finding)
+        return result
+
+    def prepare(self, call: Call, route: Route) -> tuple[Call, str]:
+        """`call` with the gradient and the kernel that it has on `route`, and the kernel's name."""
+        on_use = functools.partial(self.trace.gradient_supplied, call, route.device.name)
+        return route.prepare(with_gradient(call, on_use), self.routing.cpu_kernels)
+
+    def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
+        """Record an op. Returns the result that the user's code will see."""
+        self.trace.ops.append(planned)
+        logger.debug(
+            "%s: %s on %s (%s)", call.layer or "model", call.op, planned.device, planned.reason
+        )
+        return result
+
+    def verify(self, result: Any, device: Device) -> None:
+        """Raise if `device` cannot compute `result`. An ordinary pass leaves that to `mx.eval`."""
+
+    def prefers_elsewhere(self, place: Place, device: Device) -> bool:
+        """Whether to try another device first. Only a search for a refusal does."""
+        return False
+
+
+def _call_through(around: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return around(function, args, kwargs)
+
+
+def _has_no_statistics(module: nn.Module, args: Any) -> bool:
+    if not (isinstance(module, nn.BatchNorm) and module.training and module.track_running_stats):
+        return False
+    return bool(args) and isinstance(args[0], mx.array) and args[0].size == module.num_features
+
+
+def _with_running_statistics(module: nn.Module, function: Function, *args: Any) -> Any:
+    module.eval()
+    try:
+        return function(*args)
+    finally:
+        module.train()

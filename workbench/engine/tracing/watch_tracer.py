@@ -1,0 +1,85 @@
+"""The tracer for a loop of the user's own, where no step can be undone or run again."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+
+from workbench.engine.backend.calls import Call
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.mlx_errors import Refusal, is_refusal
+from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, map_arrays
+from workbench.engine.devices.device import Device, streams, use_stream
+from workbench.engine.placement.routing import Place, Routing
+from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
+from workbench.engine.tracing.double_softmax import SoftmaxWatch
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.tracer import Tracer
+from workbench.records.logs import Fallback
+from workbench.records.plan import LOSS, OPTIMIZER
+
+# A loop that never logs would otherwise collect ops for ever.
+_MAX_OPS = 50_000
+
+
+class LoopTracer(Tracer):
+    """Stays on for many steps. Code outside the model and the optimizer counts as the loss.
+
+    Attributes:
+        samples: The length of the model's latest input.
+    """
+
+    can_retry = False
+
+    def __init__(self, routing: Routing, on_fallback: Callable[[Fallback], object]) -> None:
+        super().__init__(routing, step=1)
+        self.samples = 0
+        self._on_fallback = on_fallback
+        self._tried: set[tuple[Place, str]] = set()
+        self.take_trace()
+
+    def take_trace(self) -> Trace:
+        """What has run since the last call."""
+        trace, self.trace = self.trace, Trace(on_fallback=self._on_fallback)
+        self._softmax = SoftmaxWatch()
+        return trace
+
+    def layer(self, module: Any, method: Function, args: Any, kwargs: Any) -> Any:
+        if isinstance(module, Optimizer):
+            return self.call_in(OPTIMIZER, functools.partial(method, module), args, kwargs)
+        outermost = self.path == LOSS
+        if outermost and (inputs := arrays_in((args, kwargs))) and inputs[0].ndim:
+            self.samples = len(inputs[0])
+        # Only inside the model, so that the user's own compiled step stays compiled.
+        with inner_functions_uncompiled() if outermost else nullcontext():
+            return super().layer(module, method, args, kwargs)
+
+    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+        if len(self.trace.ops) > _MAX_OPS:
+            self.take_trace()
+        key = (call.place, wanted.name)
+        if key not in self._tried:
+            self._tried.add(key)
+            if refusal := _try_on_zeros(call, wanted):
+                self.routing.refused[key] = refusal
+        return super().build(call, wanted, reason)
+
+
+def _try_on_zeros(call: Call, device: Device) -> Refusal | None:
+    """Evaluate a new op on stand-in inputs, since the loop's own `mx.eval` would be too late."""
+    if device.name == "cpu" and not any(array.dtype in HALF_TYPES for array in call.inputs):
+        return None
+    with use_stream(streams.cpu):
+        args, kwargs = map_arrays(lambda a: mx.zeros(a.shape, a.dtype), (call.args, call.kwargs))
+    if call.op.startswith("random.") and call.op != "random.split":
+        kwargs["key"] = mx.random.key(0)
+    try:
+        with device.evaluating():
+            evaluate(device.build(dataclasses.replace(call, args=args, kwargs=kwargs)))
+    except Exception as error:  # Anything but a refusal may be due to the zeros.
+        return Refusal.of(error, device.name) if is_refusal(error) else None
+    return None

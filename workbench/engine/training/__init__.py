@@ -1,0 +1,1 @@
+"""One run, from its launch to its end."""
