@@ -1,11 +1,11 @@
-"""Checks of the numbers that users pass as arguments."""
+"""Checks of the numbers and words that users pass as arguments."""
 
 import math
 import numbers
 import reprlib
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, suggest
 
 
 def whole_number(
@@ -42,6 +42,13 @@ def real_number(
         rule = " and".join(f" {words} {at:g}" for words, at in limits.items() if at is not None)
         raise error(f"{name}={reprlib.repr(value)} is not allowed. Give a finite number{rule}.")
     return float(number)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = " or ".join(map(repr, choices))
+        raise WorkbenchError(f"{name}={value!r} is not {listed}. {suggest(value, choices)}")
+    return value
 
 
 def _finite_number(value: Any) -> Any:

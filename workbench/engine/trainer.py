@@ -10,7 +10,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
-from workbench.engine.arguments import real_number, whole_number
+from workbench.engine.arguments import one_of, real_number, whole_number
 from workbench.engine.backend.random_state import checked_seed
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Device
@@ -22,7 +22,7 @@ from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.tracing.plan import outline
 from workbench.engine.training.controls import Driver
 from workbench.engine.training.launch import Request, Runs
-from workbench.engine.training.placed_model import Bench, one_of
+from workbench.engine.training.placed_model import Bench
 from workbench.engine.training.progress_bar import ProgressBar
 from workbench.errors import WorkbenchError
 from workbench.records.events import Callback

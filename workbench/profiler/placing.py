@@ -90,7 +90,7 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         layers=Rows(LayerCost, candidates.layers, note),
         crossing_ms=candidates.crossing_ms,
         reason="" if kept != BEFORE else obstacle or "No other was faster by more than the noise.",
-        _undo=functools.partial(_undo, trainer, _made.get(trainer), earlier, kept != BEFORE),
+        take_back=functools.partial(_undo, trainer, _made.get(trainer), earlier, kept != BEFORE),
     )
 
 

@@ -87,7 +87,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         overheads=Rows(Overhead, filter(None, overheads), note),
         memory=Memory(*parts, sum(parts), max(cache, samples.cache), *memory_limit(devices)),
         timeline=Rows(Span, times.timeline(), note),
-        _trainer=weakref.ref(trainer),
+        find_trainer=weakref.ref(trainer),
     )
     if trainer.run:
         trainer.run._record.attach("profile", result.to_dict())

@@ -1,10 +1,11 @@
 """The placements that `wb.autoplace` tried, and the one that it kept."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.display import HasPanel
+from workbench.records.plain import plain
 from workbench.records.plan import Hardware
 from workbench.records.profile import ms
 from workbench.records.rows import Rows
@@ -59,7 +60,7 @@ class Autoplacement(HasPanel):
     layers: Rows[LayerCost]
     crossing_ms: float
     reason: str
-    _undo: Callable[[], object] = field(default=lambda: None, compare=False)
+    take_back: Callable[[], object] = field(default=lambda: None, compare=False)
 
     @property
     def changed(self) -> bool:
@@ -67,7 +68,7 @@ class Autoplacement(HasPanel):
 
     def undo(self) -> None:
         """Take this call's rules back. Rules that the user has added since are kept."""
-        self._undo()
+        self.take_back()
 
     @property
     def summary(self) -> list[str]:
@@ -81,17 +82,9 @@ class Autoplacement(HasPanel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON."""
-        tables = {"rules": self.rules, "trials": self.trials, "layers": self.layers}
-        return {
-            "hardware": asdict(self.hardware),
-            "before_ms": self.before_ms,
-            "after_ms": self.after_ms,
-            "crossing_ms": self.crossing_ms,
-            "changed": self.changed,
-            "summary": self.summary,
-            "note": self.hardware.note,
-            **{name: [asdict(row) for row in rows] for name, rows in tables.items()},  # type: ignore[attr-defined]
-        }
+        fields = {k: v for k, v in vars(self).items() if k not in ("reason", "take_back")}
+        fields |= {"changed": self.changed, "summary": self.summary, "note": self.hardware.note}
+        return plain(fields)
 
     def __repr__(self) -> str:
         rules = [f"{rule.layers or 'the model'} on {rule.device}" for rule in self.rules]

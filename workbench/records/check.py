@@ -1,13 +1,15 @@
 """Whether the two devices compute the same step, and where they part."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from workbench.display import HasPanel
 from workbench.errors import WorkbenchError
+from workbench.records.plain import plain
 from workbench.records.plan import Hardware
 from workbench.records.rows import Rows
 
@@ -180,25 +182,14 @@ class Check(HasPanel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, in which an infinite figure is the string "inf"."""
-        return {
-            "ok": self.ok,
-            "verdict": self.verdict,
-            "reason": self.reason,
-            "applied": self.applied,
-            "hardware": dataclasses.asdict(self.hardware),
-            "first": _plain(self.first) if self.first else None,
-            "rows": [_plain(row) for row in self.rows],
-            "layers": [_plain(layer) for layer in self.layers],
-        }
+        names = ("ok", "verdict", "reason", "applied", "hardware", "first", "rows", "layers")
+        return plain({name: getattr(self, name) for name in names}, lambda text: str(float(text)))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Check":
         """What `to_dict` gave, as a check that can be read and not applied."""
-        rows = [
-            Compared(**{**row, "error": math.inf if row["error"] == "inf" else row["error"]})
-            for row in stored["rows"]
-        ]
-        check = cls(rows, Hardware(**stored["hardware"]), stored["reason"])
+        rows = msgspec.convert(stored["rows"], list[Compared], strict=False)
+        check = cls(rows, msgspec.convert(stored["hardware"], Hardware), stored["reason"])
         check.applied = stored["applied"]
         return check
 
@@ -219,10 +210,6 @@ def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
     statuses = {row.status for row in rows}
     status = next(s for s in ("differs", "avoided", "agrees", "skipped") if s in statuses)
     return CheckedLayer(layer, forward, backward, status)
-
-
-def _plain(row: Compared | CheckedLayer) -> dict[str, Any]:
-    return {name: "inf" if value == math.inf else value for name, value in vars(row).items()}
 
 
 def _percent(share: float | None) -> str:

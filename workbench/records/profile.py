@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from workbench.display import HasPanel
 from workbench.errors import WorkbenchError
+from workbench.records.plain import plain
 from workbench.records.plan import LOSS, OPTIMIZER, Hardware
 from workbench.records.rows import Rows, cell_text, text_table
 
@@ -147,7 +148,7 @@ class Profile(HasPanel):
     memory: Memory
     timeline: Rows[Span]
     # Gives the trainer while it lives, so that a panel can move layers.
-    _trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
+    find_trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
 
     @property
     def rows_ms(self) -> float:
@@ -176,19 +177,9 @@ class Profile(HasPanel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON. A long timeline is coarsened."""
-        tables: dict[str, Rows[Any]]
-        tables = {"layers": self.layers, "ops": self.ops, "overheads": self.overheads}
-        return {
-            **{name: value for name, value in vars(self).items() if not name.startswith("_")},
-            **{name: [_plain(row) for row in rows] for name, rows in tables.items()},
-            "timeline": [_plain(span) for span in _coarsened(self.timeline)],
-            "hardware": asdict(self.hardware),
-            "memory": asdict(self.memory),
-            "rows_ms": self.rows_ms,
-            "difference_ms": self.difference_ms,
-            "summary": self.summary,
-            "note": self.hardware.note,
-        }
+        fields = {name: value for name, value in vars(self).items() if name != "find_trainer"}
+        fields |= {name: getattr(self, name) for name in ("rows_ms", "difference_ms", "summary")}
+        return plain(fields | {"timeline": _coarsened(self.timeline), "note": self.hardware.note})
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the timeline as Chrome trace JSON, which https://ui.perfetto.dev opens."""
@@ -269,7 +260,7 @@ class ProfilePair(HasPanel):
         return {
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
-            "layers": [_plain(row) for row in self.layers],
+            "layers": plain(self.layers),
             "summary": self.summary,
             "note": self.layers.note,
         }
@@ -286,10 +277,6 @@ def ms(value: float) -> str:
 def size(count: float) -> str:
     """Bytes for a sentence."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def _plain(row: Any) -> dict[str, Any]:
-    return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(row).items()}
 
 
 def _device(profile: Profile, name: str) -> str:

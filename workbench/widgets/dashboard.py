@@ -11,19 +11,13 @@ from workbench.errors import WorkbenchError
 from workbench.profiler import autoplace, profile
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
+from workbench.records.plain import plain
 from workbench.records.plan import Plan
 from workbench.records.run import Run
 from workbench.widgets.controller import Actions
 from workbench.widgets.live import RunPanel
 from workbench.widgets.saved import rows_html
-from workbench.widgets.state import (
-    State,
-    autoplace_state,
-    hardware_state,
-    log_state,
-    plain,
-    rules_state,
-)
+from workbench.widgets.state import State, autoplace_state, hardware_state, log_state, rules_state
 
 
 class Dashboard(RunPanel):

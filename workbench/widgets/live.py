@@ -3,6 +3,7 @@
 import logging
 import time
 
+from workbench.records.plain import plain
 from workbench.records.plan import Plan
 from workbench.records.run import Run
 from workbench.widgets import state
@@ -92,7 +93,7 @@ class RunPanel(Controller):
 
     def _result_sections(self, name: str, content: State) -> State:
         """A check replaces the last one. A profile is shown beside the one before it."""
-        content = state.plain(content)
+        content = plain(content)
         if name == "profile" and [content] != self._profiles[-1:]:
             self._profiles = [*self._profiles[-1:], content]
             return {"profiles": self._profiles}

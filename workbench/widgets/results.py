@@ -5,6 +5,7 @@ from typing import Any
 
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
+from workbench.records.plain import plain
 from workbench.records.profile import Profile, ProfilePair
 from workbench.widgets import state
 from workbench.widgets.controller import Actions, Controller
@@ -32,7 +33,7 @@ class CheckPanel(Controller):
     def _refresh(self) -> None:
         check = self._check
         controls = {"place": True, "can_apply": check.can_apply}
-        self.widget.update({"check": state.plain(check.to_dict()), "controls": controls})
+        self.widget.update({"check": plain(check.to_dict()), "controls": controls})
         (_waiting.add if check.can_apply else _waiting.discard)(self)
 
 
@@ -65,7 +66,7 @@ class ProfilePanel(Controller):
         widget = Panel(
             "profile",
             hardware=state.hardware_state((simulated or profiles)[-1].hardware),
-            profiles=state.plain([profile.to_dict() for profile in profiles]),
+            profiles=plain([profile.to_dict() for profile in profiles]),
             summary=pair and pair.summary,
         )
         super().__init__(widget)

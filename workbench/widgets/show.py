@@ -50,7 +50,7 @@ def _widget_of(result: object) -> Panel:
             return Panel("comparison", comparison=state.comparison_state(result))
         case Profile() | ProfilePair():
             latest = result.after if isinstance(result, ProfilePair) else result
-            return ProfilePanel(result, latest._trainer()).widget
+            return ProfilePanel(result, latest.find_trainer()).widget
         case Check():
             return CheckPanel(result).widget
         case Autoplacement():

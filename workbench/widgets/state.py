@@ -11,6 +11,7 @@ import numpy as np
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.comparison import Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
+from workbench.records.plain import plain
 from workbench.records.plan import Hardware, Plan
 from workbench.records.record import RunRecord
 from workbench.records.rows import cell_text
@@ -21,17 +22,6 @@ MAX_CHANGES = 100
 RECENT_STEPS = 50
 
 State = dict[str, Any]
-
-
-def plain(value: Any) -> Any:
-    """`value` as strict JSON, which has no NaN or infinity. Those become their names."""
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def hardware_state(hardware: Hardware) -> State:
@@ -71,7 +61,7 @@ def plan_state(plan: Plan) -> State:
     first = {(op.layer, op.op, op.device, op.reason): op for op in reversed(plan.ops)}
     return plain(
         {
-            "layers": [vars(layer) for layer in plan.layers],
+            "layers": plan.layers,
             "ops": [vars(first[key]) | {"calls": count} for key, count in calls.items()],
             "segments": _strip(plan),
             "crossings": plan.crossings,
@@ -112,7 +102,7 @@ def log_state(
     """Two sections: the counts change at every step, so they travel apart from the rows."""
     log = {
         "fallbacks": [vars(row) | {"count": None} for row in fallbacks],
-        "findings": [vars(row) for row in findings],
+        "findings": findings,
         "versions": settings.get("versions") or {},
     }
     return {"log": plain(log), "counts": [row.count for row in fallbacks]}

@@ -1,25 +1,13 @@
-"""One call of an op, and the line of the user's code that made it."""
+"""One call of an op, and the names that messages use for layers and types."""
 
-import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn
 
 from workbench.engine.backend.trees import arrays_in
-
-_PACKAGE = Path(__file__).parents[2]
-_OURS = (
-    *(str(_PACKAGE / part) for part in ("engine", "profiler", "widgets")),
-    contextlib.__file__,
-)
-_LIBRARIES = (*_OURS, str(Path(mlx.nn.__file__).parents[1]) + "/")
 
 
 @dataclass
@@ -51,48 +39,12 @@ class Call:
         dtype = str(self.inputs[0].dtype) if self.inputs else ""
         return self.layer, self.op, self.site, self.source, dtype
 
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """An argument, whether it was passed by position or by name."""
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
+
     def build(self) -> Any:
         return self.function(*self.args, **self.kwargs)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_engine(filename: str) -> bool:
-    return filename.startswith(_OURS)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_library(filename: str) -> bool:
-    """Whether a file belongs to MLX or to the engine, rather than to the user."""
-    return filename.startswith(_LIBRARIES)
-
-
-@functools.lru_cache(maxsize=1024)
-def shown_name(filename: str) -> str:
-    """A file as its user knows it. A notebook's cell has a temporary file, and is "Cell In[7]"."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    return " ".join((shell and shell.compile.format_code_name(filename)) or [filename])
-
-
-def callers(boundary: FrameType | None = None) -> tuple[str, str]:
-    """The nearest line outside the engine, and the nearest of the user's, short of `boundary`."""
-    site = ""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not boundary:
-        filename = frame.f_code.co_filename
-        if not is_engine(filename):
-            site = site or f"{filename}:{frame.f_lineno}"
-            if not is_library(filename):
-                return site, f"{shown_name(filename)}:{frame.f_lineno}"
-        frame = frame.f_back
-    return site, ""
-
-
-def last_user_line(lines: Iterable[tuple[FrameType, int]]) -> str:
-    """The innermost of the user's lines in a traceback."""
-    files = [(frame.f_code.co_filename, number) for frame, number in lines]
-    users = [f"{shown_name(file)}:{number}" for file, number in files if not is_library(file)]
-    return users[-1] if users else ""
 
 
 def layer_name(path: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 HALF_TYPES = (mx.float16, mx.bfloat16)
 
@@ -25,13 +26,7 @@ def arrays_in(tree: Any) -> list[mx.array]:
 
 def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
     """`tree` with `function` applied to each array. Other leaves are kept."""
-    if isinstance(tree, mx.array):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: map_arrays(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, tuple | list):
-        return like(tree, [map_arrays(function, branch) for branch in tree])
-    return tree
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
 def like(sequence: tuple[Any, ...] | list[Any], items: Iterable[Any]) -> Any:

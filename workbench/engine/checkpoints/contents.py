@@ -66,10 +66,6 @@ def optimizer_name(optimizer: Optimizer) -> str:
     return type(optimizer).__name__ + (f"({inner})" if inner else "")
 
 
-def dtype_name(array: mx.array) -> str:
-    return str(array.dtype).removeprefix("mlx.core.")
-
-
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """Files are read and written by the CPU, and no placement rule applies to that."""

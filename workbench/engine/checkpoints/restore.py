@@ -9,11 +9,12 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.optimizers import Optimizer
+from mlx.utils import tree_map
 
+from workbench.engine.backend.calls import type_name
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
     Trainee,
-    dtype_name,
     fingerprint,
     on_cpu,
     optimizer_name,
@@ -69,14 +70,16 @@ class Checkpoint:
     def _require_fit(self, trainee: Trainee) -> None:
         slots = slots_of(trainee.model)
         mine = {path: slot.value for path, slot in slots.items() if not slot.private}
-        stored = {path: (array.shape, dtype_name(array)) for path, array in self.weights.items()}
+        stored = {
+            path: (array.shape, type_name(array.dtype)) for path, array in self.weights.items()
+        }
         stored |= {path: (shape, dtype) for path, (shape, dtype, _) in self.frozen.items()}
         differences = [f"{path} is only in the checkpoint" for path in stored if path not in mine]
         for path, array in mine.items():
             if path not in stored:
                 differences.append(f"{path} is only in the model")
                 continue
-            (shape, dtype), own = stored[path], dtype_name(array)
+            (shape, dtype), own = stored[path], type_name(array.dtype)
             if shape != array.shape or (dtype != own and not ("float" in dtype and "float" in own)):
                 differences.append(
                     f"{path} is {dtype} {shape} in the checkpoint but {own} {array.shape} here"
@@ -222,8 +225,7 @@ def _under(prefix: str, arrays: dict[str, mx.array]) -> dict[str, mx.array]:
 
 
 def _with_arrays(tree: Any, arrays: dict[str, mx.array]) -> Any:
-    if isinstance(tree, dict):
-        if layout.ARRAY in tree:
-            return arrays[tree[layout.ARRAY]]
-        return {key: _with_arrays(item, arrays) for key, item in tree.items()}
-    return [_with_arrays(item, arrays) for item in tree] if isinstance(tree, list) else tree
+    def is_name(node: Any) -> bool:
+        return isinstance(node, dict) and layout.ARRAY in node
+
+    return tree_map(lambda n: arrays[n[layout.ARRAY]] if is_name(n) else n, tree, is_leaf=is_name)

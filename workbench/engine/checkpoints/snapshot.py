@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map_with_path
 
+from workbench.engine.backend.calls import type_name
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
     FrozenArrays,
     Trainee,
-    dtype_name,
     on_cpu,
     optimizer_name,
     slots_of,
@@ -54,7 +55,7 @@ class Snapshot:
                     if not slot.private:
                         fingerprints[path] = {
                             "shape": value.shape,
-                            "dtype": dtype_name(value),
+                            "dtype": type_name(value.dtype),
                             "sha256": unchanged,
                         }
                 elif slot.private:
@@ -78,14 +79,14 @@ class Snapshot:
 
     def _keep(self, tree: Any, name: str) -> Any:
         """Add the arrays of `tree` to the state file. Returns `tree` with names in their place."""
-        if isinstance(tree, mx.array):
-            self._state[name] = copy.copy(tree)
-            return {layout.ARRAY: name}
-        if isinstance(tree, dict):
-            return {key: self._keep(item, f"{name}.{key}") for key, item in tree.items()}
-        if isinstance(tree, list | tuple):
-            return [self._keep(item, f"{name}.{index}") for index, item in enumerate(tree)]
-        return tree
+
+        def named(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, mx.array):
+                return leaf
+            self._state[path] = copy.copy(leaf)
+            return {layout.ARRAY: path}
+
+        return tree_map_with_path(named, tree, path=name)
 
     def write(self, path: Path) -> None:
         """Write, sync and rename into `path`, replacing any checkpoint that is there."""

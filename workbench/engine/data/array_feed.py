@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from mlx.utils import tree_map
 
 from workbench.engine.data.batch import Batch, TargetRange
-from workbench.engine.data.columns import each_column, map_columns, target_column
+from workbench.engine.data.columns import each_column, target_column
 from workbench.errors import DataError
 
 _SPLIT = 0  # Epochs count from 1, so the split has a random stream to itself.
@@ -75,7 +76,7 @@ class ArrayFeed:
                 yield self._batch(order[start:stop], order[start:stop])
 
     def _batch(self, index: slice | np.ndarray, rows: np.ndarray) -> Batch:
-        parts = map_columns(lambda column: column.take(index), self.parts)
+        parts = tree_map(lambda column: column.take(index), self.parts)
         column = target_column(self.parts)
         targets = (column.whole_range or column.range(index)) if column else None
         return Batch(parts, len(rows), rows, targets)

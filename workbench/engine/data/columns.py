@@ -1,7 +1,7 @@
 """One of the user's arrays, served by rows in a type that every device takes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -124,14 +124,6 @@ def columns_of(value: Any, name: str, lone: bool = True, collated: bool = False)
 
 def _starts_with_array(items: list[Any]) -> bool:
     return bool(items) and (isinstance(items[0], Mapping) or bool(getattr(items[0], "shape", ())))
-
-
-def map_columns(function: Callable[[Column], Any], tree: Any) -> Any:
-    if isinstance(tree, Column):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: map_columns(function, item) for key, item in tree.items()}
-    return tuple([map_columns(function, item) for item in tree])
 
 
 def each_column(tree: Any) -> Iterator[Column]:

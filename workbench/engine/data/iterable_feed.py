@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from mlx.utils import tree_map
+
 from workbench.engine.data.array_feed import random_stream
 from workbench.engine.data.batch import Batch
 from workbench.engine.data.columns import (
@@ -14,7 +16,6 @@ from workbench.engine.data.columns import (
     each_column,
     is_group,
     is_number,
-    map_columns,
     target_column,
 )
 from workbench.engine.data.views import is_array, is_instance
@@ -102,7 +103,7 @@ class IterableFeed:
         size = _batch_size(parts, name)
         column = target_column(parts)
         targets = (column.whole_range or column.range(...)) if column else None
-        return Batch(map_columns(lambda column: column.take(...), parts), size, None, targets)
+        return Batch(tree_map(lambda column: column.take(...), parts), size, None, targets)
 
     def _empty(self) -> DataError:
         return DataError(

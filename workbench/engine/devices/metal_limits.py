@@ -1,7 +1,5 @@
 """What Metal refuses, in Metal's words. Only the stand-in reads this; the engine never does."""
 
-from typing import Any
-
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, type_name
@@ -83,14 +81,10 @@ def refusal_at_eval(call: Call, output: mx.array) -> Exception | None:
     return None
 
 
-def _argument(call: Call, position: int, name: str, default: Any = None) -> Any:
-    return call.args[position] if len(call.args) > position else call.kwargs.get(name, default)
-
-
 def _needs_singular_values(call: Call) -> bool:
-    axis = _argument(call, 2, "axis")
+    axis = call.argument(2, "axis")
     of_matrix = call.inputs[0].ndim == 2 if axis is None else not isinstance(axis, int) and axis[1:]
-    return bool(of_matrix) and _argument(call, 1, "ord") in ("nuc", 2, -2)
+    return bool(of_matrix) and call.argument(1, "ord") in ("nuc", 2, -2)
 
 
 def _index_arrays(call: Call) -> int:
@@ -110,8 +104,8 @@ def _scattered_type(call: Call) -> mx.Dtype | None:
         return None if adds and call.inputs[0].dtype == mx.complex64 else call.inputs[0].dtype
     if call.op == "diag" and call.inputs[0].ndim == 1 and call.inputs[0].size:
         return call.inputs[0].dtype
-    if call.op in ("eye", "identity") and _argument(call, 0, "n"):
-        dtype = _argument(call, 3 if call.op == "eye" else 1, "dtype")
+    if call.op in ("eye", "identity") and call.argument(0, "n"):
+        dtype = call.argument(3 if call.op == "eye" else 1, "dtype")
         return None if dtype is None or dtype == mx.float64 else dtype
     return None
 
@@ -148,7 +142,7 @@ def _fft_size(call: Call, output: mx.array) -> int:
     """The longest transform that the op needs. Other lengths are padded to a power of two."""
     if call.op not in ("fft.fft", "fft.ifft", "fft.rfft", "fft.irfft"):
         return 0
-    axis = _argument(call, 2, "axis", -1)
+    axis = call.argument(2, "axis", -1)
     signal = arrays_in(call.args)[0] if call.op == "fft.rfft" else output
-    length = _argument(call, 1, "n") or signal.shape[axis]
+    length = call.argument(1, "n") or signal.shape[axis]
     return length if length & (length - 1) == 0 else 1 << (2 * length - 2).bit_length()

@@ -21,8 +21,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.optimizers import Optimizer
 
-from workbench.engine.backend.calls import is_library
 from workbench.engine.backend.hooks import layer_methods
+from workbench.engine.backend.source_lines import is_library
 from workbench.engine.execution.bytecode import Names, names_in
 from workbench.engine.execution.holders import InCell, InSlots, InTuple
 

@@ -1,6 +1,6 @@
 """The log rows that say why a step runs uncompiled."""
 
-from workbench.engine.backend.calls import is_library, shown_name
+from workbench.engine.backend.source_lines import is_library, shown_name
 from workbench.engine.execution.captured import ARRAY_OUTSIDE, Survey, Where
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.error_notes import origin_of

@@ -8,8 +8,6 @@ import mlx.core as mx
 
 from workbench.engine.backend.observer import on_this_stream
 
-HALVES = (mx.float16, mx.bfloat16)
-
 
 @dataclass(frozen=True)
 class Kernel:

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend.trees import HALF_TYPES
 from workbench.engine.kernels import unfolding
-from workbench.engine.kernels.base import HALVES, Kernel, custom
+from workbench.engine.kernels.base import Kernel, custom
 from workbench.engine.kernels.unfolding import Axis, Geometry
 
 # Each group, and each row of the kernel, is a product of its own.
@@ -87,7 +88,7 @@ def transposed(
 
 
 def _accepts(x: mx.array, weight: mx.array, groups: int) -> bool:
-    real = (mx.float32, mx.float64, *HALVES)
+    real = (mx.float32, mx.float64, *HALF_TYPES)
     if groups > _MOST_GROUPS or weight.shape[1] > _MOST_ROWS:
         return False
     return all(a.size and a.dtype in real for a in (x, weight))
@@ -108,7 +109,7 @@ def _kernel(
 
     def run(x: mx.array, weight: mx.array, /, *_: Any, **__: Any) -> mx.array:
         dtype = mx.result_type(x, weight)
-        x, weight = (a.astype(mx.float32 if dtype in HALVES else dtype) for a in (x, weight))
+        x, weight = (a.astype(mx.float32 if dtype in HALF_TYPES else dtype) for a in (x, weight))
         if groups == 1:
             return one_group(x, weight).astype(dtype)
         pieces = map(one_group, mx.split(x, groups, axis=-1), mx.split(weight, groups))

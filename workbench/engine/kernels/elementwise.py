@@ -11,7 +11,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.kernels.base import HALVES, Kernel, after, custom
+from workbench.engine.backend.trees import HALF_TYPES
+from workbench.engine.kernels.base import Kernel, after, custom
 
 # On fewer elements, building the extra ops makes an uncompiled step slower.
 WORTHWHILE = 32_768
@@ -59,7 +60,7 @@ def candidate(function: Callable[[mx.array], mx.array]) -> Callable[[Any], Kerne
     """Offer `function` for float32, and for half precision through it."""
 
     def offer(x: Any, /) -> Kernel | None:
-        if not isinstance(x, mx.array) or x.dtype not in (mx.float32, *HALVES):
+        if not isinstance(x, mx.array) or x.dtype not in (mx.float32, *HALF_TYPES):
             return None
         return Kernel(
             f"vectorised {function.__name__}",

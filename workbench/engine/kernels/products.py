@@ -5,7 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.kernels.base import HALVES, Kernel, after, custom
+from workbench.engine.backend.trees import HALF_TYPES
+from workbench.engine.kernels.base import Kernel, after, custom
 
 # A smaller weight stays in the cache, where reading it across its rows costs little.
 _WORTHWHILE_WEIGHTS = 100_000
@@ -16,7 +17,7 @@ _BLOCK = 1 << 20
 def matmul(a: mx.array, b: mx.array, /) -> Kernel | None:
     """For `matmul`."""
     is_weight = b.ndim == 2 and b.size >= _WORTHWHILE_WEIGHTS
-    if is_weight and a.size and b.dtype in HALVES and a.dtype == b.dtype:
+    if is_weight and a.size and b.dtype in HALF_TYPES and a.dtype == b.dtype:
         return Kernel("matmul in float32", _in_blocks)
     return _through_float32(mx.matmul, "matmul in float32", (a, b), {})
 
@@ -39,7 +40,7 @@ def _through_float32(
         wide = [a.astype(mx.float32) if isinstance(a, mx.array) else a for a in args]
         return op(*wide, **kwargs).astype(dtype)
 
-    return Kernel(name, run) if dtype in HALVES else None
+    return Kernel(name, run) if dtype in HALF_TYPES else None
 
 
 def _in_blocks(x: mx.array, weight: mx.array) -> mx.array:

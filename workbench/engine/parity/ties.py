@@ -1,7 +1,5 @@
 """Ops that are free to choose among equal values, and how to compare them regardless."""
 
-from typing import Any
-
 import mlx.core as mx
 import numpy as np
 
@@ -22,13 +20,9 @@ _UNORDERED = ("partition", "topk")
 _ROUTING_GRADIENTS = ("sort", "partition", "topk", "median", "cummax", "cummin")
 
 
-def _argument(call: Call, position: int, name: str, default: Any = None) -> Any:
-    return call.args[position] if len(call.args) > position else call.kwargs.get(name, default)
-
-
 def _axis(call: Call) -> int | None:
     position, default = _AXES[call.op]
-    return _argument(call, position, "axis", default)
+    return call.argument(position, "axis", default)
 
 
 def value(call: Call, output: np.ndarray) -> np.ndarray:
@@ -44,7 +38,7 @@ def value(call: Call, output: np.ndarray) -> np.ndarray:
         output = np.take_along_axis(source, np.minimum(indices, source.shape[axis] - 1), axis)
     axis = axis or 0
     if call.op.endswith("partition"):
-        kth = _argument(call, 1, "kth") % output.shape[axis]
+        kth = call.argument(1, "kth") % output.shape[axis]
         parts = np.split(output, [kth, kth + 1], axis)
         return np.concatenate([np.sort(part, axis) for part in parts], axis)
     return np.sort(output, axis) if call.op == "topk" else output

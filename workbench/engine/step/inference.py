@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from mlx.utils import tree_map
 
-from workbench.engine.backend.trees import like, map_arrays
+from workbench.engine.backend.trees import map_arrays
 from workbench.engine.data.batch import Feed
 from workbench.engine.step.tasks import Means, Stepper
 from workbench.engine.tracing.trace import Trace
@@ -27,16 +28,12 @@ def predict(stepper: Stepper, feed: Feed, note: Callable[[Trace], None]) -> Any:
         output, trace = stepper.predict(batch)
         note(trace)
         outputs.append(map_arrays(np.array, output))
-    return _joined(outputs)
+    return tree_map(_joined, *outputs)
 
 
-def _joined(outputs: list[Any]) -> Any:
-    """The batches' outputs end to end, in the structure that the model gives them."""
+def _joined(*outputs: Any) -> Any:
+    """One of the model's outputs from every batch, end to end."""
     first = outputs[0]
-    if isinstance(first, dict):
-        return {key: _joined([output[key] for output in outputs]) for key in first}
-    if isinstance(first, tuple | list):
-        return like(first, [_joined(list(column)) for column in zip(*outputs, strict=True)])
     if not isinstance(first, np.ndarray):
         return first
     if other := next((o.shape for o in outputs if o.shape[1:] != first.shape[1:]), None):

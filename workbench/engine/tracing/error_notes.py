@@ -10,8 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.backend.calls import Call, is_engine, last_user_line, layer_name, type_name
+from workbench.engine.backend.calls import Call, layer_name, type_name
 from workbench.engine.backend.mlx_errors import is_out_of_memory
+from workbench.engine.backend.source_lines import is_engine, last_user_line
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices, logger
 from workbench.errors import DataError, DeviceError, WorkbenchError

@@ -10,10 +10,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from workbench.engine.backend.calls import Call, callers, type_name
+from workbench.engine.backend.calls import Call, type_name
 from workbench.engine.backend.hooks import Function, intercepting
 from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.source_lines import callers
 from workbench.engine.backend.trees import arrays_in, map_arrays, tap
 from workbench.engine.devices.device import Device, logger, use_stream
 from workbench.engine.gradients.supply import with_gradient

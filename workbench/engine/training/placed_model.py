@@ -12,28 +12,23 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from workbench.display import HasPanel
+from workbench.engine.arguments import one_of
 from workbench.engine.backend import blas
-from workbench.engine.backend.calls import callers, layer_name
+from workbench.engine.backend.calls import layer_name
+from workbench.engine.backend.source_lines import callers
 from workbench.engine.devices.device import Device, Devices, device_name, logger
 from workbench.engine.placement.layers import Layers
 from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
 from workbench.engine.tracing.plan import outline
 from workbench.engine.tracing.trace import Trace, no_gpu_row
-from workbench.errors import FallbackError, WorkbenchError, suggest
+from workbench.errors import FallbackError, WorkbenchError
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.logs import Fallback, FallbackLog, Finding
 from workbench.records.plan import Plan
 from workbench.records.record import RunRecord
 from workbench.records.rows import Rows
 from workbench.records.run import Run
-
-
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        listed = " or ".join(map(repr, choices))
-        raise WorkbenchError(f"{name}={value!r} is not {listed}. {suggest(value, choices)}")
-    return value
 
 
 class Bench(HasPanel):

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-import sys
 import tarfile
 import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pooch
 
@@ -96,6 +96,11 @@ def locate(source: Download, given: str | Path | None = None, *, download: bool 
     except OSError as error:  # Network errors are OSErrors too.
         reason = error.strerror or type(error).__name__
         raise Unavailable(_instructions(source, place, f"fetching it failed ({reason})")) from error
+    except (ValueError, tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise wb.DataError(
+            f"The download from {source.url} failed its checksum or is not a whole archive, so it "
+            f"was discarded. Try again, or fetch the data yourself and give its path. {error}"
+        ) from error
     return place
 
 
@@ -114,41 +119,23 @@ def _holds_data(place: Path) -> bool:
 def _fetch(source: Download, place: Path) -> None:
     """Download beside `place` and rename, so that an interruption leaves no half of a data set."""
     place.parent.mkdir(parents=True, exist_ok=True)
-    print(f"Downloading {source.url} to {place}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=place.parent, prefix=".download-") as scratch:
-        file = Path(scratch, "download", source.url.rpartition("/")[2])
-        file.parent.mkdir()
-        pooch.HTTPDownloader(progressbar=True, timeout=15)(source.url, str(file), None)
-        if source.checksum:
-            algorithm, _, expected = source.checksum.partition(":")
-            _verify(source, pooch.file_hash(str(file), algorithm), expected)
-
+        file = Path(scratch, source.url.rpartition("/")[2])
+        unpack = next((kind for end, kind in _UNPACKERS.items() if file.name.endswith(end)), None)
+        processor = unpack and unpack(extract_dir="unpacked")
+        downloader: Any = pooch.HTTPDownloader(progressbar=True, timeout=15)
+        pooch.retrieve(source.url, source.checksum, file.name, scratch, processor, downloader)
         kept = file if Path(source.place).suffix else file.parent
-        for suffix, unpacker in _UNPACKERS.items():
-            if file.name.endswith(suffix):
-                try:
-                    unpacker(extract_dir="unpacked")(str(file), "download", None)
-                except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-                    raise wb.DataError(
-                        f"{source.url} did not give a whole archive ({error}). Try again."
-                    ) from error
-                kept = file.parent / "unpacked" / source.inner
-        if source.contents:
-            _verify(source, folder_checksum(kept), source.contents)
+        if unpack:
+            kept = file.parent / "unpacked" / source.inner
+        if source.contents and (found := folder_checksum(kept)) != source.contents:
+            raise ValueError(f"Its files have the checksum {found}, not {source.contents}.")
 
         if place.is_dir():  # It holds hidden files at most, and they stay.
             for path in kept.iterdir():
                 path.rename(place / path.name)
         else:
             kept.rename(place)
-
-
-def _verify(source: Download, found: str, expected: str) -> None:
-    if found != expected:
-        raise wb.DataError(
-            f"The download from {source.url} has checksum {found}, not {expected}, so it was "
-            "discarded. Try again, or fetch the data yourself and give its path."
-        )
 
 
 def _instructions(source: Download, place: Path, reason: str) -> str:

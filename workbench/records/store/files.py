@@ -1,15 +1,15 @@
 """Strict JSON, format versions, and files that are either whole or absent."""
 
 import json
-import math
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import CheckpointError
+from workbench.records.plain import plain
 from workbench.records.run import Run
 
 VERSION = 1
@@ -33,19 +33,7 @@ def as_path(value: object, name: str = "path") -> Path:
 
 def to_json(content: Any) -> str:
     """JSON has no NaN or infinity, so they are written as `{"$float": "NaN"}` and the like."""
-    return json.dumps(_plain(content), indent=1, allow_nan=False) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return {_FLOAT: json.dumps(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return json.dumps(plain(content, lambda name: {_FLOAT: name}), indent=1) + "\n"
 
 
 def read_json(path: Path) -> Any:
