@@ -10,11 +10,12 @@ lab: .venv/installed-examples  ## Open the quickstart notebook
 test: .venv/installed-dev  ## Run the tests; ARGS goes to pytest
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -ra $(ARGS)
 
-lint: .venv/installed-dev  ## Check style, types and the direction of imports
+lint: .venv/installed-dev  ## Check style, types, the direction of imports and private names
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_private.py
 
 format: .venv/installed-dev  ## Fix what ruff can fix
 	$(BIN)/ruff check --fix

@@ -22,7 +22,8 @@ import numpy as np
 
 import workbench as wb
 from benchmarks.models import WORKLOADS, Workload, cross_entropy, labelled
-from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.training.front import log_of
 from workbench.profiler import profiling, stopwatch, timing
 from workbench.profiler.memory import buffers_kept
 
@@ -74,22 +75,23 @@ def uncompiled_step_ms(workload: Workload, kernels: str, batch: tuple[np.ndarray
         return loss, model.parameters(), optimizer.state
 
     with buffers_kept(kernels):
-        return evaluation_ms(lambda: Tracer(trainer._routing).run(step, ()))
+        return evaluation_ms(lambda: Tracer(log_of(trainer).placed.routing).run(step, (), ()))
 
 
-class Inputs(Tracer):
+class Inputs(Observer):
     """Keeps what each layer is called with."""
 
     def __init__(self, trainer: wb.Trainer, batch: tuple[np.ndarray, ...]) -> None:
-        super().__init__(trainer._routing)
+        super().__init__(Tracer(log_of(trainer).placed.routing))
+        self.tracer.attach(lambda _: self)
         self.of: dict[str, mx.array] = {}
         self.batch = mx.array(batch[0])
-        self.run(lambda _: trainer.model(self.batch), ())
+        self.tracer.run(lambda _: trainer.model(self.batch), (), ())
         mx.eval(self.of)
 
-    def call_in(self, path, function, args, kwargs=None):
-        self.of[path] = args[0]
-        return super().call_in(path, function, args, kwargs)
+    def call_layer(self, proceed, call):
+        self.of[call.path] = call.args[0]
+        return proceed(call)
 
 
 def alone_ms(trainer: wb.Trainer, inputs: Inputs, path: str) -> float:
@@ -108,8 +110,10 @@ def alone_ms(trainer: wb.Trainer, inputs: Inputs, path: str) -> float:
         layer.update(weights)
         return output, gradients[1:] if x is inputs.batch else gradients
 
-    with buffers_kept(trainer._routing.cpu_kernels):
-        return evaluation_ms(lambda: Tracer(trainer._routing).run(both_passes, ()))
+    with buffers_kept(log_of(trainer).placed.routing.cpu_kernels):
+        return evaluation_ms(
+            lambda: Tracer(log_of(trainer).placed.routing).run(both_passes, (), ())
+        )
 
 
 def rows(name: str, kernels: str, repeats: int) -> Iterator[Figure]:

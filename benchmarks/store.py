@@ -15,7 +15,7 @@ import mlx.optimizers as optim
 import numpy as np
 
 import workbench as wb
-from workbench.engine.checkpoints.schedule import Keeper
+from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.records.plan import Hardware
 from workbench.records.record import RunRecord
 from workbench.records.store import RunWriter
@@ -82,8 +82,8 @@ def checkpoint_share(runs_dir: Path) -> tuple[float, float]:
 
         return call
 
-    timers = {name: timed(getattr(Keeper, name)) for name in ("checkpoint", "_prepare")}
-    with patch.multiple(Keeper, **timers):
+    timers = {name: timed(getattr(Checkpointer, name)) for name in ("checkpoint", "_prepare")}
+    with patch.multiple(Checkpointer, **timers):
         began = time.perf_counter()
         trainer.fit(x, x.sum(1), epochs=EPOCHS, batch_size=128, validation_split=0.2, verbose=False)
         seconds = time.perf_counter() - began

@@ -18,6 +18,7 @@ import workbench as wb
 from workbench.engine.devices.device import device_name
 from workbench.errors import suggest
 from workbench.recipes import RECIPES, Outcome, load_recipe
+from workbench.records.run import record_of
 
 # The options of `train` that only some recipes have.
 _RECIPE_OPTIONS = ("data", "target", "large", "epochs", "steps")
@@ -153,7 +154,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
 def _summarise(arguments: argparse.Namespace, outcome: Outcome) -> dict[str, Any]:
     run = outcome.run
-    hardware = run._record.hardware
+    hardware = record_of(run).hardware
     figures = {**outcome.figures, "step_ms": run.step_ms, "seconds": run.seconds}
     return {
         "recipe": arguments.recipe,

@@ -19,6 +19,7 @@ from tests.engine.plain import (
     rows,
     stateful,
 )
+from workbench.engine.training.front import log_of
 
 both_ways = pytest.mark.parametrize("compile", [True, False])
 
@@ -97,7 +98,7 @@ def test_a_compiled_step_stays_compiled_and_the_optimizer_can_be_placed(gpu):
         for loss in own_steps(model, compile=True, epochs=3):
             session.log(loss=loss)
     assert len(calls) == 2
-    on_cpu = {op.layer for op in session._outline().ops if op.device == "cpu"}
+    on_cpu = {op.layer for op in log_of(session).placed.plan().ops if op.device == "cpu"}
     assert (on_cpu, list(session.run.findings)) == ({"<optimizer>"}, [])
 
 

@@ -6,12 +6,13 @@ import pytest
 
 import workbench as wb
 from tests.profiler.models import SlowCPU, SlowGPU, X, Y, by_layer, mlp, trainer_of
+from workbench.engine.training.front import log_of
 
 
 def split_trainer(gpu=None, **options):
     """Its tanh is slow on the GPU, and its sigmoid on the CPU."""
     trainer = trainer_of(mlp(), gpu=gpu or SlowGPU("tanh"), **options)
-    trainer._routing.devices.cpu = SlowCPU("sigmoid")
+    log_of(trainer).placed.routing.devices.cpu = SlowCPU("sigmoid")
     return trainer
 
 
@@ -45,7 +46,7 @@ def test_a_second_call_revises_the_first_ones_rules_and_can_be_undone():
     trainer = trainer_of(mlp(), gpu=gpu)
     assert wb.autoplace(trainer, X, Y).changed
     first = trainer.placement
-    gpu.slow_ops, trainer._routing.devices.cpu = (), SlowCPU("tanh")
+    gpu.slow_ops, log_of(trainer).placed.routing.devices.cpu = (), SlowCPU("tanh")
     second = wb.autoplace(trainer, X, Y)
     assert device_of(trainer, "tanh") == "gpu"
     second.undo()

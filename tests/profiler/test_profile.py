@@ -13,6 +13,7 @@ import pytest
 import workbench as wb
 from tests.profiler.models import NOISE, SlowGPU, X, Y, by_layer, everything_in, mlp, trainer_of
 from workbench.engine.devices.device import Device
+from workbench.engine.training.front import log_of
 from workbench.profiler import capture_step
 from workbench.profiler.memory import memory_limit
 from workbench.records.profile import Span
@@ -217,7 +218,7 @@ class DescribedAsMetal(Device):
 
 
 def test_memory_is_held_against_the_recommended_working_set():
-    devices = trainer_of(mlp(), gpu=DescribedAsMetal("gpu"))._routing.devices
+    devices = log_of(trainer_of(mlp(), gpu=DescribedAsMetal("gpu"))).placed.routing.devices
     assert memory_limit(devices) == (6 << 30, "the GPU's recommended working set")
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.profiler.models import trainer_of
+from workbench.engine.training.front import log_of
 from workbench.profiler.proposals import Choices
 from workbench.profiler.search import ON_CPU, ON_GPU, CostModel, cheapest, race
 
@@ -84,7 +85,7 @@ def branching_trainer():
     return trainer_of(nn.Sequential(left, right, nn.Linear(2, 2)), gpu=wb.SimulatedGPU())
 
 
-PATHS = list(branching_trainer()._routing.placement.layers.parents)
+PATHS = list(log_of(branching_trainer()).placed.routing.placement.layers.parents)
 devices = st.sampled_from(["gpu", "cpu"])
 
 
@@ -97,7 +98,10 @@ def test_the_rules_give_each_layer_its_device_and_leave_the_users_layers_alone(u
     trainer = branching_trainer()
     for layers, device in users.items():
         trainer.place(layers, device)
-    before, choices = trainer._routing.placement, Choices(trainer._routing)
+    before, choices = (
+        log_of(trainer).placed.routing.placement,
+        Choices(log_of(trainer).placed.routing),
+    )
     wanted = {path: device for path, device in wanted.items() if path in choices.movable}
     after = choices.placement(wanted)
     for path in PATHS:

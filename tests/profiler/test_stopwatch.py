@@ -9,9 +9,11 @@ from mlx.utils import tree_flatten
 import workbench as wb
 from tests.profiler.models import NOISE, X, Y, after_long_work, by_layer, mlp, trainer_of
 from workbench.engine.step.update import read_report
+from workbench.engine.tracing.tracer import Observer
+from workbench.engine.trainer import dry_run
 from workbench.profiler import stopwatch
 from workbench.profiler.stopwatch import Stopwatch
-from workbench.profiler.timing import borrowed_step
+from workbench.profiler.timing import timer_for
 
 
 def plain(model, x):
@@ -79,10 +81,18 @@ def test_the_timed_pass_computes_the_gradients_of_plain_mlx(objective, reads_val
 
     trainer = trainer_of(mlp(), objective, gpu=gpu)
     trainer.place("layers.2", "cpu")
-    batch = trainer._batch_for(X, None)
-    with trainer._stepper.on_loan(batch) as runner:
-        tracer = Stopwatch(runner.routing, reads_values)
-        _, report = runner.rehearse(trainer._stepper.train_task, batch.parts, tracer)
+
+    class Result(Observer):
+        def run(self, proceed, *args):
+            _, self.report = result = proceed(*args)
+            return result
+
+    def observe(tracer):
+        tracer.attach(lambda tracer: Stopwatch(tracer, reads_values))
+        return tracer.attach(Result)
+
+    with dry_run(trainer, X, None) as step:
+        report = step.rehearse(observe).report
     np.testing.assert_allclose(read_report(report)[0], expected, rtol=1e-3, atol=1e-12)
 
 
@@ -180,7 +190,7 @@ def test_a_pass_holds_little_more_memory_than_the_step():
         run()
         return mx.get_peak_memory() - before
 
-    with borrowed_step(trainer, trainer._batch_for(x, None)) as step:
+    with timer_for(trainer, x, None) as step:
         assert allocated(step.time_each_op) < 1.5 * allocated(step.time)
 
 

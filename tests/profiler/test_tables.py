@@ -6,6 +6,8 @@ import pytest
 
 from tests.profiler.models import by_layer, mlp, trainer_of
 from workbench.engine.backend.calls import Call
+from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.training.front import log_of
 from workbench.profiler.flops import forward_flops
 from workbench.profiler.stopwatch import OTHER, Reading, Stopwatch, Work
 from workbench.profiler.tables import Times
@@ -16,9 +18,9 @@ TANH = Work("layers.1", "tanh", "gpu", "default")
 
 def times_of(*passes):
     """Each pass is (work, phase, milliseconds). A wait costs 1 ms on the CPU, and 2 on the GPU."""
-    routing, stopwatches = trainer_of(mlp())._routing, []
+    routing, stopwatches = log_of(trainer_of(mlp())).placed.routing, []
     for readings in passes:
-        stopwatch = Stopwatch(routing)
+        stopwatch = Stopwatch(Tracer(routing))
         stopwatch.readings = [Reading(work, phase, ms / 1000) for work, phase, ms in readings]
         stopwatch.sync_seconds.update(cpu=[0.001, 0.001, 0.05], gpu=[0.002])
         stopwatch.op_outputs[PRODUCT].add(mx.zeros((2, 4)), flops_each=1_000_000)
@@ -55,7 +57,7 @@ def test_no_time_is_negative_and_idle_waits_make_no_row():
 
 
 def test_the_cost_of_the_taps_is_taken_out():
-    stopwatch = Stopwatch(trainer_of(mlp())._routing)
+    stopwatch = Stopwatch(Tracer(log_of(trainer_of(mlp())).placed.routing))
     stopwatch.readings = [Reading(PRODUCT, "forward", 0.010, taps=4)]
     stopwatch.sync_seconds["cpu"], stopwatch.tap_seconds["cpu"] = [0.001], [0.0005]
     assert Times([stopwatch] * 3).ops()[0].forward_ms == pytest.approx(7)

@@ -14,6 +14,7 @@ import pytest
 import workbench as wb
 from tests.widgets.models import FOREVER, Net, X, Y, make_trainer
 from tests.widgets.records import SIMULATED, make_record
+from workbench.engine.training.front import log_of
 from workbench.records.autoplacement import Autoplacement, ChosenRule, LayerCost, Trial
 from workbench.records.rows import Rows
 from workbench.widgets.dashboard import Dashboard
@@ -133,7 +134,7 @@ def test_a_click_delivered_on_another_thread_acts_on_the_runs_own(trainer):
         widget = Dashboard(trainer).widget
         run = trainer.start(X, Y, steps=FOREVER, verbose=False)
         threads = set()
-        trainer._changed.connect(lambda: threads.add(threading.current_thread()))
+        log_of(trainer).changed.connect(lambda: threads.add(threading.current_thread()))
         await asyncio.to_thread(click, widget, "place", layer="head", op=None, device="cpu")
         await asyncio.to_thread(click, widget, "stop")
         await run

@@ -1,8 +1,11 @@
-"""The public trainer: a thin front over the stepper, the loop and the store."""
+"""The public trainer: a thin front over the placed model, its tasks and its log."""
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import mlx.nn as nn
@@ -12,27 +15,31 @@ from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
 from workbench.engine.arguments import one_of, real_number, whole_number
 from workbench.engine.backend.random_state import checked_seed
-from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Device
+from workbench.engine.execution.compiler import Work
 from workbench.engine.step import inference
+from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.objective import Objective
-from workbench.engine.step.tasks import Stepper
+from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.step.update import Update
 from workbench.engine.tracing.error_notes import with_short_tracebacks
-from workbench.engine.tracing.plan import outline
-from workbench.engine.training.controls import Driver
-from workbench.engine.training.launch import Request, Runs
-from workbench.engine.training.placed_model import Bench
+from workbench.engine.tracing.find_refusal import Probe
+from workbench.engine.tracing.plan import plan_of
+from workbench.engine.training.controls import LoopControls
+from workbench.engine.training.front import Front
+from workbench.engine.training.launch import Launcher, Request
+from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.progress_bar import ProgressBar
+from workbench.engine.training.run_log import RunLog
 from workbench.errors import WorkbenchError
 from workbench.records.events import Callback
 from workbench.records.plan import Plan
-from workbench.records.run import Run
+from workbench.records.run import Run, record_of
 
 PathLike = str | os.PathLike[str]
 
 
-class Trainer(Bench):
+class Trainer(Front):
     """Trains any `mlx.nn.Module` in place, with any MLX optimizer, across the GPU and the CPU.
 
     As a cell's last line, a trainer shows its dashboard.
@@ -82,7 +89,9 @@ class Trainer(Bench):
         precision: str = "float32",
         cpu_kernels: str = "auto",
     ) -> None:
-        super().__init__(model, device, gpu, fallback, cpu_kernels)
+        self._placed = placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
+        self._log = RunLog(placed)
+        super().__init__(self._log)
         if not isinstance(optimizer, Optimizer):
             raise WorkbenchError(
                 f"optimizer={optimizer!r} is not an MLX optimizer. Pass an instance, such as "
@@ -91,29 +100,30 @@ class Trainer(Bench):
         bfloat16 = one_of("precision", precision, ("float32", "bfloat16")) == "bfloat16"
         if clip_norm is not None:
             clip_norm = real_number("clip_norm", clip_norm, above=0)
-        self._stepper = Stepper(
+        self._tasks = Tasks(
             Objective(model, loss, objective, metrics, bfloat16),
             Update(model, optimizer, clip_norm, bfloat16),
-            self._routing,
+            placed.routing,
             bool(compile),
+            whole_number("accumulate", accumulate),
+            placed.approve,
         )
-        self._stepper.approve = self._approve
         settings = {
             "optimizer": type(optimizer).__name__,
-            "loss": self._stepper.objective.name,
+            "loss": self._tasks.objective.name,
             "compile": bool(compile),
             "seed": None if seed is None else checked_seed(seed),
             "clip_norm": clip_norm,
-            "accumulate": whole_number("accumulate", accumulate),
+            "accumulate": self._tasks.accumulate,
             "precision": precision,
         }
         name = type(model).__name__ if name is None else str(name)
-        self._runs = Runs(self, self._stepper, name, runs_dir, settings)
+        self._launcher = Launcher(self._log, self._tasks, name, runs_dir, settings)
 
     @property
     def optimizer(self) -> Optimizer:
         """The optimizer. Setting its `learning_rate` takes effect from the next step."""
-        return self._stepper.update.optimizer
+        return self._tasks.update.optimizer
 
     @with_short_tracebacks
     def fit(
@@ -141,20 +151,10 @@ class Trainer(Bench):
             resume: A stored run to continue, up to the total of `epochs` or `steps`.
             verbose: Whether to show the dashboard in a notebook, or a bar in a terminal.
         """
-        request = Request(
-            x,
-            y,
-            epochs,
-            steps,
-            batch_size,
-            shuffle,
-            validation_data,
-            validation_split,
-            callbacks,
-            resume,
-        )
-        driver, run = self._launch(request, in_background=False)
-        driver.run(lambda: self._show(run) if verbose else None)
+        validation = (validation_data, validation_split)
+        request = Request(x, y, epochs, steps, batch_size, shuffle, validation, callbacks, resume)
+        controls, run = self._launch(request, in_background=False)
+        controls.run(lambda: self._show(controls, run) if verbose else None)
         return run
 
     @with_short_tracebacks
@@ -184,37 +184,27 @@ class Trainer(Bench):
                 "start() trains on a running event loop, as in a notebook, and there is none "
                 "here. In a script, call fit() instead."
             ) from None
-        request = Request(
-            x,
-            y,
-            epochs,
-            steps,
-            batch_size,
-            shuffle,
-            validation_data,
-            validation_split,
-            callbacks,
-            resume,
-        )
-        driver, run = self._launch(request, in_background=True)
-        driver.start()
+        validation = (validation_data, validation_split)
+        request = Request(x, y, epochs, steps, batch_size, shuffle, validation, callbacks, resume)
+        controls, run = self._launch(request, in_background=True)
+        controls.start()
         if verbose and not in_notebook():
-            self._show(run)
+            self._show(controls, run)
         return run
 
     @with_short_tracebacks
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 32) -> dict[str, float]:
         """The loss, terms and metrics over the data, in evaluation mode."""
         feed = data.evaluation_feed(x, y, batch_size)
-        self._look_again()
-        return inference.evaluate(self._stepper, feed, self._note_inference)
+        self._refresh()
+        return inference.evaluate(self._tasks, feed, self._log.note_inference)
 
     @with_short_tracebacks
     def predict(self, x: Any, *, batch_size: int = 32) -> Any:
         """The model's output in evaluation mode, as NumPy arrays."""
         feed = data.prediction_feed(x, batch_size)
-        self._look_again()
-        return inference.predict(self._stepper, feed, self._note_inference)
+        self._refresh()
+        return inference.predict(self._tasks, feed, self._log.note_inference)
 
     @with_short_tracebacks
     def plan(self, x: Any = None, y: Any = None) -> Plan:
@@ -223,62 +213,82 @@ class Trainer(Bench):
         Args:
             x: All of it is one batch. With none, the latest batch trained on.
         """
-        batch = self._batch_for(x, y)
-        with self._stepper.on_loan(batch) as runner:
-            trace = runner.probe(self._stepper.train_task, batch.parts)
-        if not self._trace.ops:
-            self._trace = trace
-            self._outline_changed()
-        return outline(self._routing, trace)
+        with dry_run(self, x, y) as step:
+            trace = step.rehearse(lambda tracer: tracer.attach(Probe)).tracer.trace
+        if not self._placed.trace.ops:
+            self._placed.set_trace(trace, replan=True)
+        return plan_of(self._placed.routing, trace)
 
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer, the random state and the placement to a folder."""
-        checkpoints.save(path, self._runs.trainee, self._runs.extras())
+        progress = self._launcher.progress
+        checkpoints.save(path, progress.contents, progress.extras())
 
     def load(self, path: PathLike) -> None:
         """Restore what `save` wrote, or a run's latest checkpoint. On an error, nothing changes."""
         self._refuse_if_running("load a checkpoint")
-        self._look_again()
-        self._runs.load(path)
+        self._refresh()
+        self._launcher.progress.load(path)
 
-    def _batch_for(self, x: Any, y: Any) -> Batch:
-        """The batch that a question about the model is asked on."""
-        self._look_again()
-        if x is None and y is None and self._runs.latest_batch is not None:
-            return self._runs.latest_batch
-        if x is None and self._stepper.objective.needs_data:
-            raise WorkbenchError(
-                "There is no batch to run: no x was given, and this trainer has not trained yet. "
-                "Pass one, as in x[:32], y[:32]."
-            )
-        return data.single_batch(x, y)
+    def _refresh(self) -> None:
+        """The user's code has run since the last call, and may have changed anything."""
+        self._placed.refresh()
+        self._tasks.state.scan()
 
-    def _look_again(self) -> None:
-        self._note_caller()
-        self._notice_new_layers()
-        self._stepper.state.scan()
-        self._stepper.runner.step = None
-
-    def _launch(self, request: Request, *, in_background: bool) -> tuple[Driver, Run]:
+    def _launch(self, request: Request, *, in_background: bool) -> tuple[LoopControls, Run]:
         self._refuse_if_running("start another")
-        self._look_again()
-        return self._runs.launch(request, in_background)
+        self._refresh()
+        controls = self._launcher.launch(request, self, in_background)
+        assert self.run
+        return controls, self.run
 
     def _refuse_if_running(self, action: str) -> None:
-        if record := self._live_record():
+        if record := self._log.live:
             raise WorkbenchError(
                 f"Cannot {action}: this trainer is already running ({record.status} at step "
                 f"{record.step}), and a model takes one run at a time. Call run.stop() first."
             )
 
-    def _show(self, run: Run) -> None:
+    def _show(self, controls: LoopControls, run: Run) -> None:
         if in_notebook():
             panels().follow(self)
-        elif self._runs.leads:
-            ProgressBar(run._record)
+        elif controls.leads:
+            ProgressBar(record_of(run))
 
     def __repr__(self) -> str:
-        routing = self._routing
+        routing = self._placed.routing
         device = routing.devices.named(routing.default)
         text = f"Trainer of {type(self.model).__name__} on {device.name} ({device.label})"
-        return f"{text}\n{self._run}" if self._run else text
+        return f"{text}\n{self.run}" if self.run else text
+
+
+@contextmanager
+def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
+    """A step to try on `x` and `y`, or else on the latest batch.
+
+    Afterwards the trainer is as if nothing had run, and so is the clock of a live run.
+    """
+    if not isinstance(trainer, Trainer):
+        raise WorkbenchError(
+            f"This tool was given a {type(trainer).__name__}, and needs a wb.Trainer for the loss "
+            "and the devices. Pass a wb.Trainer(model, optimizer, loss)."
+        )
+    trainer._refresh()
+    tasks, log, began = trainer._tasks, trainer._log, perf_counter()
+    step = tasks.latest or Step([])
+    if x is None and y is None and step.batches:
+        batch = step.batches[-1]
+    elif x is None and tasks.objective.needs_data:
+        raise WorkbenchError(
+            "There is no batch to run: no x was given, and this trainer has not trained yet. "
+            "Pass one, as in x[:32], y[:32]."
+        )
+    else:
+        batch = data.single_batch(x, y)
+    work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
+    try:
+        with tasks.borrowed():
+            yield DryRun(tasks, tasks.executor.fork(), batch, replace(work, approve=Work.approve))
+    finally:
+        if log.live and log.live.status == "running":  # A pause is left out already.
+            log.leave_out(perf_counter() - began)

@@ -14,20 +14,21 @@ from workbench.display import in_notebook, panels
 from workbench.engine.backend.hooks import intercepting
 from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
-from workbench.engine.checkpoints.schedule import Keeper
 from workbench.engine.devices.device import Device, use_stream
-from workbench.engine.findings.monitors import Divergence, MemoryGrowth
-from workbench.engine.placement.rules import Placement
 from workbench.engine.step.tasks import Means
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.watch_tracer import LoopTracer
-from workbench.engine.training.controls import describe_failure, status_after
-from workbench.engine.training.placed_model import Bench
+from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.watch_tracer import WatchedLoop
+from workbench.engine.training.front import Front
+from workbench.engine.training.placed_model import PlacedModel
+from workbench.engine.training.run_log import RunLog
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import LOSS, OPTIMIZER
 from workbench.records.record import MONITORS, RunRecord
 from workbench.records.run import Run
+from workbench.records.store.files import as_path
+from workbench.records.store.writer import RunWriter
 
 _TICK_SECONDS = 0.05
 
@@ -53,14 +54,14 @@ def watch(
         ...         session.log(loss=loss)
     """
     name = type(model).__name__ if name is None else str(name)
-    return Session(model, device, gpu, fallback, cpu_kernels, runs_dir, name, verbose)
+    return Session(PlacedModel(model, device, gpu, fallback, cpu_kernels), runs_dir, name, verbose)
 
 
 class _Controls:
     """Pause and Stop for a loop that obeys them when it calls `log` or `tick`."""
 
     def __init__(self, session: "Session", record: RunRecord) -> None:
-        self.bench, self._record = session, record
+        self.front, self._record = session, record
         self.takes_clicks = self.stopping = False
 
     def pause(self) -> None:
@@ -81,43 +82,37 @@ class _Controls:
         """The loop is the user's, so there is no task to wait for."""
 
 
-class Session(Bench):
+class Session(Front):
     """What `watch` gives. Inside its `with` block, this thread's MLX ops follow its placement."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        device: str,
-        gpu: Device | None,
-        fallback: str,
-        cpu_kernels: str,
-        runs_dir: str | os.PathLike[str] | None,
-        name: str,
-        verbose: bool,
+        self, placed: PlacedModel, runs_dir: str | os.PathLike[str] | None, name: str, verbose: bool
     ) -> None:
-        super().__init__(model, device, gpu, fallback, cpu_kernels)
+        self._placed, self._log = placed, RunLog(placed)
+        super().__init__(self._log)
         self._runs_dir, self._name, self._verbose = runs_dir, name, verbose
+        placed.changed.connect(self._follow_placement)
 
     def __enter__(self) -> "Session":
-        if self._live_record():
+        if self._log.live:
             raise WorkbenchError("This session is already open. Leave its `with` block first.")
-        self._notice_new_layers()
-        self._record = record = self._new_record(self._name, {"loop": "watch"})
-        self._controls = _Controls(self, record)
-        self._tracer = LoopTracer(self._routing, self._on_fallback)
-        self._means, self._divergence, self._memory = Means(), Divergence(), MemoryGrowth()
-        self._clock_start = self._last_tick = perf_counter()
+        self._placed.notice_new_layers()
+        routing = self._placed.routing
+        self._record = record = self._log.new_record(self._name, {"loop": "watch"})
+        self._controls, self._rules = _Controls(self, record), routing.placement.rules
+        self._loop = Tracer(routing).attach(lambda tracer: WatchedLoop(tracer, self._on_fallback))
+        self._means, self._last_tick = Means(), perf_counter()
         with ExitStack() as stack:
             if self._runs_dir is not None:
-                stack.callback(Keeper(record, self._runs_dir, None).close)
+                stack.callback(RunWriter(record, as_path(self._runs_dir, "runs_dir")).close)
+            self._log.begin(Run(record, self._controls))
             stack.push(lambda kind, error, traceback: self._finish(error))
-            self._begin(Run(record, self._controls))
             if self._verbose and in_notebook():
                 panels().follow(self)
-            stack.enter_context(self._routing.devices.evaluating())
+            stack.enter_context(routing.devices.evaluating())
             stack.enter_context(use_stream(_new_stream()))
-            modules = self._routing.placement.layers.by_path.values()
-            stack.enter_context(intercepting(self._tracer, modules, optimizers=True))
+            modules = routing.placement.layers.by_path.values()
+            stack.enter_context(intercepting(self._loop.tracer, modules, optimizers=True))
             self._open = stack.pop_all()
         return self
 
@@ -154,12 +149,12 @@ class Session(Bench):
             while record.status == "paused" and not self._controls.stopping:
                 await asyncio.sleep(_TICK_SECONDS)
         self._last_tick = perf_counter()
-        self._clock_start += self._last_tick - paused_at
+        self._log.leave_out(self._last_tick - paused_at)
         if self._controls.stopping:
             raise StopTraining
 
     def _open_record(self, method: str) -> RunRecord:
-        if record := self._live_record():
+        if record := self._log.live:
             return record
         raise WorkbenchError(
             f"session.{method}() was called outside the session. Call it inside the block of "
@@ -167,62 +162,50 @@ class Session(Bench):
         )
 
     def _add_step(self, values: dict[str, float]) -> None:
-        record, samples = self._record, self._tracer.samples
-        step = record.step + 1
+        step, samples = self._record.step + 1, self._loop.samples
         self._take_trace(step)
-        self._note_fallbacks(self._trace.fallbacks.values(), step)
         self._means.add({k: v for k, v in values.items() if k not in MONITORS}, samples or 1)
-        record.memory = mx.get_active_memory()
-        findings = [self._memory.see(step, record.memory)]
-        if math.isfinite(loss := values.get("loss", 0.0)):
-            findings.append(self._divergence.see(step, loss, samples))
-        else:
+        if not math.isfinite(loss := values.get("loss", 0.0)):
             message = (
                 f"The loss is {loss} at step {step}. A watched loop cannot be undone; wb.Trainer "
                 "would keep the last good weights and name the op. Try a lower learning rate."
             )
-            findings.append(Finding("non-finite", "", step, message))
-        for finding in filter(None, findings):
-            self._note_finding(finding)
-        record.add_step(values, perf_counter() - self._clock_start, samples)
-        self._tracer.step = step + 1
+            self._log.note_finding(Finding("non-finite", "", step, message))
+        self._log.add_step(values, samples)
 
     def _take_trace(self, step: int) -> None:
-        trace = self._tracer.take_trace()
+        trace = self._loop.take_trace(next_step=step + 1)
         # A compiled step runs no Python after its first call, and then its last trace stands.
         if any(op.layer not in (LOSS, OPTIMIZER) for op in trace.ops):
-            self._note_trace(trace, step)
+            self._log.note_trace(trace, step)
 
     def _on_fallback(self, row: Fallback) -> None:
-        self._approve(Trace(fallbacks={row.cause: row}))
-        self._note_fallbacks([row], self._record.step + 1, count=0)
+        self._placed.approve(Trace(fallbacks={row.cause: row}))
+        self._log.note_fallbacks([row], self._record.step + 1, count=0)
 
-    def _set_placement(self, placement: Placement) -> None:
-        changed = placement.rules != self._routing.placement.rules
-        with observed_by(None):
-            super()._set_placement(placement)
-            if changed and self._live_record():
+    def _follow_placement(self) -> None:
+        rules = self._placed.routing.placement.rules
+        if self._log.live and rules != self._rules:
+            self._rules = rules
+            with observed_by(None):
                 mx.set_default_stream(_new_stream())
 
     def _finish(self, error: BaseException | None) -> bool:
         """Close the run. Returns whether `error` was only a request to stop."""
-        record, status = self._record, status_after(error)
-        self._take_trace(record.step)
+        self._take_trace(self._record.step)
         if self._means.weight:
-            record.add_epoch(self._means.values())
+            self._record.add_epoch(self._means.values())
         if error is not None and is_refusal(error):
             error.add_note(
                 "wb.watch cannot undo a step, so it cannot move what is refused this late. Place "
                 "the layer on the CPU with session.place, or let wb.Trainer find and move the op."
             )
-        if error is not None and status == "failed":
-            record.error = describe_failure(error)
-        record.set_status(status)
-        return status == "stopped"
+        self._log.end(error)
+        return isinstance(error, StopTraining)
 
     def __repr__(self) -> str:
         text = f"Session watching {type(self.model).__name__}"
-        return f"{text}\n{self._run}" if self._run else text
+        return f"{text}\n{self.run}" if self.run else text
 
 
 def _new_stream() -> mx.Stream:

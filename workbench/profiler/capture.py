@@ -6,9 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.devices.device import Device
 from workbench.engine.trainer import Trainer
 from workbench.errors import DeviceError, WorkbenchError
-from workbench.profiler.timing import batch_for, borrowed_step
+from workbench.profiler.timing import timer_for
 
 
 def capture_step(
@@ -21,9 +22,25 @@ def capture_step(
     Args:
         x: All of it is one batch. With none, the latest batch trained on.
     """
-    batch = batch_for(trainer, x, y)
-    file = _new_file(path)
-    gpu = trainer._routing.devices.gpu
+    with timer_for(trainer, x, y) as timer:
+        file = _new_file(path)
+        _require_metal(timer.routing.devices.gpu)
+        timer.warm_up()
+        try:
+            mx.metal.start_capture(str(file))
+        except RuntimeError as error:
+            raise DeviceError(
+                f"Metal would not start a capture. MLX says: {error}\nMTL_CAPTURE_ENABLED=1 must "
+                "be set before Python starts, and the folder must be writable."
+            ) from error
+        try:
+            timer.time()
+        finally:
+            mx.metal.stop_capture()
+    return file
+
+
+def _require_metal(gpu: Device | None) -> None:
     if gpu is None or gpu.simulated or not mx.metal.is_available():
         raise DeviceError(
             f"An Xcode capture needs the Metal GPU, and this trainer has {gpu or 'no GPU'}. "
@@ -34,20 +51,6 @@ def capture_step(
             "Metal captures only in a process that was started with MTL_CAPTURE_ENABLED=1. Start "
             "again, as in `MTL_CAPTURE_ENABLED=1 workbench lab`."
         )
-    with borrowed_step(trainer, batch) as step:
-        step.warm_up()
-        try:
-            mx.metal.start_capture(str(file))
-        except RuntimeError as error:
-            raise DeviceError(
-                f"Metal would not start a capture. MLX says: {error}\nMTL_CAPTURE_ENABLED=1 must "
-                "be set before Python starts, and the folder must be writable."
-            ) from error
-        try:
-            step.time()
-        finally:
-            mx.metal.stop_capture()
-    return file
 
 
 def _new_file(path: object) -> Path:

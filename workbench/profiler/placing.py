@@ -2,16 +2,17 @@
 
 import functools
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.trainer import Trainer
+from workbench.engine.training.front import log_of
 from workbench.errors import DeviceError
 from workbench.profiler import search
 from workbench.profiler.proposals import DEVICES, Choices, OnDevice
 from workbench.profiler.tables import Times
-from workbench.profiler.timing import Quartiles, Step, batch_for, borrowed_step, crossing_ms
+from workbench.profiler.timing import Quartiles, Timer, crossing_ms, timer_for
 from workbench.records.autoplacement import (
     ALL_CPU,
     ALL_GPU,
@@ -56,15 +57,13 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         >>> result.before_ms, result.after_ms, result.rules
         >>> result.undo()
     """
-    batch = batch_for(trainer, x, y)
-    routing = trainer._routing
-    earlier, users = _split(trainer)
-    choices = Choices(routing.copy(placement=Placement(routing.placement.layers, users)))
-    with borrowed_step(trainer, batch) as step:
-        step.warm_up()
-        obstacle = _obstacle(trainer, choices, step)
-        candidates = _Candidates() if obstacle else _candidates(step, choices)
-        steps, same_as = _warmed_up(step, candidates, trainer._raises_on_fallback)
+    with timer_for(trainer, x, y) as timer:
+        routing, (earlier, users) = timer.routing, _split(trainer)
+        choices = Choices(routing.copy(placement=Placement(routing.placement.layers, users)))
+        timer.warm_up()
+        obstacle = _obstacle(choices, timer)
+        candidates = _Candidates() if obstacle else _candidates(timer, choices)
+        steps, same_as = _warmed_up(timer, candidates, log_of(trainer).placed.raises_on_fallback)
         kept, seconds = search.race({name: each.time for name, each in steps.items()}, BEFORE)
 
     timings = {name: Quartiles.of(values) for name, values in seconds.items()}
@@ -97,16 +96,16 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
 def _split(trainer: Trainer) -> tuple[list[Rule], list[Rule]]:
     """The rules in force that `autoplace` made, and the user's."""
     made = set(map(id, _made.get(trainer, ())))
-    rules = trainer._routing.placement.rules
+    rules = log_of(trainer).placed.routing.placement.rules
     return [r for r in rules if id(r) in made], [r for r in rules if id(r) not in made]
 
 
 def _swap_rules(trainer: Trainer, old: list[Rule], new: list[Rule]) -> None:
-    placement, gone = trainer._routing.placement, set(map(id, old))
+    placement, gone = log_of(trainer).placed.routing.placement, set(map(id, old))
     users = [rule for rule in placement.rules if id(rule) not in gone]
     taken = {(rule.layers, rule.op) for rule in users}
     _made[trainer] = new = [rule for rule in new if (rule.layers, rule.op) not in taken]
-    trainer._set_placement(Placement(placement.layers, [*new, *users]))
+    log_of(trainer).placed.set_placement(Placement(placement.layers, [*new, *users]))
 
 
 def _undo(trainer: Trainer, made: list[Rule] | None, earlier: list[Rule], changed: bool) -> None:
@@ -115,25 +114,23 @@ def _undo(trainer: Trainer, made: list[Rule] | None, earlier: list[Rule], change
         _swap_rules(trainer, made, earlier)
 
 
-def _obstacle(trainer: Trainer, choices: Choices, step: Step) -> str:
-    if trainer._routing.devices.gpu is None:
+def _obstacle(choices: Choices, timer: Timer) -> str:
+    if timer.routing.devices.gpu is None:
         return "The CPU is the only device here."
-    if not any(choices.may_move(op.layer) for op in step.trace.ops):
+    if not any(choices.may_move(op.layer) for op in timer.trace.ops):
         return "Your own rules place every layer. Place some on 'auto' to let them move."
     return ""
 
 
-def _under(step: Step, placement: Placement, compile: bool | None = None) -> Step:
-    """`step` under another placement. The two share what they learn about refusals."""
-    routing = step.runner.routing.copy(placement=placement)
-    routing.refused = step.runner.routing.refused
-    return Step(step.runner.fork(routing, compile), step.task, step.batch)
+def _under(timer: Timer, placement: Placement, compile: bool | None = None) -> Timer:
+    """The step under another placement. The two share what they learn about refusals."""
+    return Timer(timer.step.under(replace(timer.routing, placement=placement), compile))
 
 
-def _candidates(step: Step, choices: Choices) -> _Candidates:
+def _candidates(timer: Timer, choices: Choices) -> _Candidates:
     candidates, measured = _Candidates(), {}
     for device, name in _EVERYTHING_ON.items():
-        trial = _under(step, choices.placement(dict.fromkeys(choices.movable, device)), False)
+        trial = _under(timer, choices.placement(dict.fromkeys(choices.movable, device)), False)
         try:
             trial.time()  # This learns what the device refuses, and warms it up.
             times = Times([trial.time_each_op() for _ in range(_PASSES)])
@@ -144,10 +141,8 @@ def _candidates(step: Step, choices: Choices) -> _Candidates:
         measured[device] = OnDevice(trial.trace, layer_ms)
 
     # A layer that is already on a device that refuses part of it may stay. None is moved there.
-    routing = step.runner.routing
-    present = {
-        name: routing.devices.named(routing.wanted(name)[0]).name for name in choices.movable
-    }
+    routing = timer.routing
+    present = {name: routing.device_of(name).name for name in choices.movable}
     fixed = {
         name: present[name]
         for name, device in choices.refused(measured).items()
@@ -166,18 +161,18 @@ def _candidates(step: Step, choices: Choices) -> _Candidates:
 
 
 def _warmed_up(
-    step: Step, candidates: _Candidates, no_fallbacks: bool
-) -> tuple[dict[str, Step], dict[str, str]]:
+    timer: Timer, candidates: _Candidates, no_fallbacks: bool
+) -> tuple[dict[str, Timer], dict[str, str]]:
     """The steps to race, and for each candidate that repeats another, that one's name."""
-    places = list(dict.fromkeys((op.layer, op.op) for op in step.trace.ops))
+    places = list(dict.fromkeys((op.layer, op.op) for op in timer.trace.ops))
 
-    def devices(trial: Step) -> tuple[str, ...]:
-        routing = trial.runner.routing
-        return tuple(routing.devices.named(routing.wanted(*place)[0]).name for place in places)
+    def devices(trial: Timer) -> tuple[str, ...]:
+        routing = trial.routing
+        return tuple(routing.device_of(*place).name for place in places)
 
-    steps, same_as, seen = {BEFORE: step}, {}, {devices(step): BEFORE}
+    steps, same_as, seen = {BEFORE: timer}, {}, {devices(timer): BEFORE}
     for name, placement in list(candidates.placements.items()):
-        trial = _under(step, placement)
+        trial = _under(timer, placement)
         if devices(trial) in seen:
             same_as[name] = seen[devices(trial)]
             continue
@@ -185,7 +180,7 @@ def _warmed_up(
             trial.warm_up()
         except DeviceError as error:
             candidates.failures[name] = str(error)
-        if no_fallbacks and set(trial.trace.fallbacks) - set(step.trace.fallbacks):
+        if no_fallbacks and set(trial.trace.fallbacks) - set(timer.trace.fallbacks):
             candidates.failures[name] = "An op would fall back, which fallback='error' forbids."
         if name in candidates.failures:
             del candidates.placements[name]

@@ -10,11 +10,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.data.feeds import single_batch
 from workbench.engine.trainer import Trainer
+from workbench.engine.training.front import log_of
 from workbench.profiler.memory import bytes_in, memory_limit
 from workbench.profiler.stopwatch import Stopwatch
 from workbench.profiler.tables import Times
-from workbench.profiler.timing import Quartiles, Step, batch_for, borrowed_step, crossing_ms
+from workbench.profiler.timing import Quartiles, Timer, crossing_ms, timer_for
 from workbench.records.plan import OPTIMIZER
 from workbench.records.profile import (
     BUILDING,
@@ -30,6 +32,7 @@ from workbench.records.profile import (
     ms,
 )
 from workbench.records.rows import Rows
+from workbench.records.run import record_of
 
 # A profile takes as many rounds as fit into the time of this many steps, and at least three.
 _BUDGET_IN_STEPS = 24
@@ -51,30 +54,29 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         >>> result.step_ms, result.layers.to_pandas()
         >>> result.save_trace("step.json")
     """
-    batch = batch_for(trainer, x, y)
     cache = mx.get_cache_memory()
-    with borrowed_step(trainer, batch) as step:
+    with timer_for(trainer, x, y) as timer:
         resident = mx.get_active_memory()
         weights = bytes_in(trainer.model.parameters())
-        optimizer = bytes_in((trainer.optimizer.state, trainer._stepper.update.masters))
-        samples = _measure(step)
-        compiled = step.compiled
+        optimizer = bytes_in((trainer.optimizer.state, timer.step.tasks.update.masters))
+        samples = _measure(timer)
+        compiled = timer.compiled
         times = Times(samples.passes)
         ops = times.ops()
         layers = times.layers(ops)
 
-    devices = trainer._routing.devices
+    devices = timer.routing.devices
     note = devices.hardware.note
     other = max(resident - weights - optimizer, 0)
     parts = (weights, optimizer, samples.allocated, other)
     whole = Quartiles.of(samples.steps)
     loading, data_share = _data_loading(trainer, x, y)
-    overheads = [loading, _python(samples, compiled), _crossings(step)]
+    overheads = [loading, _python(samples, compiled), _crossings(timer)]
     result = Profile(
         model=type(trainer.model).__name__,
         hardware=devices.hardware,
-        batch_size=batch.size,
-        accumulate=trainer._runs._settings["accumulate"],
+        batch_size=timer.step.batch.size,
+        accumulate=timer.step.tasks.accumulate,
         compiled=compiled,
         repeats=len(samples.passes),
         step_ms=whole.median,
@@ -90,7 +92,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         find_trainer=weakref.ref(trainer),
     )
     if trainer.run:
-        trainer.run._record.attach("profile", result.to_dict())
+        record_of(trainer.run).attach("profile", result.to_dict())
     return result
 
 
@@ -107,27 +109,27 @@ class _Samples:
     passes: list[Stopwatch] = field(default_factory=list)
 
 
-def _measure(step: Step) -> _Samples:
+def _measure(timer: Timer) -> _Samples:
     """Take the three kinds of timing in turns, so that a busy moment falls on all of them."""
     began = perf_counter()
-    samples = _Samples(step.warm_up()[0])
+    samples = _Samples(timer.warm_up()[0])
     resident = mx.get_active_memory()
     mx.reset_peak_memory()
-    samples.steps.append(step.time())
+    samples.steps.append(timer.time())
     samples.allocated = max(mx.get_peak_memory() - resident, 0)
     samples.cache = mx.get_cache_memory()
 
     turn = perf_counter()
-    step.time_each_op()  # This fills MLX's cache, and on a GPU builds the unfused kernels.
+    timer.time_each_op()  # This fills MLX's cache, and on a GPU builds the unfused kernels.
     # Where steps are cheap beside a pass, more of them cost little.
     count = int((perf_counter() - turn) / samples.steps[0] / 4)
     for rounds in range(1, _MOST_ROUNDS + 1):
         turn = perf_counter()
-        samples.passes.append(step.time_each_op())
-        building, unfused = step.time_unfused()
+        samples.passes.append(timer.time_each_op())
+        building, unfused = timer.time_unfused()
         samples.building.append(building)
         samples.unfused.append(unfused)
-        samples.steps += [step.time() for _ in range(min(max(count, 1), _MOST_STEPS_A_ROUND))]
+        samples.steps += [timer.time() for _ in range(min(max(count, 1), _MOST_STEPS_A_ROUND))]
         now = perf_counter()
         after_another = (now - began) + (now - turn)
         budget = _BUDGET_IN_STEPS * statistics.median(samples.steps)
@@ -144,29 +146,29 @@ def _python(samples: _Samples, compiled: bool) -> Overhead:
     return Overhead(COMPILATION, 1000 * extra, "once", "A fresh first step, less a later one.")
 
 
-def _crossings(step: Step) -> Overhead:
-    pairs = itertools.pairwise(step.trace.ops)
+def _crossings(timer: Timer) -> Overhead:
+    pairs = itertools.pairwise(timer.trace.ops)
     # The backward pass crosses wherever the forward pass did.
     count = sum(1 if b.layer == OPTIMIZER else 2 for a, b in pairs if a.device != b.device)
-    each = crossing_ms(step.runner.routing.devices) if count else 0.0
+    each = crossing_ms(timer.routing.devices) if count else 0.0
     detail = f"{count} at {ms(each)} each. They are part of step_ms." if count else "None."
     return Overhead(CROSSINGS, count * each, "each step", detail)
 
 
 def _data_loading(trainer: Trainer, x: Any, y: Any) -> tuple[Overhead | None, float | None]:
     """The row for data, and the share of the latest run's time that it waited for data."""
-    loop = trainer._runs._loop
-    if loop is None or not loop.loading or loop.record.step < 1:
+    loaded, record = log_of(trainer).loading, trainer.run and record_of(trainer.run)
+    if not (record and record.step and loaded):
         if x is None or (y is None and not hasattr(x, "shape")):
             return None, None  # An iterable would lose a batch to the measurement.
         began = perf_counter()
-        mx.eval(trainer._batch_for(x, y).parts)
+        mx.eval(single_batch(x, y).parts)
         detail = "Converting this batch. There is no run to time."
         return Overhead(DATA, 1000 * (perf_counter() - began), "each step", detail), None
     # The first step also compiles and starts the loader, so it counts only if it is the only one.
-    count = max(min(len(loop.loading), loop.record.step) - 1, 1)
-    loading, waiting = np.array(loop.loading)[-count:].mean(axis=0).tolist()
-    clock = loop.record.clock.column("seconds", max(loop.record.step - count - 1, 0))
+    count = max(min(len(loaded), record.step) - 1, 1)
+    loading, waiting = np.array(loaded)[-count:].mean(axis=0).tolist()
+    clock = record.clock.column("seconds", max(record.step - count - 1, 0))
     each_step = float(clock[-1] - (clock[0] if len(clock) > count else 0.0)) / count
     detail = f"Mean of the run's last {count} steps, which waited {ms(1000 * waiting)}."
     return Overhead(DATA, 1000 * loading, "each step", detail), waiting / max(each_step, waiting)

@@ -2,21 +2,20 @@
 
 import dataclasses
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from workbench.engine.backend.calls import Call
+from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, evaluate, keeping_graphs, map_arrays
 from workbench.engine.devices.device import use_stream
-from workbench.engine.placement.routing import Route, Routing
+from workbench.engine.placement.routing import Route
 from workbench.engine.step.update import read_report
-from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.profiler.flops import forward_flops
 from workbench.profiler.memory import refuse_past, total_memory
 from workbench.records.plan import OPTIMIZER, PlannedOp
@@ -148,7 +147,7 @@ class _Taps:
         return tapped
 
 
-class Stopwatch(Tracer):
+class Stopwatch(Observer):
     """Marks each op of a training step as it is built, and then times the marks in order.
 
     Timing them afterwards, outside `mx.grad`, lets MLX free and reuse memory as in a real step.
@@ -165,8 +164,8 @@ class Stopwatch(Tracer):
 
     can_retry = False
 
-    def __init__(self, routing: Routing, reads_values: bool = False) -> None:
-        super().__init__(routing)
+    def __init__(self, tracer: Tracer, reads_values: bool = False) -> None:
+        super().__init__(tracer)
         self.readings: list[Reading] = []
         self.op_outputs: defaultdict[Work, Output] = defaultdict(Output)
         self.layer_outputs: defaultdict[str, Output] = defaultdict(Output)
@@ -178,11 +177,11 @@ class Stopwatch(Tracer):
         self._taps: _Taps | None = None  # of the op being built
         self._depth = 0
         self._waits: Counter[str] = Counter()
-        self._ceiling = total_memory(self.devices) * 9 // 10
+        self._ceiling = total_memory(self.tracer.devices) * 9 // 10
 
-    def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
+    def run(self, proceed: Function, *args: Any) -> Any:
         try:
-            result = super().run(function, args, code)
+            result = proceed(*args)
             self.mark(result, norms := self._in_layer(OPTIMIZER, NORMS), FORWARD)
             self._time_marks()
         finally:
@@ -193,15 +192,16 @@ class Stopwatch(Tracer):
         self.readings.append(Reading(norms, FORWARD, perf_counter() - began))
         return result
 
-    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
+        path, args, kwargs = call.path, call.args, call.kwargs
         if path == OPTIMIZER and not self._depth:
             self.mark(args, self._in_layer("", SUMS), BACKWARD)
             self.phase, self.nested = FORWARD, False
-        is_a_call = self.phase == FORWARD and (path != self.path or not self._depth)
-        self._mark_unseen((args, kwargs), self.path)
+        is_a_call = self.phase == FORWARD and (path != self.tracer.path or not self._depth)
+        self._mark_unseen((args, kwargs), self.tracer.path)
         self._depth += 1
         try:
-            result = super().call_in(path, function, args, kwargs)
+            result = proceed(call)
         finally:
             self._depth -= 1
         self._mark_unseen(result, path)
@@ -214,17 +214,17 @@ class Stopwatch(Tracer):
             self.phase = BACKWARD
         return result
 
-    def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
-        taps = _Taps(self, self._in_layer(self.path, OTHER))
-        with self.unobserved(self.path, args):
+    def custom_function(self, proceed: Function, function: Function, args: Any, kwargs: Any) -> Any:
+        taps = _Taps(self, self._in_layer(self.tracer.path, OTHER))
+        with self.tracer.unobserved(self.tracer.path, args):
             args = taps.on(args, self.phase, outputs=False)
-        result = super().custom_function(function, args, kwargs)
-        with self.unobserved(self.path, result):
+        result = proceed(function, args, kwargs)
+        with self.tracer.unobserved(self.tracer.path, result):
             return taps.on(result, self.phase, outputs=True)
 
-    def prepare(self, call: Call, route: Route) -> tuple[Call, str]:
+    def prepare(self, proceed: Function, call: Call, route: Route) -> tuple[Call, str]:
         self._mark_unseen(call.inputs, call.layer)
-        prepared, kernel = super().prepare(call, route)
+        prepared, kernel = proceed(call, route)
         if call.layer == OPTIMIZER:
             self._taps = None
             return prepared, kernel
@@ -236,8 +236,10 @@ class Stopwatch(Tracer):
 
         return dataclasses.replace(prepared, function=tapped), kernel
 
-    def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
-        super().built(call, route, planned, result)
+    def built(
+        self, proceed: Function, call: Call, route: Route, planned: PlannedOp, result: Any
+    ) -> Any:
+        result = proceed(call, route, planned, result)
         work = Work(
             call.layer, call.op, planned.device, planned.reason, planned.kernel, call.source
         )
@@ -293,7 +295,7 @@ class Stopwatch(Tracer):
         """Time an op with nothing to do. Between real ops, the device is as awake as for them."""
         if self._waits[device] % _WAITS_BETWEEN_SYNC_SAMPLES == 0:
             taps = _Taps(self, Work("", OTHER, device))
-            with use_stream(self.devices.named(device).stream):
+            with use_stream(self.tracer.devices.named(device).stream):
                 plain = -mx.array(1.0)
                 tapped = -taps.on(mx.array(1.0), FORWARD, outputs=False)
                 tapped = taps.on(tapped, FORWARD, outputs=True)
@@ -302,7 +304,7 @@ class Stopwatch(Tracer):
         self._waits[device] += 1
 
     def _in_layer(self, layer: str, op: str) -> Work:
-        return Work(layer, op, self.devices.named(self.routing.wanted(layer)[0]).name)
+        return Work(layer, op, self.tracer.routing.device_of(layer).name)
 
 
 def _wait_for(arrays: list[mx.array]) -> float:

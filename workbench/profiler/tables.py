@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.engine.tracing.plan import outline
+from workbench.engine.tracing.plan import plan_of
 from workbench.profiler.memory import bytes_in
 from workbench.profiler.stopwatch import BACKWARD, FORWARD, OTHER, SUMS, Output, Stopwatch, Work
 from workbench.records.profile import LayerTime, OpTime, Span
@@ -70,14 +70,14 @@ class Times:
     def layers(self, ops: list[OpTime]) -> list[LayerTime]:
         """In the order that they were defined, then the loss and the optimizer."""
         last = self._last
-        modules = last.routing.placement.layers.by_path
+        modules = last.tracer.routing.placement.layers.by_path
         indices, ops_in = defaultdict(list), defaultdict(list)
         for index, (work, _, _) in enumerate(self._keys):
             indices[work.layer].append(index)
         for op in ops:
             ops_in[op.layer].append(op)
         rows = {}
-        for layer in outline(last.routing, last.trace).layers:
+        for layer in plan_of(last.tracer.routing, last.tracer.trace).layers:
             path, own = layer.layer, ops_in[layer.layer]
             forward, backward, spread = self._times(indices[path])
             output = last.layer_outputs.get(path, Output())

@@ -1,7 +1,9 @@
 """Times whole steps, and what it costs to go from one device to the other."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -12,15 +14,15 @@ import numpy as np
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.mlx_errors import reads_a_value
 from workbench.engine.backend.trees import evaluate
-from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Devices
-from workbench.engine.execution.executor import MAX_CHANGES_IN_A_ROW, Runner, Task
+from workbench.engine.execution.compiler import MAX_CHANGES_IN_A_ROW
+from workbench.engine.execution.transaction import State
+from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.tracer import Tracer
-from workbench.engine.trainer import Trainer
-from workbench.errors import WorkbenchError
+from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.trainer import Trainer, dry_run
 from workbench.profiler.memory import buffers_kept
 from workbench.profiler.stopwatch import Stopwatch
 
@@ -43,26 +45,26 @@ class Quartiles(NamedTuple):
         return self.high - self.low
 
 
-class Step:
-    """One batch's training step on a loaned runner, to be timed in several ways.
+class Timer:
+    """Times a dry run's step in several ways.
 
     Attributes:
         trace: What the latest real step showed.
     """
 
-    def __init__(self, runner: Runner, task: Task, batch: Batch) -> None:
-        self.runner, self.task, self.batch = runner, task, batch
+    def __init__(self, step: DryRun) -> None:
+        self.step, self.routing = step, step.routing
         self.trace = Trace()
 
     @property
     def compiled(self) -> bool:
         refused = any(row.kind == "compile" for row in self.trace.fallbacks.values())
-        return self.runner.compile and not refused and compile_is_enabled()
+        return self.step.executor.compiler.enabled and not refused and compile_is_enabled()
 
     def time(self) -> float:
         """The seconds of one real step. The state advances, as in training."""
         began = perf_counter()
-        (_, report), self.trace = self.runner.run(self.task, self.batch.parts)
+        (_, report), self.trace = self.step.executor.run(self.step.work)
         read_report(report)
         return perf_counter() - began
 
@@ -76,9 +78,8 @@ class Step:
         return first, last
 
     def time_each_op(self) -> Stopwatch:
-        stopwatch = Stopwatch(self.runner.routing, self._reads_values)
-        self.runner.rehearse(self.task, self.batch.parts, stopwatch)
-        return stopwatch
+        stopwatch = functools.partial(Stopwatch, reads_values=self._reads_values)
+        return self.step.rehearse(lambda tracer: tracer.attach(stopwatch))
 
     @cached_property
     def _reads_values(self) -> bool:
@@ -89,9 +90,9 @@ class Step:
             traces.append(trace)
             raise _Traced
 
-        if not self.runner.compile:
+        if not self.step.executor.compiler.enabled:
             try:
-                self.runner.fork(compile=True).run(self.task, self.batch.parts, stop)
+                self.step.executor.fork(compile=True).run(replace(self.step.work, approve=stop))
             except _Traced:
                 pass
             except Exception:  # It works only with real values, which may be why it is uncompiled.
@@ -101,26 +102,23 @@ class Step:
 
     def time_unfused(self) -> tuple[float, float]:
         """The seconds to build the uncompiled graph, and to evaluate it all at once."""
-        tracer = _WholeGraph(self.runner)
-        self.runner.rehearse(self.task, self.batch.parts, tracer)
-        return tracer.seconds
+        whole = functools.partial(_WholeGraph, state=self.step.executor.state)
+        return self.step.rehearse(lambda tracer: tracer.attach(whole)).seconds
 
 
 class _Traced(BaseException):
     """Ends a step before anything is evaluated, and so before any kernel is built."""
 
 
-class _WholeGraph(Tracer):
-    can_retry = False
-
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner.routing)
-        self._state = runner.state
+class _WholeGraph(Observer):
+    def __init__(self, tracer: Tracer, state: State) -> None:
+        super().__init__(tracer)
+        self._state = state
         self.seconds = (0.0, 0.0)
 
-    def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
+    def run(self, proceed: Function, *args: Any) -> Any:
         began = perf_counter()
-        result = super().run(function, args, code)
+        result = proceed(*args)
         self._state.scan()
         built = perf_counter()
         evaluate((result, self._state.read()))
@@ -129,26 +127,10 @@ class _WholeGraph(Tracer):
         return result
 
 
-def batch_for(trainer: Trainer, x: Any, y: Any) -> Batch:
-    if not isinstance(trainer, Trainer):
-        raise WorkbenchError(
-            f"Cannot time the step of a {type(trainer).__name__}. Pass a wb.Trainer, as in "
-            "wb.Trainer(model, optimizer, loss)."
-        )
-    return trainer._batch_for(x, y)
-
-
 @contextmanager
-def borrowed_step(trainer: Trainer, batch: Batch) -> Iterator[Step]:
-    """The trainer's step. Afterwards it is as if none had run, even on a live run's clock."""
-    stepper, began = trainer._stepper, perf_counter()
-    try:
-        with buffers_kept(trainer._routing.cpu_kernels), stepper.on_loan(batch) as runner:
-            yield Step(runner, stepper.train_task, batch)
-    finally:
-        record, loop = trainer._live_record(), trainer._runs._loop
-        if loop and record and record.status == "running":  # A pause is left out already.
-            loop.leave_out(perf_counter() - began)
+def timer_for(trainer: Trainer, x: Any, y: Any) -> Iterator[Timer]:
+    with dry_run(trainer, x, y) as step, buffers_kept(step.routing.cpu_kernels):
+        yield Timer(step)
 
 
 def crossing_ms(devices: Devices) -> float:

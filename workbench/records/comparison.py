@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.records.plan import SIMULATED_NOTE
 from workbench.records.record import MONITORS, RunRecord
 from workbench.records.rows import cell_text, text_table
-from workbench.records.run import Run
+from workbench.records.run import Run, record_of
 from workbench.records.store.files import as_path
 from workbench.records.store.reader import is_run, load_run
 
@@ -35,7 +35,9 @@ class Comparison(HasPanel):
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = tuple(runs)
-        records = [run._latest() for run in runs]
+        records = [record_of(run) for run in runs]
+        for record in records:
+            record.refresh()
         self.labels = _labels(records)
         self.note = SIMULATED_NOTE if any(record.hardware.simulated for record in records) else ""
         self.columns = _by_name([_progress(run) for run in runs])
@@ -119,7 +121,7 @@ def _by_name(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _progress(run: Run) -> dict[str, Any]:
-    record = run._record
+    record = record_of(run)
     samples = float(record.clock.column("samples").sum()) if record.step else 0
     return {
         "status": record.status,

@@ -1,9 +1,8 @@
 """What left its device, and what looks wrong: one row for each cause."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.records.rows import Rows
 
@@ -41,25 +40,34 @@ class Finding:
 
 
 class FallbackLog:
-    """The fallbacks seen so far, and how many steps each affected."""
+    """The fallbacks of one run, and how many steps each affected. `stored` are from its folder."""
 
-    def __init__(self, rows: Iterable[Fallback] = ()) -> None:
-        self._first = {row.cause: row for row in rows}
-        self._counts = Counter({cause: row.count for cause, row in self._first.items()})
+    def __init__(self, stored: Iterable[Fallback] = ()) -> None:
+        self._stored = list(stored)
+        self._first: dict[Cause, Fallback] = {}
+        self._counts: Counter[Cause] = Counter()
 
     def add(self, rows: Iterable[Fallback], step: int, count: int = 1) -> list[Fallback]:
         """Count one more step for each row. Returns the rows whose cause is new."""
         new = []
         for row in rows:
             if row.cause not in self._first:
-                self._first[row.cause] = dataclasses.replace(row, first_step=step)
+                self._first[row.cause] = replace(row, first_step=step)
                 new.append(row)
             self._counts[row.cause] += count
         return new
 
+    def added(self) -> list[Fallback]:
+        return [replace(row, count=self._counts[cause]) for cause, row in self._first.items()]
+
     def rows(self, note: str = "") -> Rows[Fallback]:
-        counted = (
-            dataclasses.replace(row, count=self._counts[cause])
-            for cause, row in self._first.items()
-        )
-        return Rows(Fallback, counted, note)
+        return Rows(Fallback, merged(self._stored, self.added()), note)
+
+
+def merged(earlier: list[Fallback], later: list[Fallback]) -> list[Fallback]:
+    """One row for each cause: its first, with the counts added up."""
+    rows = {row.cause: row for row in earlier}
+    for row in later:
+        known = rows.get(row.cause)
+        rows[row.cause] = replace(known, count=known.count + row.count) if known else row
+    return list(rows.values())

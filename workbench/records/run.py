@@ -22,6 +22,10 @@ class Controls(Protocol):
     def takes_clicks(self) -> bool:
         """False while the run blocks the event loop, so that a click could not reach it."""
 
+    @property
+    def front(self) -> Any:
+        """The trainer or the session, for as long as it exists."""
+
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def stop(self) -> None: ...
@@ -150,3 +154,12 @@ class Run(HasPanel):
         recorded = {name: values[~np.isnan(values)] for name, values in final.items()}
         parts += [f"{name} {values[-1]:.4g}" for name, values in recorded.items() if len(values)]
         return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
+
+
+def record_of(run: Run) -> RunRecord:
+    """The record behind a run, for the engine and the panels. Users read it through the `Run`."""
+    return run._record
+
+
+def controls_of(run: Run) -> Controls | None:
+    return run._controls

@@ -4,25 +4,25 @@ import threading
 import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
+from workbench.commands import Commands
+from workbench.engine.training.front import Front
 from workbench.errors import WorkbenchError
+from workbench.records.run import Run
 from workbench.widgets.pacing import running_loop
 from workbench.widgets.panel import Panel
 
-Actions = dict[str, Callable[..., object]]
-
 
 class Controller(ABC):
-    """Carries out a widget's commands, and shows in the panel whatever goes wrong.
+    """Passes on a widget's commands, and shows in the panel whatever goes wrong.
 
     Jupyter keeps every widget for good, so the widget holds its controller only weakly. Otherwise
     every model that was ever shown would stay in memory.
     """
 
-    def __init__(self, widget: Panel) -> None:
-        self.widget = widget
+    def __init__(self, widget: Panel, commands: Commands | None = None) -> None:
+        self.widget, self.commands = widget, commands or Commands()
         self._thread, self._loop = threading.current_thread(), running_loop()
         link = weakref.ref(self)
 
@@ -36,29 +36,26 @@ class Controller(ABC):
 
         widget.on_msg(receive)
 
-    @abstractmethod
-    def _actions(self) -> Actions:
-        """What can be done now, by the name that the browser gives."""
+    def _target(self) -> tuple[Run | None, Front | None]:
+        """The run, and the trainer or session, that commands act on now."""
+        return None, None
 
     @abstractmethod
-    def _refresh(self) -> None:
-        """Send the state that a click may have changed."""
+    def _refresh(self, results: dict[str, Any]) -> None:
+        """Send a command's results, and the state that it may have changed."""
 
     def _receive(self, command: dict[str, Any]) -> None:
         if self._loop and threading.current_thread() is not self._thread:
             # JupyterLab can be set to deliver clicks on another thread, which MLX cannot survive.
             self._loop.call_soon_threadsafe(self._receive, command)
             return
-        arguments = dict(command)
-        action = self._actions().get(arguments.pop("action", ""))
-        self.widget.notice = None
+        self.widget.notice, results = None, {}
         try:
-            if action is not None:  # A click can be overtaken by the end of what it was for.
-                action(**arguments)
+            results = self.commands.carry_out(command, *self._target())
         except WorkbenchError as error:
             self.widget.notify(str(error), "bad")
         except Exception as error:  # Jupyter would show an error of the user's model nowhere.
             self.widget.notify("".join(traceback.format_exception_only(error)).strip(), "bad")
         finally:
-            self._refresh()
+            self._refresh(results)
             self.widget.send("done")

@@ -3,11 +3,13 @@
 import logging
 import time
 
+from workbench.engine.training.front import Front
 from workbench.records.plain import plain
 from workbench.records.plan import Plan
-from workbench.records.run import Run
+from workbench.records.record import LIVE_STATUSES
+from workbench.records.run import Run, controls_of, record_of
 from workbench.widgets import state
-from workbench.widgets.controller import Actions, Controller
+from workbench.widgets.controller import Controller
 from workbench.widgets.curves import Curves
 from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
@@ -50,21 +52,26 @@ class RunPanel(Controller):
 
     def _watch(self, run: Run | None) -> None:
         if self.run is not None:
-            self.run._record.changed.disconnect(self._on_change)
+            record_of(self.run).changed.disconnect(self._on_change)
         self.run, self._curves = run, None
         if run is not None:
-            self._curves = Curves(run._record)
-            run._record.changed.connect(self._on_change)
+            self._curves = Curves(record_of(run))
+            record_of(run).changed.connect(self._on_change)
 
     def _on_change(self) -> None:
-        if self.run is not None and self.run._record.status != self._status:
+        if self.run is not None and record_of(self.run).status != self._status:
             self._pacer.now()
         else:
             self._pacer.request_for_step()
 
     def _poll(self) -> None:
         """Nothing announces the steps of a run in another process, so ask for them."""
-        if self.run and self.run._controls is None and self.run._latest().live and self._loop:
+        if (
+            self.run
+            and not controls_of(self.run)
+            and self.run.status in LIVE_STATUSES
+            and self._loop
+        ):
             self._loop.call_later(POLL_SECONDS, self._poll)
 
     def _update(self) -> None:
@@ -83,7 +90,7 @@ class RunPanel(Controller):
             sections["plan"] = plan and state.plan_state(plan)
         if self.run is None or self._curves is None:
             return sections
-        record = self.run._record
+        record = record_of(self.run)
         self._status = record.status
         for name, content in record.attachments.items():
             if content is not self._attachments.get(name):
@@ -92,20 +99,20 @@ class RunPanel(Controller):
         return sections | state.run_state(record, self._curves)
 
     def _result_sections(self, name: str, content: State) -> State:
-        """A check replaces the last one. A profile is shown beside the one before it."""
+        """A result replaces the last one. A profile is shown beside the one before it."""
         content = plain(content)
         if name == "profile" and [content] != self._profiles[-1:]:
             self._profiles = [*self._profiles[-1:], content]
             return {"profiles": self._profiles}
-        return {"check": content} if name == "check" else {}
+        return {name: content} if name in ("check", "autoplace") else {}
 
     def _current_plan(self) -> Plan | None:
-        return self.run._record.plan if self.run else None
+        return record_of(self.run).plan if self.run else None
 
     def _controls(self) -> State:
         """Which controls can work now, and why the others cannot."""
-        controls = self.run._controls if self.run else None
-        live = self.run is not None and self.run._record.live
+        controls = controls_of(self.run) if self.run else None
+        live = self.run is not None and record_of(self.run).live
         hint = ""
         if live and not (controls and controls.takes_clicks):
             hint = BLOCKED_HINT if controls else FOREIGN_HINT
@@ -113,7 +120,7 @@ class RunPanel(Controller):
 
     def _summary(self) -> tuple[str, str]:
         assert self.run is not None
-        return run_summary(self.run._record)
+        return run_summary(record_of(self.run))
 
     def _milestone(self) -> object:
         return id(self.run), self._status
@@ -126,9 +133,10 @@ class RunPanel(Controller):
             self.widget.save(*self._summary())
             self._saved = self._milestone(), time.monotonic()
 
-    def _actions(self) -> Actions:
-        run = self.run
-        return {"pause": run.pause, "resume": run.resume, "stop": run.stop} if run else {}
+    def _target(self) -> tuple[Run | None, Front | None]:
+        return self.run, None
 
-    def _refresh(self) -> None:
+    def _refresh(self, results: State) -> None:
+        for name, content in results.items():
+            self.widget.update(self._result_sections(name, content))
         self._pacer.now()

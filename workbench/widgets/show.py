@@ -5,14 +5,14 @@ import weakref
 from IPython import get_ipython
 from IPython.display import display
 
-from workbench.engine.training.placed_model import Bench
+from workbench.engine.training.front import Front
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.comparison import Comparison
 from workbench.records.plan import Plan
 from workbench.records.profile import Profile, ProfilePair
 from workbench.records.rows import Rows
-from workbench.records.run import Run
+from workbench.records.run import Run, controls_of
 from workbench.widgets import state
 from workbench.widgets.dashboard import Dashboard
 from workbench.widgets.live import RunPanel
@@ -29,8 +29,8 @@ _shown: "weakref.WeakKeyDictionary[RunPanel, str]" = weakref.WeakKeyDictionary()
 
 def show(thing: object) -> None:
     """Display the panel of `thing` in the current cell."""
-    if isinstance(thing, Bench):
-        _show_bench(thing)
+    if isinstance(thing, Front):
+        _show_front(thing)
     elif isinstance(thing, Run):
         _show_run(thing)
     elif isinstance(thing, Rows):
@@ -58,25 +58,25 @@ def _widget_of(result: object) -> Panel:
     raise TypeError(f"There is no panel for {type(result).__name__}.")
 
 
-def follow(bench: Bench) -> None:
+def follow(front: Front) -> None:
     """Show the run that is beginning, unless this cell already does."""
-    if not _shown_here(bench._run):
-        _present(Dashboard(bench, bench._run))
+    if not _shown_here(front.run):
+        _present(Dashboard(front, front.run))
 
 
-def _show_bench(bench: Bench) -> None:
-    own = [panel for panel in _shown if isinstance(panel, Dashboard) and panel.bench is bench]
+def _show_front(front: Front) -> None:
+    own = [panel for panel in _shown if isinstance(panel, Dashboard) and panel.front is front]
     for panel in own:
         if panel.stays and _shown[panel] == _cell():
             panel.stays = False  # This cell's `fit` has drawn it already.
             return
-    _present(next((panel for panel in own if not panel.stays), None) or Dashboard(bench))
+    _present(next((panel for panel in own if not panel.stays), None) or Dashboard(front))
 
 
 def _show_run(run: Run) -> None:
     if not _shown_here(run):
-        bench = getattr(run._controls, "bench", None)
-        _present(Dashboard(bench, run) if bench and bench._run is run else RunPanel(run))
+        front = getattr(controls_of(run), "front", None)
+        _present(Dashboard(front, run) if front and front.run is run else RunPanel(run))
 
 
 def _shown_here(run: Run | None) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench.records.autoplacement import Autoplacement
 from workbench.records.comparison import Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plain import plain
 from workbench.records.plan import Hardware, Plan
 from workbench.records.record import RunRecord
 from workbench.records.rows import cell_text
+from workbench.records.run import record_of
 from workbench.widgets.curves import Curves
 
 MAX_SEGMENTS = 400
@@ -92,10 +92,6 @@ def rules_state(placement: Mapping[str, Any]) -> list[State]:
     ]
 
 
-def autoplace_state(result: Autoplacement, undone: bool) -> State:
-    return plain(result.to_dict()) | {"undone": undone}
-
-
 def log_state(
     fallbacks: Sequence[Fallback], findings: Sequence[Finding], settings: Mapping[str, Any]
 ) -> State:
@@ -142,7 +138,7 @@ def report_state(record: RunRecord) -> State:
 def comparison_state(comparison: Comparison) -> State:
     runs = zip(comparison.labels, comparison.runs, strict=True)
     return {
-        "runs": [{"label": label, "curves": Curves(run._record).state()} for label, run in runs],
+        "runs": [{"label": label, "curves": Curves(record_of(run)).state()} for label, run in runs],
         "columns": [
             {"name": name, "cells": [cell_text(value) for value in values]}
             for name, values in comparison.columns.items()

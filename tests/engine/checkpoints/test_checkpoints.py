@@ -9,7 +9,7 @@ import mlx.optimizers as optim
 import pytest
 from mlx.utils import tree_flatten
 
-from workbench.engine.checkpoints import Trainee, layout, load, save
+from workbench.engine.checkpoints import Contents, layout, load, save
 from workbench.errors import CheckpointError
 
 EXTRAS = {"step": 3, "epochs_done": 1, "patience": [float("inf"), None]}
@@ -51,19 +51,19 @@ class Awkward(nn.Module):
 
 def build(seed, optimizer="scheduled"):
     mx.random.seed(seed)
-    return Trainee(Awkward(), OPTIMIZERS[optimizer]())
+    return Contents(Awkward(), OPTIMIZERS[optimizer]())
 
 
-def train(trainee, steps):
+def train(contents, steps):
     x = mx.random.normal((8, 32), key=mx.random.key(0))
-    gradient = nn.value_and_grad(trainee.model, lambda: trainee.model(x).square().mean())
+    gradient = nn.value_and_grad(contents.model, lambda: contents.model(x).square().mean())
     for _ in range(steps):
-        trainee.optimizer.update(trainee.model, gradient()[1])
-    return trainee
+        contents.optimizer.update(contents.model, gradient()[1])
+    return contents
 
 
-def state(trainee):
-    arrays = tree_flatten([trainee.model.state, trainee.optimizer.state, trainee.masters])
+def state(contents):
+    arrays = tree_flatten([contents.model.state, contents.optimizer.state, contents.masters])
     return {name: (array.dtype, array.tolist()) for name, array in arrays}
 
 
@@ -92,16 +92,16 @@ def test_training_goes_on_bit_for_bit(tmp_path, optimizer, before):
 
 def test_mlx_loads_the_weights_by_itself(tmp_path):
     one, other = (nn.Sequential(nn.Linear(2, 3).freeze(), nn.BatchNorm(3)) for _ in range(2))
-    save(tmp_path, Trainee(one, optim.SGD(1)), EXTRAS)
+    save(tmp_path, Contents(one, optim.SGD(1)), EXTRAS)
     other.load_weights(str(tmp_path / "weights.safetensors"))
     assert other.layers[0].weight.tolist() == one.layers[0].weight.tolist()
 
 
-def assert_refused(path, trainee, message, check=accept):
-    before = state(trainee)
+def assert_refused(path, contents, message, check=accept):
+    before = state(contents)
     with pytest.raises(CheckpointError, match=message):
-        load(path, trainee, check)
-    assert state(trainee) == before
+        load(path, contents, check)
+    assert state(contents) == before
 
 
 @pytest.mark.parametrize("name", [layout.WEIGHTS, layout.STATE, layout.MANIFEST])

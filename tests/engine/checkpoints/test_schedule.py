@@ -8,51 +8,51 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
 
-from workbench.engine.checkpoints import Trainee, layout, load
-from workbench.engine.checkpoints import schedule as keeper_module
-from workbench.engine.checkpoints.schedule import Keeper, reopen
+from workbench.engine.checkpoints import Contents, layout, load, schedule
+from workbench.engine.checkpoints.schedule import Checkpointer, reopen
 from workbench.engine.checkpoints.snapshot import Snapshot
 from workbench.errors import CheckpointError
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import Hardware
 from workbench.records.record import RunRecord
 from workbench.records.store import load_run
+from workbench.records.store.writer import RunWriter
 
 
 def build(seed=0):
     mx.random.seed(seed)
     model = nn.Sequential(nn.Linear(64, 64).freeze(), nn.BatchNorm(64), nn.Linear(64, 1))
-    return Trainee(model, optim.SGD(0.1))
+    return Contents(model, optim.SGD(0.1))
 
 
 class Training:
     """Stands for the loop: a step is an epoch, and sets the last bias to the step's number."""
 
-    def __init__(self, runs_dir, trainee=None, record=None):
-        self.trainee = trainee or build()
+    def __init__(self, runs_dir, contents=None, record=None):
+        self.contents = contents or build()
         self.record = record or RunRecord("run", Hardware("cpu"), {})
-        self.keeper = Keeper(self.record, runs_dir, self.trainee, self.extras)
-        self.keeper.checkpoint("start")
+        self.checkpointer = Checkpointer(self.record, runs_dir, self.contents, self.extras)
+        self.checkpointer.checkpoint("start")
 
     def extras(self):
         return {"step": self.record.step, "epochs_done": len(self.record.epochs)}
 
     def epochs(self, losses):
         for loss in losses:
-            self.trainee.model.layers[2].bias[0] = self.record.step + 1
+            self.contents.model.layers[2].bias[0] = self.record.step + 1
             self.record.add_step({"loss": loss}, self.record.step, 1)
-            self.keeper.checkpoint("step")
+            self.checkpointer.checkpoint("step")
             self.record.add_epoch({"loss": -loss, "val_loss": loss})
-            self.keeper.checkpoint("epoch")
+            self.checkpointer.checkpoint("epoch")
         return self
 
     def finish(self):
-        self.keeper.checkpoint("end")
+        self.checkpointer.checkpoint("end")
         self.record.set_status("finished")
         return self.crash()
 
     def crash(self):
-        self.keeper.close()
+        self.checkpointer.close()
         return self.record.path
 
 
@@ -60,7 +60,7 @@ class Training:
 def clock(monkeypatch):
     """Time stands still unless a test moves it, so checkpoints are free."""
     now = [0.0]
-    monkeypatch.setattr(keeper_module, "monotonic", lambda: now[0])
+    monkeypatch.setattr(schedule, "monotonic", lambda: now[0])
     return now
 
 
@@ -87,7 +87,7 @@ def test_a_step_is_stored_only_every_few_minutes(tmp_path, clock):
     training = Training(tmp_path)
     for clock[0] in (60, 121, 180):
         training.record.add_step({"loss": 1}, clock[0], 1)
-        training.keeper.checkpoint("step")
+        training.checkpointer.checkpoint("step")
     assert stored_steps(training.crash()) == [2, 0]
 
 
@@ -115,12 +115,12 @@ def test_frozen_weights_are_only_a_fingerprint(tmp_path):
 
 def test_a_frozen_array_that_changes_is_stored_even_after_a_resume(tmp_path):
     training = Training(tmp_path)
-    frozen = training.trainee.model.layers[0]
+    frozen = training.contents.model.layers[0]
     frozen.bias[3] = 7.0
     frozen.weight = frozen.weight * 1
     run = training.epochs([1]).crash()
-    trainee = build()
-    Training(tmp_path, trainee, reopen(run, trainee, accept)[0]).epochs([1, 1, 1]).finish()
+    contents = build()
+    Training(tmp_path, contents, reopen(run, contents, accept)[0]).epochs([1, 1, 1]).finish()
     assert weights(run / "latest")["layers.0.bias"][3].item() == 7
     assert "layers.0.weight" not in weights(run / "latest")
 
@@ -131,11 +131,11 @@ def test_a_damaged_latest_checkpoint_gives_way_and_what_followed_is_dropped(tmp_
     training.record.fallbacks.add([Fallback(*"abcdefgh")], step=1, count=3)
     run = training.epochs([1]).crash()
     (run / "latest" / layout.STATE).write_bytes(b"")
-    trainee = build()
+    contents = build()
     with pytest.warns(RuntimeWarning, match="latest checkpoint is damaged.*step-2"):
-        record, extras = reopen(run, trainee, accept)
-    assert (record.step, extras["step"], trainee.model.layers[2].bias.item()) == (2, 2, 2)
-    assert Training(tmp_path, trainee, record).epochs([7]).finish() == run
+        record, extras = reopen(run, contents, accept)
+    assert (record.step, extras["step"], contents.model.layers[2].bias.item()) == (2, 2, 2)
+    assert Training(tmp_path, contents, record).epochs([7]).finish() == run
     loaded = load_run(run)
     assert loaded.steps["loss"].tolist() == loaded.history["val_loss"] == [3, 2, 7]
     assert [finding.code for finding in loaded.findings] == ["kept"]
@@ -145,16 +145,16 @@ def test_a_damaged_latest_checkpoint_gives_way_and_what_followed_is_dropped(tmp_
 
 def test_going_on_from_an_earlier_checkpoint_leaves_the_run_as_it_was(tmp_path):
     run = Training(tmp_path).epochs([1, 2, 3]).finish()
-    trainee = build()
-    branch = Training(tmp_path, trainee, reopen(run / "best", trainee, accept)[0]).epochs([9])
+    contents = build()
+    branch = Training(tmp_path, contents, reopen(run / "best", contents, accept)[0]).epochs([9])
     assert load_run(branch.finish()).steps["loss"].tolist() == [1, 9]
     assert load_run(run).steps["loss"].tolist() == [1, 2, 3]
 
 
 def test_a_copied_run_goes_on_with_true_links(tmp_path):
     copied = shutil.copytree(Training(tmp_path).epochs([2]).finish(), tmp_path / "copy")
-    trainee = build()
-    Training(tmp_path, trainee, reopen(copied, trainee, accept)[0]).epochs([1]).finish()
+    contents = build()
+    Training(tmp_path, contents, reopen(copied, contents, accept)[0]).epochs([1]).finish()
     assert weights(copied / "best")["layers.2.bias"].item() == 2
 
 
@@ -165,12 +165,11 @@ def test_a_live_run_is_refused(tmp_path):
             reopen(path, build(), accept)
 
 
-def test_without_a_trainee_only_curves_are_stored(tmp_path):
+def test_a_run_with_only_curves_cannot_be_resumed(tmp_path):
     record = RunRecord("watched", Hardware("cpu"), {})
-    keeper = Keeper(record, tmp_path, None)
+    writer = RunWriter(record, tmp_path)
     record.add_step({"loss": 1}, 1, 1)
-    keeper.checkpoint("end")
-    keeper.close()
+    writer.close()
     assert load_run(record.path).step == 1
     with pytest.raises(CheckpointError, match="no checkpoint"):
         reopen(record.path, build(), accept)

@@ -25,7 +25,7 @@ from tests.engine.plain import (
     trained,
     trainer_for,
 )
-from workbench.engine.execution.executor import MAX_PROGRAMS
+from workbench.engine.execution.compiler import MAX_PROGRAMS
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 
 SCALE = 1.0
@@ -270,4 +270,4 @@ def test_ever_changing_shapes_are_reported_once_and_few_graphs_are_kept(caplog):
     run = fit(trainer, batches, None)
     assert [finding.code for finding in run.findings] == ["recompiling"]
     assert caplog.text.count("Pad the batches") == 1
-    assert len(trainer._stepper.runner._programs) == MAX_PROGRAMS
+    assert len(trainer._tasks.executor.compiler._programs) == MAX_PROGRAMS

@@ -27,6 +27,7 @@ from tests.engine.plain import (
 )
 from workbench.engine.placement.layers import Layers
 from workbench.engine.placement.rules import Placement
+from workbench.engine.training.front import log_of
 
 
 def devices_of(plan, op=None):
@@ -199,7 +200,7 @@ def test_globs_modules_and_classes_name_layers():
         trainer.placement = []
         for rule in rules:
             trainer.place(*rule)
-        return {row.layer for row in trainer._outline().layers if row.device == "cpu"}
+        return {row.layer for row in log_of(trainer).placed.plan().layers if row.device == "cpu"}
 
     inner = {"layers.0.layers.1", "layers.0.layers.1.layers.0"}
     assert on_cpu((_MODEL.layers[0].layers[1], "cpu")) == inner

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
@@ -45,6 +45,23 @@ class Call:
 
     def build(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """A layer, the loss or the optimizer about to run as `function(*args, **kwargs)`.
+
+    Attributes:
+        module: The layer, where one of its methods is being called.
+        method: That method's name.
+    """
+
+    path: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    module: Any = None
+    method: str = ""
 
 
 def layer_name(path: str) -> str:

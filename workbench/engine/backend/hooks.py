@@ -23,8 +23,8 @@ Patch = tuple[Any, Any, Any]  # a class, module, cell, dict or list; a key; the 
 _ENGINE = "workbench.engine."
 
 
-class Observer(Protocol):
-    """Receives the hooked calls. `op` and `overwrite` run unobserved; the rest run observed."""
+class Receiver(Protocol):
+    """What a thread's observer must offer. `op` and `overwrite` are called unobserved."""
 
     def op(self, name: str, function: Function, args: Any, kwargs: Any) -> Any: ...
     def overwrite(self, array: mx.array, value: mx.array) -> None: ...
@@ -48,7 +48,7 @@ def _hook(original: Function, handle: Function) -> Function:
 
 
 def _op(name: str, function: Function) -> Function:
-    def handle(observer: Observer, args: Any, kwargs: Any) -> Any:
+    def handle(observer: Receiver, args: Any, kwargs: Any) -> Any:
         with observed_by(None):
             return observer.op(name, function, args, kwargs)
 
@@ -68,7 +68,7 @@ def _in_place_op(name: str, original: Function) -> Function:
         original(result, *args)
         return result
 
-    def handle(observer: Observer, args: Any, kwargs: Any) -> mx.array:
+    def handle(observer: Receiver, args: Any, kwargs: Any) -> mx.array:
         with observed_by(None):
             result = observer.op(name, on_a_copy, (args[0].__copy__(), *args[1:]), kwargs)
             observer.overwrite(args[0], result)
@@ -118,7 +118,7 @@ def _array_hooks() -> dict[str, Any]:
 
 
 def _stream_of_device(original: Function) -> Function:
-    def handle(observer: Observer, args: Any, kwargs: Any) -> mx.Stream:
+    def handle(observer: Receiver, args: Any, kwargs: Any) -> mx.Stream:
         device = args[0] if args else kwargs["device"]
         asks_for_gpu = getattr(device, "type", device) == mx.gpu
         return observer.gpu_stream() if asks_for_gpu else original(device)
@@ -168,7 +168,7 @@ def layer_methods(kind: type) -> Iterator[tuple[type, str, types.FunctionType]]:
 
 
 def _layer_hook(method: Function) -> Function:
-    def handle(observer: Observer, args: Any, kwargs: Any) -> Any:
+    def handle(observer: Receiver, args: Any, kwargs: Any) -> Any:
         return observer.layer(args[0], method, args[1:], kwargs)
 
     return _hook(method, handle)
@@ -258,7 +258,7 @@ _installed = _Installed()
 
 @contextmanager
 def intercepting(
-    observer: Observer,
+    observer: Receiver,
     modules: Iterable[nn.Module],
     functions: Iterable[object] = (),
     *,

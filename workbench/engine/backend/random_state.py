@@ -41,8 +41,8 @@ class RandomStream:
         key: Where it stands while it is not in use, or `None` if it simply shares MLX's.
     """
 
-    def __init__(self, seed: int | None) -> None:
-        self.key = None if seed is None else key_of_seed(seed)
+    def __init__(self, key: Key | None) -> None:
+        self.key = key
         self._in_use = False
 
     def peek(self) -> Key:

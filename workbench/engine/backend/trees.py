@@ -29,6 +29,12 @@ def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
     return tree_map(lambda leaf: function(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
+def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
+    """`tree` with `arrays` in the places of its own."""
+    remaining = iter(arrays)
+    return map_arrays(lambda _: next(remaining), tree)
+
+
 def like(sequence: tuple[Any, ...] | list[Any], items: Iterable[Any]) -> Any:
     """`items` in a sequence of the same type, which may be a named tuple."""
     return getattr(sequence, "_make", type(sequence))(items)
@@ -43,14 +49,14 @@ def cast(tree: Any, sources: tuple[mx.Dtype, ...], target: mx.Dtype) -> Any:
     return map_arrays(lambda array: array.astype(target) if array.dtype in sources else array, tree)
 
 
-def evaluate(tree: Any) -> None:
+def evaluate(tree: Any, compute: Callable[[Any], None] = mx.eval) -> None:
     """Compute the arrays of `tree`.
 
     One `mx.eval` of a GPU array beside a float64 array is refused, so those go separately.
     """
     arrays = arrays_in(tree)
-    mx.eval([array for array in arrays if array.dtype != mx.float64])
-    mx.eval([array for array in arrays if array.dtype == mx.float64])
+    compute([array for array in arrays if array.dtype != mx.float64])
+    compute([array for array in arrays if array.dtype == mx.float64])
 
 
 def tap(tree: Any, on_gradient: Callable[[Any], object]) -> Any:

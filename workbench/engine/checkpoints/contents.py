@@ -12,11 +12,13 @@ import mlx.nn as nn
 import numpy as np
 from mlx.optimizers import Optimizer
 
+from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.walk import Node, walk_model
 
 
 @dataclass
-class Trainee:
+class Contents:
     """A model with its optimizer.
 
     Attributes:
@@ -46,19 +48,22 @@ class Slot(NamedTuple):
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """Every array of `model` by path. A shared layer's arrays come under each of its paths."""
     slots = {}
-
-    def visit(holder: Any, prefix: str, private: bool, frozen: bool, above: set[int]) -> None:
-        is_module = isinstance(holder, nn.Module)
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            hidden = private or (is_module and str(key).startswith("_"))
-            fixed = frozen or hidden or (is_module and key in holder._no_grad)
-            if isinstance(value, mx.array):
-                slots[f"{prefix}{key}"] = Slot(holder, key, hidden, fixed)
-            elif isinstance(value, dict | list) and id(value) not in above:
-                visit(value, f"{prefix}{key}.", hidden, fixed, above | {id(value)})
-
-    visit(model, "", False, False, {id(model)})
+    for node in walk_model(model):
+        if isinstance(node.value, mx.array):
+            way = [node, *node.ancestors()][:-1]
+            private = any(map(_hides_from_parameters, way))
+            frozen = any(
+                isinstance(n.holder, nn.Module) and n.key in frozen_keys(n.holder) for n in way
+            )
+            slots[node.name] = Slot(node.holder, node.key, private, private or frozen)
     return slots
+
+
+def _hides_from_parameters(node: Node) -> bool:
+    """MLX looks for parameters only in dicts, lists and attributes with no underscore."""
+    if isinstance(node.holder, nn.Module):
+        return str(node.key).startswith("_")
+    return node.attribute is node or not isinstance(node.holder, dict | list)
 
 
 def optimizer_name(optimizer: Optimizer) -> str:
@@ -84,13 +89,13 @@ def _memory(array: mx.array) -> np.ndarray:
 class FrozenArrays:
     """Notices which frozen arrays training overwrites, without reading them again and again."""
 
-    def __init__(self, trainee: Trainee) -> None:
-        self._overwritten = trainee.overwritten
+    def __init__(self, contents: Contents) -> None:
+        self._overwritten = contents.overwritten
         # A handle of our own pins the memory, so an array that is still there is unchanged.
         self._pinned: dict[str, mx.array] = {}
         self._fingerprints: dict[str, str] = {}
         with on_cpu():
-            for path, slot in slots_of(trainee.model).items():
+            for path, slot in slots_of(contents.model).items():
                 if isinstance(slot.holder, nn.BatchNorm) and slot.key.startswith("running_"):
                     self._overwritten.add(path)
                 if slot.frozen and path not in self._overwritten:

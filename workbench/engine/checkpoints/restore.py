@@ -14,7 +14,7 @@ from mlx.utils import tree_map
 from workbench.engine.backend.calls import type_name
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
-    Trainee,
+    Contents,
     fingerprint,
     on_cpu,
     optimizer_name,
@@ -27,14 +27,14 @@ from workbench.records.store.reader import is_run, no_run
 Check = Callable[[dict[str, Any]], object]
 
 
-def load(path: str | os.PathLike[str], trainee: Trainee, check: Check) -> dict[str, Any]:
-    """Restore `trainee` from a checkpoint, or from the latest whole one of a run.
+def load(path: str | os.PathLike[str], contents: Contents, check: Check) -> dict[str, Any]:
+    """Restore `contents` from a checkpoint, or from the latest whole one of a run.
 
     `check` receives the checkpoint's extras, which are also returned. If it raises, or anything
-    is wrong, `trainee` is unchanged.
+    is wrong, `contents` is unchanged.
     """
     checkpoint = find(as_path(path))
-    checkpoint.restore(trainee, check)
+    checkpoint.restore(contents, check)
     return checkpoint.extras
 
 
@@ -52,23 +52,23 @@ class Checkpoint:
     optimizer_type: str
     optimizer_state: dict[str, Any]
 
-    def restore(self, trainee: Trainee, check: Check) -> None:
-        self._require_fit(trainee)
+    def restore(self, contents: Contents, check: Check) -> None:
+        self._require_fit(contents)
         check(self.extras)
-        slots, layers = slots_of(trainee.model), dict(trainee.model.named_modules())
+        slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
         for path, array in {**self.weights, **self.private}.items():
             owner, _, name = path.rpartition(".")
             if path in slots:
                 slots[path].holder[slots[path].key] = array
             elif owner in layers:  # A private buffer that the layer makes on first use.
                 setattr(layers[owner], name, array)
-        _set_state(trainee.optimizer, self.optimizer_state)
-        trainee.masters.clear()
-        trainee.masters.update(self.masters)
-        trainee.overwritten.update(self.overwritten)
+        _set_state(contents.optimizer, self.optimizer_state)
+        contents.masters.clear()
+        contents.masters.update(self.masters)
+        contents.overwritten.update(self.overwritten)
 
-    def _require_fit(self, trainee: Trainee) -> None:
-        slots = slots_of(trainee.model)
+    def _require_fit(self, contents: Contents) -> None:
+        slots = slots_of(contents.model)
         mine = {path: slot.value for path, slot in slots.items() if not slot.private}
         stored = {
             path: (array.shape, type_name(array.dtype)) for path, array in self.weights.items()
@@ -89,10 +89,10 @@ class Checkpoint:
                 f"{self.folder} is a checkpoint of another model: {_some(differences)}. "
                 "Build the model as it was built for that run."
             )
-        if self.optimizer_type != optimizer_name(trainee.optimizer):
+        if self.optimizer_type != optimizer_name(contents.optimizer):
             raise CheckpointError(
                 f"{self.folder} was trained with the optimizer {self.optimizer_type}, and this "
-                f"trainer has {optimizer_name(trainee.optimizer)}. Use the same one, or take the "
+                f"trainer has {optimizer_name(contents.optimizer)}. Use the same one, or take the "
                 f"weights alone with `model.load_weights({str(self.folder / layout.WEIGHTS)!r})`."
             )
         with on_cpu():

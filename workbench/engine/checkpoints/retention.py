@@ -13,7 +13,7 @@ from workbench.errors import CheckpointError
 from workbench.records.store.files import reading
 
 
-class Shelf:
+class Retention:
     """Adds checkpoints to a run's folder, and removes those that are no longer needed."""
 
     def __init__(self) -> None:

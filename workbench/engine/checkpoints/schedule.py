@@ -10,9 +10,9 @@ from time import monotonic
 from typing import Any
 
 from workbench.engine.checkpoints import layout
-from workbench.engine.checkpoints.contents import FrozenArrays, Trainee
+from workbench.engine.checkpoints.contents import Contents, FrozenArrays
 from workbench.engine.checkpoints.restore import Check, find
-from workbench.engine.checkpoints.retention import Shelf
+from workbench.engine.checkpoints.retention import Retention
 from workbench.engine.checkpoints.snapshot import WRITE_FAULTS, Snapshot
 from workbench.records.logs import FallbackLog
 from workbench.records.record import RunRecord
@@ -44,13 +44,13 @@ class _Budget:
         self._free_at += (monotonic() - since) / self._share
 
 
-class Keeper:
+class Checkpointer:
     """Keeps a run's curves and checkpoints. A fault of the disk gives one warning.
 
     Args:
         record: The run. If `reopen` gave it a `path`, it goes on in that folder.
         runs_dir: Where a new run's folder is made.
-        trainee: What checkpoints hold. With `None`, only the record is stored.
+        contents: What checkpoints hold.
         extras: Gives the plain JSON to keep with a checkpoint, with "step" and "epochs_done".
     """
 
@@ -58,14 +58,14 @@ class Keeper:
         self,
         record: RunRecord,
         runs_dir: str | os.PathLike[str],
-        trainee: Trainee | None,
-        extras: Callable[[], dict[str, Any]] = dict,
+        contents: Contents,
+        extras: Callable[[], dict[str, Any]],
     ) -> None:
         self._record = record
-        self._trainee = trainee
+        self._contents = contents
         self._extras = extras
-        self._frozen = FrozenArrays(trainee) if trainee else None
-        self._shelf = Shelf()
+        self._frozen: FrozenArrays | None = FrozenArrays(contents)
+        self._retention = Retention()
         self._held: Snapshot | None = None
         self._writer = RunWriter(record, as_path(runs_dir, "runs_dir"), self._prepare)
         self._due = monotonic() + CHECKPOINT_SECONDS
@@ -74,17 +74,17 @@ class Keeper:
 
     def _prepare(self, run: Path) -> None:
         """A new run gets its first checkpoint before it can be seen, so it is never without one."""
-        self._shelf.take_over(run, self._record.step)
-        if self._trainee and not layout.checkpoints_in(run):
+        self._retention.take_over(run, self._record.step)
+        if not layout.checkpoints_in(run):
             with suppress(*WRITE_FAULTS):  # "start" tries again, and gives the warning.
-                self._shelf.add(run, Snapshot(self._trainee, self._extras(), self._frozen))
+                self._retention.add(run, Snapshot(self._contents, self._extras(), self._frozen))
 
     def checkpoint(self, moment: str) -> None:
         """Write a checkpoint if one is due. `moment` is "start", "step", "epoch" or "end"."""
         if moment == "step" and monotonic() < self._due:
             return
         run = self._record.path
-        if run is None or self._trainee is None:
+        if run is None:
             return
         if moment == "start" and layout.checkpoints_in(run):
             return
@@ -92,28 +92,32 @@ class Keeper:
         began = monotonic()
         if moment != "epoch" or self._writing.has_room:
             with self._writer.surviving_faults(WRITE_FAULTS):
-                self._write(run, Snapshot(self._trainee, self._extras(), self._frozen, score))
+                self._write(run, Snapshot(self._contents, self._extras(), self._frozen, score))
             took = monotonic() - began
             self._due = began + max(CHECKPOINT_SECONDS, took * _LEAST_TRAINING_PER_WRITE)
             self._writing.charge(began)
         elif self._is_best(score) and self._holding.has_room:
             # Epochs are too short to write each one, so the best waits in memory for its turn.
             with self._writer.surviving_faults(WRITE_FAULTS):
-                snapshot = Snapshot(self._trainee, self._extras(), self._frozen, score)
+                snapshot = Snapshot(self._contents, self._extras(), self._frozen, score)
                 self._held = snapshot if snapshot.bytes <= _MOST_HELD_BYTES else None
             self._holding.charge(began)
 
     def close(self) -> None:
         """Store the record's final state, and free the folder."""
-        self._held = self._frozen = self._trainee = None
+        self._held = self._frozen = None
+        del (
+            self._contents,
+            self._extras,
+        )  # The record outlives the run, and must not keep the model.
         self._writer.close()
 
     def _write(self, run: Path, snapshot: Snapshot) -> None:
         self._writer.flush(durable=True)  # A checkpoint is never ahead of the curves.
         if self._held and not self._is_best(snapshot.score):
-            self._shelf.add(run, self._held)
+            self._retention.add(run, self._held)
         self._held = None
-        self._shelf.add(run, snapshot)
+        self._retention.add(run, snapshot)
 
     def _epoch_score(self) -> float | None:
         epochs = self._record.epochs
@@ -122,14 +126,14 @@ class Keeper:
 
     def _is_best(self, score: float | None) -> bool:
         held = self._held.score if self._held else None
-        best = min(self._shelf.best_score, math.inf if held is None else held)
+        best = min(self._retention.best_score, math.inf if held is None else held)
         return score is not None and score < best
 
 
 def reopen(
-    path: str | os.PathLike[str], trainee: Trainee, check: Check
+    path: str | os.PathLike[str], contents: Contents, check: Check
 ) -> tuple[RunRecord | None, dict[str, Any]]:
-    """Restore `trainee` as `checkpoints.load` does, to go on training.
+    """Restore `contents` as `checkpoints.load` does, to go on training.
 
     Returns:
         The run as it stood at the checkpoint, or `None` for one that `save` wrote, and the
@@ -148,7 +152,7 @@ def reopen(
         if not os.access(run, os.W_OK):
             record.path = None
         _cut_back(record, checkpoint.extras["step"], checkpoint.extras["epochs_done"])
-    checkpoint.restore(trainee, check)
+    checkpoint.restore(contents, check)
     return record, checkpoint.extras
 
 

@@ -13,8 +13,8 @@ from mlx.utils import tree_map_with_path
 from workbench.engine.backend.calls import type_name
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
+    Contents,
     FrozenArrays,
-    Trainee,
     on_cpu,
     optimizer_name,
     slots_of,
@@ -27,10 +27,10 @@ WRITE_FAULTS = (OSError, RuntimeError)
 
 
 class Snapshot:
-    """A trainee at one moment. No array is copied, and later steps do not alter it.
+    """A contents at one moment. No array is copied, and later steps do not alter it.
 
     Args:
-        trainee: What to take.
+        contents: What to take.
         extras: Plain JSON to keep with it.
         frozen: If given, the arrays that it finds unchanged are kept as fingerprints only.
         score: The loss by which a run chooses its best checkpoint.
@@ -38,7 +38,7 @@ class Snapshot:
 
     def __init__(
         self,
-        trainee: Trainee,
+        contents: Contents,
         extras: dict[str, Any],
         frozen: FrozenArrays | None = None,
         score: float | None = None,
@@ -49,7 +49,7 @@ class Snapshot:
         self._state: dict[str, mx.array] = {}
         fingerprints = {}
         with on_cpu():
-            for path, slot in slots_of(trainee.model).items():
+            for path, slot in slots_of(contents.model).items():
                 value = slot.value
                 if unchanged := frozen and frozen.fingerprint_if_unchanged(path, slot):
                     if not slot.private:
@@ -62,15 +62,15 @@ class Snapshot:
                     self._keep(value, f"private.{path}")
                 else:
                     self._weights[path] = copy.copy(value)
-            self._keep(trainee.masters, "masters")
-            state = self._keep(trainee.optimizer.state, "optimizer")
+            self._keep(contents.masters, "masters")
+            state = self._keep(contents.optimizer.state, "optimizer")
         self._manifest = {
             **header("checkpoint"),
             "score": score,
             "extras": copy.deepcopy(extras),
-            "optimizer": {"type": optimizer_name(trainee.optimizer), "state": state},
+            "optimizer": {"type": optimizer_name(contents.optimizer), "state": state},
             "frozen": fingerprints,
-            "overwritten": sorted(trainee.overwritten),
+            "overwritten": sorted(contents.overwritten),
         }
 
     @property
@@ -129,10 +129,10 @@ def _move_into_place(new: Path, path: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def save(path: str | os.PathLike[str], trainee: Trainee, extras: dict[str, Any]) -> None:
-    """Write all of `trainee`, frozen weights too, as the folder `path`."""
+def save(path: str | os.PathLike[str], contents: Contents, extras: dict[str, Any]) -> None:
+    """Write all of `contents`, frozen weights too, as the folder `path`."""
     folder = Path(os.path.realpath(as_path(path)))
-    snapshot = Snapshot(trainee, extras)
+    snapshot = Snapshot(contents, extras)
     try:
         is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
         if not is_free and not (folder / layout.MANIFEST).exists():

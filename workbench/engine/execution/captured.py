@@ -1,4 +1,4 @@
-"""A walk over everything that a step can read: its arrays, and the Python values around them.
+"""Everything that a step can read: its arrays, and the Python values around them.
 
 The arrays become the compiled step's inputs. Compilation freezes the Python values, so they are
 recorded as facts, and a step is traced again when one changes.
@@ -11,8 +11,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +22,8 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.hooks import layer_methods
 from workbench.engine.backend.source_lines import is_library
+from workbench.engine.backend.walk import Node, is_container, members, walk
 from workbench.engine.execution.bytecode import Names, names_in
-from workbench.engine.execution.holders import InCell, InSlots, InTuple
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), mx.Dtype, enum.Enum, np.generic, range)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -36,9 +35,6 @@ _MAX_MLX_ITEMS = 16
 _MAX_OBJECT_DEPTH = 3
 
 ARRAY_OUTSIDE = "array outside the model"
-
-# The layer, the attribute or variable, and the keys below it.
-Where = tuple[Any, ...]
 
 
 class Same:
@@ -56,52 +52,71 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-class Survey:
-    """One walk.
+class _Attribute:
+    """Lets one attribute of an object be read and set like an item of a dict, under any key."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __getitem__(self, key: Any) -> Any:
+        return getattr(self._owner, self._name, None)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        object.__setattr__(self._owner, self._name, value)
+
+
+class Captured:
+    """One walk from the named `roots`.
 
     Attributes:
-        slots: The container and key of every array of the model and the optimizer.
-        facts: The shape and type of those arrays, and every Python value in reach.
+        slots: The holder and key of every array of a layer or an optimizer.
+        facts: By path, the shape and type of those arrays, and every Python value in reach.
+        nodes: By path, where each of those was found.
         containers: The dicts and lists in reach, which a rollback restores.
-        variables: The namespace, name and value of each global and enclosed variable in reach.
+        variables: The global and enclosed variables in reach, which it restores too.
         generators: NumPy's and Python's random generators in reach.
         functions: The code in reach, and in `names` what it reads and updates.
     """
 
-    def __init__(self, roots: dict[str, Any], functions: Iterable[object]) -> None:
+    def __init__(self, roots: dict[str, Any]) -> None:
         self.slots: list[tuple[Any, Any]] = []
-        self.facts: dict[Where, Hashable] = {}
-        self.containers: list[Any] = []
-        self.variables: list[tuple[Any, str, Any]] = []
+        self.facts: dict[tuple[Any, ...], Hashable] = {}
+        self.nodes: dict[tuple[Any, ...], Node] = {}
         self.generators: list[Any] = []
-        self.has_float64 = False
-        self._layout: dict[Where, Hashable] = {}
+        self.functions: list[types.FunctionType] = []
+        self.variables: list[Node] = []
+        self._containers: list[tuple[Node, Any]] = []
         self._forms: list[tuple[tuple[int, ...], mx.Dtype]] = []
         self._found: list[tuple[Any, Any, Any]] = []
-        self._lengths: list[tuple[Any, int]] = []
         self._changeable: list[tuple[Any, Hashable]] = []
-        self._outside: list[tuple[str, Any]] = []
-        self.functions: list[types.FunctionType] = []
         self._seen: set[int] = set()
         for name in roots:
-            self._visit(roots, name, (name, ""), True, 0)
-        for index, function in enumerate(functions):
-            self._visit([function], 0, ("<loss>", "", index), False, 0)
+            for node in walk(Node(roots, name), self._members):
+                self._note(node)
+        self.has_float64 = any(dtype == mx.float64 for _, dtype in self._forms)
+        self._lengths = [(container, len(container)) for _, container in self._containers]
 
         self.names = _names_of(tuple(Same(function.__code__) for function in self.functions))
         # A counter or a log that the code never reads cannot change what it computes.
         unread = self.names.updated - self.names.read.keys()
-        self.facts = {where: v for where, v in self.facts.items() if where[1] not in unread}
-        self.facts |= self._layout
-        self.containers += [container for name, container in self._outside if name not in unread]
-        self.variables = [variable for variable in self.variables if variable[1] not in unread]
+        for path, node in self.nodes.items():
+            if node.attribute.key in unread and not _is_slot(node):
+                self.facts.pop(path, None)
+        self.variables = [node for node in self.variables if node.key not in unread]
+        self.containers = [
+            container
+            for node, container in self._containers
+            if not isinstance(container, tuple)
+            if _is_in_state(node)
+            or (node.attribute.key not in unread and len(container) <= _MAX_ITEMS)
+        ]
 
     def still_holds(self) -> bool:
         """Whether a new walk would find the same. This is many times quicker than one."""
         try:
-            arrays = [parent[key] for parent, key in self.slots]
+            arrays = [holder[key] for holder, key in self.slots]
             return (
-                all(parent[key] is value for parent, key, value in self._found)
+                all(holder[key] is value for holder, key, value in self._found)
                 and all(len(container) == length for container, length in self._lengths)
                 and all(_contents(value) == contents for value, contents in self._changeable)
                 and [(a.shape, a.dtype) for a in arrays if type(a) is mx.array] == self._forms
@@ -109,121 +124,115 @@ class Survey:
         except (LookupError, TypeError, ValueError):  # something has gone
             return False
 
-    def _visit(self, parent: Any, key: Any, where: Where, inside: bool, depth: int) -> None:
-        """Visit `parent[key]`. `inside` says that it is part of a module or an optimizer."""
-        value = parent[key]
-        if inside and isinstance(value, mx.array):
-            self.slots.append((parent, key))
+    def _note(self, node: Node) -> None:
+        value, path = node.value, node.path
+        self.nodes[path] = node
+        if _is_slot(node):
+            self.slots.append((node.holder, node.key))
             self._forms.append((value.shape, value.dtype))
-            self._layout[where] = (len(self.slots), *self._forms[-1])
-            self.has_float64 |= value.dtype == mx.float64
+            self.facts[path] = (len(self.slots), *self._forms[-1])
             return
-        self._found.append((parent, key, value))
+        self._found.append((node.holder, node.key, value))
         if isinstance(value, _PLAIN):
-            self.facts[where] = repr(value)
-        elif isinstance(value, tuple):
-            self._visit_items(InTuple(parent, key), value, where, inside, depth)
+            self.facts[path] = repr(value)
         elif isinstance(value, mx.array | np.ndarray | set | frozenset):
-            self.facts[where] = _contents(value)
-            self._changeable.append((value, self.facts[where]))
+            self.facts[path] = _contents(value)
+            self._changeable.append((value, self.facts[path]))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, dict | list | deque) and not isinstance(value, nn.Module):
-            if self._is_new(value):
-                self._keep(value, where, inside)
-                self._visit_items(value, value, where, inside, depth)
-        else:
+        elif not is_container(value):
             # A bound method is a new object at each access.
-            self.facts[where] = Same(
-                getattr(value, "__func__", value) if callable(value) else value
-            )
-            if self._is_new(value):
-                self._visit_object(value, where, depth)
+            self.facts[path] = Same(getattr(value, "__func__", value) if callable(value) else value)
 
-    def _is_new(self, value: object) -> bool:
-        new = id(value) not in self._seen
-        self._seen.add(id(value))
-        return new
+    def _members(self, node: Node) -> list[Node]:
+        value = node.value
+        if isinstance(value, (*_PLAIN, *_GENERATORS, mx.array)) or id(value) in self._seen:
+            return []
+        if not isinstance(value, tuple):
+            self._seen.add(id(value))
+        if is_container(value):
+            return self._items(node)
+        if isinstance(value, types.FunctionType):
+            return self._variables(node)
+        if isinstance(value, types.MethodType):
+            return [Node(_Attribute(value, name), name, node) for name in ("__func__", "__self__")]
+        if isinstance(value, functools.partial):
+            return [
+                Node(_Attribute(value, name), name, node) for name in ("func", "args", "keywords")
+            ]
+        return self._methods(node) if isinstance(value, type) else self._attributes(node)
 
-    def _keep(self, container: Any, where: Where, inside: bool) -> None:
-        self._lengths.append((container, len(container)))
-        if inside:
-            self.containers.append(container)
-        elif len(container) <= _MAX_ITEMS:
-            self._outside.append((where[1], container))
-
-    def _visit_items(self, parent: Any, items: Any, where: Where, inside: bool, depth: int) -> None:
+    def _items(self, node: Node) -> list[Node]:
+        items = node.value
+        self._containers.append((node, items))
         if len(items) > _MAX_ITEMS:
             first = next(iter(items.values() if isinstance(items, dict) else items))
-            if not inside or isinstance(first, _PLAIN):
-                self.facts[where] = len(items)
-                return
-        for key in items if isinstance(items, dict) else range(len(items)):
-            self._visit(parent, key, (*where, key), inside, depth)
+            if not _is_in_state(node) or isinstance(first, _PLAIN):
+                self.facts[node.path] = len(items)
+                return []
+        return members(node)
 
-    def _visit_object(self, value: Any, where: Where, depth: int) -> None:
+    def _attributes(self, node: Node) -> list[Node]:
+        value, kind = node.value, Node(_Attribute(node.value, "__class__"), "__class__", node)
         if isinstance(value, nn.Module | Optimizer):
-            path = ".".join(str(part) for part in where if part != "")
-            self._visit_class(type(value), path)
-            for attributes in (value, vars(value)) if isinstance(value, dict) else (vars(value),):
-                self._keep(attributes, where, True)
-                for name in attributes:
-                    self._visit(attributes, name, (path, name), True, 0)
-        elif isinstance(value, types.FunctionType):
-            if where[1] == "" or not value.__code__.co_filename.startswith(_INSTALLED):
-                self._visit_function(value, where[0])
-        elif isinstance(value, types.MethodType):
-            self._visit_items([value.__func__, value.__self__], (0, 1), where, False, depth)
-        elif isinstance(value, functools.partial):
-            parts = [value.func, value.args, value.keywords]
-            self._visit_items(parts, parts, where, False, depth)
-        elif isinstance(value, type):
-            self._visit_class(value, where[0])
-        elif depth < _MAX_OBJECT_DEPTH and _is_users_object(value):
-            self._visit_class(type(value), where[0])
-            attributes = getattr(value, "__dict__", {})
-            self._keep(attributes, where, False)
-            for name in attributes:
-                self._visit(attributes, name, (where[0], name, *where[1:]), False, depth + 1)
-            for name in _filled_slots(value):
-                self._visit_variable(InSlots(value), name, (where[0], name, *where[1:]), depth + 1)
+            self._containers += [(node, c) for c in (value, vars(value)) if isinstance(c, dict)]
+            return [*members(node), kind]
+        if _object_depth(node) >= _MAX_OBJECT_DEPTH or not _is_users_object(value):
+            return []
+        attributes = getattr(value, "__dict__", {})
+        self._containers.append((node, attributes))
+        slots = [Node(_Attribute(value, name), name, node) for name in _filled_slots(value)]
+        self.variables += slots
+        return [*(Node(attributes, name, node) for name in attributes), *slots, kind]
 
-    def _visit_class(self, kind: type, layer: str) -> None:
-        if (kind, "methods") in self.facts:
-            return
-        self.facts[kind, "methods"] = None
+    def _methods(self, node: Node) -> list[Node]:
+        kind = node.value
+        methods = {name: method for _, name, method in layer_methods(kind)}
         if kind.__module__.startswith("mlx."):
-            self.functions += _methods_of_mlx_class(kind)
-            return
-        for _, _, method in layer_methods(kind):
-            if issubclass(kind, nn.Module) or not method.__code__.co_filename.startswith(
-                _INSTALLED
-            ):
-                self._visit_function(method, layer)
-        for name, value in vars(kind).items():
-            if isinstance(value, _PLAIN) and not name.startswith("__"):
-                self._visit(vars(kind), name, (layer, name, kind), False, 0)
+            self.functions += map(
+                inspect.unwrap, methods.values() if issubclass(kind, nn.Module) else ()
+            )
+            return []
+        plain = [n for n, v in vars(kind).items() if isinstance(v, _PLAIN) and n[:2] != "__"]
+        found = [
+            Node({(owner, name): method}, (owner, name), node)
+            for owner, name, method in layer_methods(kind)
+        ]
+        return found + [Node(vars(kind), name, node) for name in plain]
 
-    def _visit_function(self, function: types.FunctionType, layer: str) -> None:
-        code = function.__code__
+    def _variables(self, node: Node) -> list[Node]:
+        function, code = node.value, node.value.__code__
+        is_of_a_layer = isinstance(node.owner, type) and issubclass(node.owner, nn.Module)
+        if code.co_filename.startswith(_INSTALLED) and node.owner is not None and not is_of_a_layer:
+            return []
         self.functions.append(function)
         if is_library(code.co_filename):
-            return
-        for name in names_in(code, code.co_filename).globals & function.__globals__.keys():
-            self._visit_variable(function.__globals__, name, (layer, name, id(code)))
+            return []
+        names = sorted(names_in(code, code.co_filename).globals & function.__globals__.keys())
+        found = [Node(function.__globals__, name, node) for name in names]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable is not assigned yet.
-                self._visit_variable(InCell(cell), name, (layer, name, id(cell)))
-
-    def _visit_variable(self, namespace: Any, name: str, where: Where, depth: int = 0) -> None:
-        self.variables.append((namespace, name, namespace[name]))
-        self._visit(namespace, name, where, False, depth)
+                found.append(Node(_Attribute(cell, "cell_contents"), name, node))
+        self.variables += found
+        return found
 
 
-@functools.cache
-def _methods_of_mlx_class(kind: type) -> list[types.FunctionType]:
-    methods = [inspect.unwrap(method) for _, _, method in layer_methods(kind)]
-    return methods if issubclass(kind, nn.Module) else []
+def _is_in_state(node: Node) -> bool:
+    """Whether `node` is a layer, an optimizer or a root, or is held by one."""
+    kinds = (nn.Module, Optimizer)
+    return node.owner is None or isinstance(node.owner, kinds) or isinstance(node.value, kinds)
+
+
+def _is_slot(node: Node) -> bool:
+    return isinstance(node.value, mx.array) and _is_in_state(node)
+
+
+def _object_depth(node: Node) -> int:
+    """How many plain objects lie between `node` and the nearest layer, class or function."""
+    if _is_in_state(node) or isinstance(node.owner, type | types.FunctionType):
+        return 0
+    assert node.attribute.parent
+    return _object_depth(node.attribute.parent) + 1
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,6 +1,7 @@
 """Everything that a step changes, and how to put it back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import mlx.nn as nn
 
 from workbench.engine.backend.random_state import HostRandomState, set_key
 from workbench.engine.backend.trees import arrays_in
-from workbench.engine.execution.captured import Survey
+from workbench.engine.execution.captured import Captured
 
 _MAX_IDENTITIES = 32
 _ABSENT = object()
@@ -21,54 +22,65 @@ class State:
         identity: Equal between two moments if a step traced at one is valid at the other.
     """
 
-    def __init__(self, roots: dict[str, Any], functions: Iterable[object]) -> None:
-        self._roots, self._functions = roots, tuple(functions)
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self._roots = roots
         self._identities: dict[frozenset[Any], frozenset[Any]] = {}
         self._open: list[Transaction] = []
         self._walk()
 
     def scan(self) -> None:
         """Look again, since code that is not the engine's may have run."""
-        if not self.survey.still_holds():
+        if not self.captured.still_holds():
             self._walk()
 
     def _walk(self) -> None:
-        self.survey = Survey(self._roots, self._functions)
-        identity = frozenset(self.survey.facts.items())
+        self.captured = Captured(self._roots)
+        identity = frozenset(self.captured.facts.items())
         if len(self._identities) > _MAX_IDENTITIES:
             self._identities.clear()
         # Reusing the equal set makes the comparison at each step one of identity.
         self.identity = self._identities.setdefault(identity, identity)
 
     def read(self) -> list[mx.array]:
-        return [container[key] for container, key in self.survey.slots]
+        return [container[key] for container, key in self.captured.slots]
 
     def write(self, arrays: list[mx.array]) -> None:
-        for (container, key), array in zip(self.survey.slots, arrays, strict=True):
+        for (container, key), array in zip(self.captured.slots, arrays, strict=True):
             container[key] = array
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Undo all that the block changes, Python values included, however it ends."""
+        with Transaction(self) as transaction:
+            self.before_python()
+            try:
+                yield
+            finally:
+                transaction.undo(python_too=True)
+                transaction.keep()
 
     def before_python(self) -> None:
         """Call before the user's code runs. Unlike a compiled step, that can change anything."""
         unprepared = [transaction for transaction in self._open if transaction.python is None]
         if unprepared:
-            python = _PythonSnapshot(self.survey)
+            python = _PythonSnapshot(self.captured)
             for transaction in unprepared:
                 transaction.python = python
 
 
 class _PythonSnapshot:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, captured: Captured) -> None:
         self._containers: list[tuple[Any, Any]] = [
-            (c, dict(c) if isinstance(c, dict) else list(c)) for c in survey.containers
+            (c, dict(c) if isinstance(c, dict) else list(c)) for c in captured.containers
         ]
-        self._variables = survey.variables
-        self.random = HostRandomState(survey.generators)
+        self._variables = captured.variables
+        self.random = HostRandomState(captured.generators)
 
     def restore_all(self) -> None:
         for container, saved in self._containers:
             _refill(container, saved)
-        for namespace, name, value in self._variables:
-            namespace[name] = value
+        for node in self._variables:
+            node.holder[node.key] = node.value
         self.random.restore()
 
     def restore_arrays(self) -> None:
@@ -104,20 +116,20 @@ class Transaction:
     """Weights, optimizer state, buffers and random state all advance, or are all put back.
 
     Leaving the `with` block undoes its changes unless `keep` was called. Arrays are immutable, so
-    this holds references and copies nothing.
+    this holds references and copies nothing. One that was kept can be entered again, and then
+    undoes everything since it was made.
     """
 
     def __init__(self, state: State) -> None:
         self._state = state
         self.python: _PythonSnapshot | None = None
-        self._kept = False
-
-    def __enter__(self) -> "Transaction":
-        state = self._state
-        self._survey, self._identity = state.survey, state.identity
+        self._captured, self._identity = state.captured, state.identity
         self.arrays = state.read()
         self._key = mx.random.state[0]  # type: ignore[index]
-        state._open.append(self)
+
+    def __enter__(self) -> "Transaction":
+        self._kept = False
+        self._state._open.append(self)
         return self
 
     def keep(self) -> None:
@@ -140,7 +152,7 @@ class Transaction:
         elif self.python:
             self.python.restore_arrays()
         state = self._state
-        state.survey, state.identity = self._survey, self._identity
+        state.captured, state.identity = self._captured, self._identity
         state.write(self.arrays)
         set_key(self._key.tolist())
         if self.python and not python_too:

@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.engine.backend.calls import Call, layer_name
+from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, map_arrays, tap
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Device, streams, use_stream
-from workbench.engine.placement.routing import Routing
-from workbench.engine.step.tasks import Outcome, Stepper
+from workbench.engine.step.tasks import Outcome, Step, Tasks
 from workbench.engine.tracing.find_refusal import Probe, evaluate_if_allowed
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Finding
 from workbench.records.plan import OPTIMIZER
 
@@ -47,30 +48,31 @@ def is_finite(
         )
 
 
-class _Origins(Probe):
+class _Origins(Observer):
     """Follows each value that is not finite from the op that made it.
 
     Many are harmless, such as the -inf of an attention mask, so the one that matters is the one
     still alive at the end of the pass.
     """
 
-    def __init__(self, routing: Routing) -> None:
-        super().__init__(routing)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        tracer.attach(Probe)
         self.forward: Call | None = None
         self.backward: Call | None = None
         self._made_by: dict[int, tuple[mx.array, Call]] = {}
 
-    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+    def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         if call.layer == OPTIMIZER:
-            return super().build(call, wanted, reason)
+            return proceed(call, wanted, reason)
 
         def on_gradient(gradient: Any) -> None:
             if self.backward is None and not _all_finite(gradient):
                 self.backward = call
 
-        with self.unobserved(call.layer, call.inputs):
+        with self.tracer.unobserved(call.layer, call.inputs):
             args, kwargs = map_arrays(lambda a: tap(a, on_gradient), (call.args, call.kwargs))
-        result = super().build(dataclasses.replace(call, args=args, kwargs=kwargs), wanted, reason)
+        result = proceed(dataclasses.replace(call, args=args, kwargs=kwargs), wanted, reason)
         if not _all_finite(result):
             self.forward = self._origin(call)
             self._made_by |= {id(array): (array, self.forward) for array in arrays_in(result)}
@@ -92,13 +94,13 @@ def _writes_infinity(call: Call) -> bool:
     return any(isinstance(value, float) and math.isinf(value) for value in values)
 
 
-def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int) -> Finding:
+def explain(tasks: Tasks, step: Step, outcome: Outcome) -> Finding:
     """Run the undone step again, op by op, and name the origin."""
 
     def finding(layer: str, cause: str) -> Finding:
-        return Finding("non-finite", layer, step, f"At step {step}, {cause}")
+        return Finding("non-finite", layer, step.number or 0, f"At step {step.number}, {cause}")
 
-    for batch in batches:
+    for batch in step.batches:
         if rows := _bad_rows(batch):
             where = "of the data" if batch.rows is not None else "of this batch"
             listed = ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
@@ -106,11 +108,11 @@ def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int)
                 "", f"the input has NaN or infinity in rows {listed} {where}. Drop or fill them."
             )
 
-    layers = stepper.runner.routing.placement.layers
+    layers = tasks.executor.routing.placement.layers
     loss_is_finite = math.isfinite(outcome.values["loss"])
-    for batch in batches:
-        origins = _Origins(stepper.runner.routing.copy())
-        stepper.runner.rehearse(stepper.train_task, batch.parts, origins)
+    for batch in step.batches:
+        work = tasks.work_for(step, batch)
+        origins = tasks.executor.fork().rehearse(work, lambda tracer: tracer.attach(_Origins))
         if call := origins.backward if loss_is_finite else origins.forward:
             what = f"the gradient of {call.op}" if loss_is_finite else call.op
             phase = "backward" if loss_is_finite else "forward"
@@ -124,7 +126,7 @@ def explain(stepper: Stepper, batches: list[Batch], outcome: Outcome, step: int)
         ("gradient", outcome.gradient_squares),
         ("update", outcome.weight_squares),
     ):
-        for path, total in zip(stepper.update.parameters, sums, strict=True):
+        for path, total in zip(tasks.update.parameters, sums, strict=True):
             if not math.isfinite(total):
                 return finding(
                     layers.owner_of(path),

@@ -1,17 +1,17 @@
 """Compares the CPU with the GPU on one batch, and names the op, phase and device at fault."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import gpu_problem
 from workbench.engine.parity import by_layer, by_op, compiled, cures
-from workbench.engine.parity.recording import Bed, Recorder
-from workbench.engine.step.tasks import Stepper
-from workbench.engine.trainer import Trainer
-from workbench.errors import WorkbenchError
+from workbench.engine.parity.recording import Recorder
+from workbench.engine.step.dry_run import DryRun
+from workbench.engine.trainer import Trainer, dry_run
+from workbench.engine.training.front import log_of
 from workbench.records.check import Check, Compared
+from workbench.records.run import record_of
 
 # A value that is wholly wrong, such as NaN or zero, hides the faults behind it. So the comparison
 # is made again with that op moved, up to this many times in all.
@@ -34,25 +34,22 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
         ('layers.2', 'multiply', 'backward', 'gpu')
         >>> result.apply()
     """
-    if not isinstance(trainer, Trainer):
-        raise WorkbenchError(
-            f"wb.check was given a {type(trainer).__name__}, and needs a wb.Trainer for the loss "
-            "and the devices. Call wb.check(wb.Trainer(model, optimizer, loss), x, y)."
-        )
-    batch = trainer._batch_for(x, y)
-    devices, run = trainer._routing.devices, trainer.run
+    with dry_run(trainer, x, y) as step:
+        devices = step.routing.devices
+        rows = _compare(step) if devices.gpu else []
+    placed, run = log_of(trainer).placed, trainer.run
 
     def attach() -> None:
         if run:
-            run._record.attach("check", result.to_dict())
+            record_of(run).attach("check", result.to_dict())
 
     def move(faults: Sequence[Compared]) -> None:
-        trainer._notice_new_layers()
-        trainer._set_placement(cures.cured(trainer._routing, faults))
+        placed.notice_new_layers()
+        placed.set_placement(cures.cured(placed.routing, faults))
         attach()
 
     if devices.gpu:
-        result = Check(_compare(trainer._stepper, batch), devices.hardware, move=move)
+        result = Check(rows, devices.hardware, move=move)
     elif devices.forced:
         result = Check((), devices.hardware, "WORKBENCH_DEVICE=cpu hides the GPU. Unset it.")
     else:
@@ -65,27 +62,22 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
     return result
 
 
-def _compare(stepper: Stepper, batch: Batch) -> list[Compared]:
-    routing = stepper.runner.routing
-    with stepper.on_loan(batch) as runner:
-        bed = Bed(stepper, runner, batch.parts)
-        for _ in range(_MOST_ROUNDS):
-            rows = _uncompiled_rows(bed)
-            faults = [row for row in rows if row.device and cures.is_in_use(bed.routing, row)]
-            bed = bed.under(bed.routing.copy(placement=cures.cured(bed.routing, faults)))
-            if not any(row.phase == "forward" and (row.error or 0) >= 1 for row in faults):
-                break
-        rows = [
-            dataclasses.replace(row, status="avoided") if cures.is_cured(routing, row) else row
-            for row in rows
-        ]
-        return rows + compiled.compare(bed)
+def _compare(step: DryRun) -> list[Compared]:
+    routing = step.routing
+    for _ in range(_MOST_ROUNDS):
+        rows = _uncompiled_rows(step)
+        faults = [row for row in rows if row.device and cures.is_in_use(step.routing, row)]
+        step = step.under(step.routing.copy(placement=cures.cured(step.routing, faults)))
+        if not any(row.phase == "forward" and (row.error or 0) >= 1 for row in faults):
+            break
+    rows = [replace(row, status="avoided") if cures.is_cured(routing, row) else row for row in rows]
+    return rows + compiled.compare(step)
 
 
-def _uncompiled_rows(bed: Bed) -> list[Compared]:
+def _uncompiled_rows(step: DryRun) -> list[Compared]:
     """The worst row of each layer, op and phase, in the order of the step."""
-    recorder = bed.rehearse(Recorder)
-    timed = by_op.compare(bed, recorder) + by_layer.compare(bed, recorder)
+    recorder = step.rehearse(lambda tracer: tracer.attach(Recorder))
+    timed = by_op.compare(step, recorder) + by_layer.compare(step, recorder.borders)
     worst: dict[tuple[str, str, str], Compared] = {}
     for _, row in sorted(timed, key=lambda pair: pair[0]):
         key = (row.layer, row.op, row.phase)

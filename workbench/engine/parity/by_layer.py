@@ -17,9 +17,11 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, is_float, map_arrays
 from workbench.engine.parity import cures, measure, referee, tolerances
-from workbench.engine.parity.recording import Bed, Borders, Crossing
+from workbench.engine.parity.recording import Borders, Crossing
 from workbench.engine.placement.routing import Route, Routing
 from workbench.engine.placement.rules import Placement
+from workbench.engine.step.dry_run import DryRun
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.check import OWN_CODE, Compared
 
 _BRANCH = "The referee runs on the CPU, so it follows any branch that the code has for the CPU."
@@ -31,11 +33,11 @@ class _Swapped(Routing):
         return (name if op else cures.other(self.devices.named(name).name)), reason
 
 
-class _Referee(Borders):
+class _Referee(Observer):
     """Computes each op in float64, and differentiates a custom function's ops for itself."""
 
-    def prepare(self, call: Call, route: Route) -> tuple[Call, str]:
-        usual, kernel = super().prepare(call, route)
+    def prepare(self, proceed: Function, call: Call, route: Route) -> tuple[Call, str]:
+        usual, kernel = proceed(call, route)
         wide = referee.in_float64(call)
         if wide is None or route.device.name != "cpu" or call.op.startswith("linalg."):
             return usual, kernel
@@ -46,13 +48,13 @@ class _Referee(Borders):
 
         return dataclasses.replace(call, function=rounded), "stock"
 
-    def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
+    def custom_function(self, proceed: Function, function: Function, args: Any, kwargs: Any) -> Any:
         def with_floats(tree: Any, arrays: Any) -> Any:
             remaining = iter(arrays)
             return map_arrays(lambda array: next(remaining) if is_float(array) else array, tree)
 
         def flat(*arrays: mx.array) -> list[mx.array]:
-            with observed_by(self):
+            with observed_by(self.tracer):
                 results.append(function(*with_floats(args, arrays), **kwargs))
             return list(filter(is_float, arrays_in(results[-1])))
 
@@ -69,28 +71,33 @@ class _Referee(Borders):
         return with_floats(results[0], summed)
 
 
-def compare(bed: Bed, first: Borders) -> list[tuple[int, Compared]]:
+def compare(step: DryRun, first: Borders) -> list[tuple[int, Compared]]:
     """A row for each array that crossed a border in the `first` pass, and its time in the step."""
-    given = {key: c for key, c in first.crossings.items() if bed.has_values(c.array)}
+    given = {key: c for key, c in first.crossings.items() if step.has_values(c.array)}
     first.crossings.clear()
-    routing = bed.routing
+    routing = step.routing
     swapped = _Swapped(**vars(routing.copy()))
-    second = bed.under(swapped).rehearse(functools.partial(Borders, given=given)).crossings
+
+    def observe(tracer: Tracer, referee: type[Observer] = Observer) -> dict[Hashable, Crossing]:
+        tracer.attach(referee)
+        return tracer.attach(functools.partial(Borders, given=given)).crossings
+
+    second = step.under(swapped).rehearse(observe)
 
     @functools.cache
     def refereed() -> dict[Hashable, Crossing]:
-        on_cpu = bed.under(
+        on_cpu = step.under(
             routing.copy(default="cpu", placement=Placement(routing.placement.layers))
         )
-        tracer = bed.attempt(lambda: on_cpu.rehearse(functools.partial(_Referee, given=given)))
-        return {} if isinstance(tracer, Exception) else tracer.crossings
+        crossings = step.attempt(lambda: on_cpu.rehearse(lambda tracer: observe(tracer, _Referee)))
+        return {} if isinstance(crossings, Exception) else crossings
 
-    coarsest = _types_by_layer(first)
+    coarsest = _types_by_layer(first.tracer)
     rows = []
     for key, crossing in given.items():
-        if key not in second or not bed.has_values(second[key].array):
+        if key not in second or not step.has_values(second[key].array):
             continue
-        device = cures.device_of(routing, crossing.layer)
+        device = routing.device_of(crossing.layer).name
         values = {
             device: measure.to_numpy(crossing.array),
             cures.other(device): measure.to_numpy(second.pop(key).array),
@@ -106,7 +113,7 @@ def compare(bed: Bed, first: Borders) -> list[tuple[int, Compared]]:
     return rows
 
 
-def _types_by_layer(tracer: Borders) -> dict[str, set[mx.Dtype]]:
+def _types_by_layer(tracer: Tracer) -> dict[str, set[mx.Dtype]]:
     types: dict[str, set[mx.Dtype]] = {}
     for op in tracer.trace.ops:
         if op.dtype in ("float16", "bfloat16"):

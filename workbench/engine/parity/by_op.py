@@ -13,8 +13,9 @@ from workbench.engine.backend.trees import HALF_TYPES, arrays_in, is_float
 from workbench.engine.devices.device import Device, use_stream
 from workbench.engine.parity import measure, referee, ties, tolerances
 from workbench.engine.parity.measure import Ruling
-from workbench.engine.parity.recording import Bed, Recorder, Site, with_inputs
+from workbench.engine.parity.recording import Recorder, Site, with_inputs
 from workbench.engine.placement.routing import Route
+from workbench.engine.step.dry_run import DryRun
 from workbench.records.check import Compared
 
 # An op's outputs under "forward", and the gradients of its inputs under "backward".
@@ -26,7 +27,7 @@ _SHAKES = 3
 _PINNED = "A stream in your code puts it there, and beats any rule: change that line."
 
 
-def compare(bed: Bed, recorder: Recorder) -> list[Timed]:
+def compare(step: DryRun, recorder: Recorder) -> list[Timed]:
     """A row for each output and gradient of each kept call, and its time in the step."""
     rows: list[Timed] = []
     key = current_key()
@@ -34,7 +35,7 @@ def compare(bed: Bed, recorder: Recorder) -> list[Timed]:
         while recorder.sites:
             _, site = recorder.sites.popitem()  # which frees its arrays as the work goes on
             for call in site.calls:
-                rows += _Replay(bed, recorder, site, call).rows()
+                rows += _Replay(step, recorder, site, call).rows()
     finally:
         set_key(key)
     return rows
@@ -43,12 +44,14 @@ def compare(bed: Bed, recorder: Recorder) -> list[Timed]:
 class _Replay:
     """One call, on each device and before the referee."""
 
-    def __init__(self, bed: Bed, recorder: Recorder, site: Site, call: Call) -> None:
-        self._bed, self._recorder, self._site = bed, recorder, site
+    def __init__(self, step: DryRun, recorder: Recorder, site: Site, call: Call) -> None:
+        self._dry_run, self._recorder, self._site = step, recorder, site
         self._call, self._needed = call, sorted(site.gradient_times)
-        if not all(map(bed.has_values, call.inputs)):
+        if not all(map(step.has_values, call.inputs)):
             # Inside `mx.vmap` arrays have only shapes, and their gradients cannot be watched.
-            inputs = [a if bed.has_values(a) else _made_up(a, i) for i, a in enumerate(call.inputs)]
+            inputs = [
+                a if step.has_values(a) else _made_up(a, i) for i, a in enumerate(call.inputs)
+            ]
             self._call = with_inputs(call, inputs)
             self._needed = [index for index, array in enumerate(inputs) if is_float(array)]
 
@@ -83,7 +86,7 @@ class _Replay:
 
     def _on_both(self) -> dict[str, Results] | str:
         """Each device's results, or why one of them cannot run the op."""
-        devices, results = self._bed.routing.devices, {}
+        devices, results = self._dry_run.routing.devices, {}
         half = any(array.dtype in HALF_TYPES for array in self._call.inputs)
         for name in ("gpu", "cpu"):
             result = self._on(Route(devices.named(name)))
@@ -96,9 +99,9 @@ class _Replay:
 
     def _on(self, route: Route) -> Any:
         def build(call: Call) -> Any:
-            return route.device.build(self._recorder.prepare(call, route)[0])
+            return route.device.build(self._recorder.tracer.prepare(call, route)[0])
 
-        return self._bed.attempt(lambda: self._run(route.device, build, self._call.inputs))
+        return self._dry_run.attempt(lambda: self._run(route.device, build, self._call.inputs))
 
     def _run(
         self,
@@ -149,7 +152,7 @@ class _Replay:
             return wide.function(*call.args, **call.kwargs)
 
         shake = (share, draw + 1) if share else None
-        results = self._bed.attempt(lambda: self._run(cpu, build, inputs, shake))
+        results = self._dry_run.attempt(lambda: self._run(cpu, build, inputs, shake))
         return None if isinstance(results, Exception) else results
 
     # Judging

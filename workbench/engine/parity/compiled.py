@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -10,11 +10,11 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from workbench.engine.backend.trees import is_float, map_arrays
-from workbench.engine.execution.executor import Runner, Task
+from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.parity import cures, measure, tolerances
-from workbench.engine.parity.recording import Bed
 from workbench.engine.placement.rules import EVERYTHING, Placement, Rule
+from workbench.engine.step.dry_run import DryRun
 from workbench.engine.tracing.find_refusal import first_culprit
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
@@ -47,31 +47,31 @@ class _Gap:
         return Compared(layer, op, self.phase, *figures, compiled=True, **fields)
 
 
-def compare(bed: Bed) -> list[Compared]:
+def compare(step: DryRun) -> list[Compared]:
     """One row for the whole step, or one for each op whose move cures a difference."""
-    if not bed.runner.compile:
+    if not step.executor.compiler.enabled:
         return []
     rows: list[Compared] = []
-    gap = _Pair(bed).gap()
+    gap = _Pair(step).gap()
     if reason := next((r for r in gap.trace.fallbacks.values() if r.kind == "compile"), None):
         note = f"The step runs uncompiled. {reason.message}"
         return [Compared("", OWN_CODE, "forward", None, None, "skipped", compiled=True, note=note)]
     while gap.differs:
-        row = _culprit(bed, gap) if len(rows) < _MOST_CULPRITS else None
+        row = _culprit(step, gap) if len(rows) < _MOST_CULPRITS else None
         if row is None:
             return [*rows, gap.row(note=_UNEXPLAINED)]
         if any((known.op, known.device) == (row.op, row.device) for known in rows):
             # Each search compiles many steps, so an op that is wrong twice moves everywhere.
             row = dataclasses.replace(row, layer=EVERYTHING, source="")
         rows.append(row)
-        bed = bed.under(bed.routing.copy(placement=cures.cured(bed.routing, [row])))
-        gap = _Pair(bed).gap()
+        step = step.under(step.routing.copy(placement=cures.cured(step.routing, [row])))
+        gap = _Pair(step).gap()
     return rows or [gap.row()]
 
 
-def _culprit(bed: Bed, gap: _Gap) -> Compared | None:
+def _culprit(step: DryRun, gap: _Gap) -> Compared | None:
     """The first op that cannot stay on its device. The uncompiled ops have passed the referee."""
-    placement = bed.routing.placement
+    placement = step.routing.placement
     for device in ("gpu", "cpu"):
         sources = {(op.layer, op.op): op.source for op in gap.trace.ops if op.device == device}
 
@@ -82,7 +82,7 @@ def _culprit(bed: Bed, gap: _Gap) -> Compared | None:
                 for layer, op in places
             ]
             trial = Placement(placement.layers, [*placement.rules, *rules])
-            return _Pair(bed.under(bed.routing.copy(placement=trial))).gap().differs
+            return _Pair(step.under(step.routing.copy(placement=trial))).gap().differs
 
         if place := first_culprit(list(sources), fails):
             return gap.row(*place, device=device, source=sources[place[0], place[1]])
@@ -92,9 +92,8 @@ def _culprit(bed: Bed, gap: _Gap) -> Compared | None:
 class _Pair:
     """The step compiled and uncompiled, under one placement."""
 
-    def __init__(self, bed: Bed) -> None:
-        self._bed, self._stepper = bed, bed.stepper
-        self._task = Task(self._step, bed.stepper.objective.code)
+    def __init__(self, step: DryRun) -> None:
+        self._dry_run, self._tasks = step, step.tasks
 
     def gap(self) -> _Gap:
         fused, plain, trace = self._both()
@@ -122,26 +121,29 @@ class _Pair:
 
     def _step(self, tracer: Tracer, given: Any, *parts: Any) -> Any:
         """With `given` gradients for the optimizer, which would magnify a difference near zero."""
-        values, gradients = self._stepper.differentiate(tracer, *parts)
-        report = self._stepper.update.apply(tracer, gradients if given is None else given)
+        values, gradients = self._tasks.differentiate(tracer, *parts)
+        report = self._tasks.update.apply(tracer, gradients if given is None else given)
         return values, gradients, report
 
     def _both(self, shake: float = 0.0) -> tuple[Figures, Figures, Trace]:
-        model, runner = self._stepper.model, self._bed.runner
-        with Transaction(runner.state):
+        model, executor = self._tasks.model, self._dry_run.executor
+        with Transaction(executor.state):
             if shake:
                 weights = model.parameters()
                 model.update(
                     map_arrays(lambda w: measure.shaken(w, shake) if is_float(w) else w, weights)
                 )
-            fused, gradients, trace = self._run(runner, None)
-            plain, _, _ = self._run(runner.fork(compile=False), gradients)
+            fused, gradients, trace = self._run(executor, None)
+            plain, _, _ = self._run(executor.fork(compile=False), gradients)
         return fused, plain, trace
 
-    def _run(self, runner: Runner, given: Any) -> tuple[Figures, Any, Trace]:
+    def _run(self, executor: Executor, given: Any) -> tuple[Figures, Any, Trace]:
         before = self._weights()
-        with Transaction(runner.state):
-            (values, gradients, _), trace = runner.run(self._task, (given, *self._bed.parts))
+        with Transaction(executor.state):
+            work = replace(
+                self._dry_run.work, task=self._step, args=(given, *self._dry_run.batch.parts)
+            )
+            (values, gradients, _), trace = executor.run(work)
             after = self._weights()
         figures = {("loss", ""): measure.to_numpy(values["loss"])}
         for path, gradient in dict(tree_flatten(gradients)).items():
@@ -153,7 +155,7 @@ class _Pair:
         return figures, gradients, trace
 
     def _weights(self) -> dict[str, mx.array]:
-        return dict(tree_flatten(self._stepper.model.trainable_parameters()))
+        return dict(tree_flatten(self._tasks.model.trainable_parameters()))
 
     def _floors(self, figures: Figures, tolerance: float) -> dict[tuple[str, str], float]:
         """The norm that each figure is measured against, if its own is smaller.
@@ -161,7 +163,7 @@ class _Pair:
         A bias before a normalisation has only rounding for a gradient, so a gradient's floor is
         the largest in its layer. A change cannot be finer than the last bit of its weight.
         """
-        owner_of = self._bed.routing.placement.layers.owner_of
+        owner_of = self._dry_run.routing.placement.layers.owner_of
         weights, by_layer = self._weights(), dict[str, float]()
         for path in weights:
             norm = _norm(figures["gradient", path])

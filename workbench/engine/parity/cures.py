@@ -11,14 +11,9 @@ def other(device: str | None) -> str:
     return "cpu" if device == "gpu" else "gpu"
 
 
-def device_of(routing: Routing, layer: str, op: str | None = None) -> str:
-    """The device that the rules give a layer, or an op in it."""
-    return routing.devices.named(routing.wanted(layer, op)[0]).name
-
-
 def is_in_use(routing: Routing, row: Compared) -> bool:
     """Whether the rules put `row`'s part on the device that is at fault."""
-    return device_of(routing, row.layer, _op_of(row)) == row.device
+    return routing.device_of(row.layer, _op_of(row)).name == row.device
 
 
 def is_cured(routing: Routing, row: Compared) -> bool:
@@ -40,8 +35,8 @@ def cured(routing: Routing, faults: Iterable[Compared]) -> Placement:
     moved = {row.layer for row in faults if row.op == OWN_CODE}
     for child, parent in placement.layers.parents.items():
         if parent in moved and child not in moved:
-            before = device_of(routing, child)
-            if device_of(routing.copy(placement=placement), child) != before:
+            before = routing.device_of(child).name
+            if routing.copy(placement=placement).device_of(child).name != before:
                 placement = placement.with_rule(child, before)
     return placement
 

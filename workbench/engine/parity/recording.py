@@ -1,26 +1,19 @@
 """One uncompiled step, with its ops kept for replay and the arrays at its layers' borders."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from workbench.engine.backend.calls import Call
+from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.mlx_errors import is_incurable
-from workbench.engine.backend.trees import evaluate, like, map_arrays, tap
+from workbench.engine.backend.trees import like, tap, with_arrays
 from workbench.engine.devices.device import Device
-from workbench.engine.execution.executor import Runner, Task
-from workbench.engine.placement.routing import Retry, Routing
-from workbench.engine.step.tasks import Stepper
-from workbench.engine.tracing import error_notes
-from workbench.engine.tracing.tracer import Tracer
-from workbench.errors import WorkbenchError
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.plan import OPTIMIZER
 
 # Of the calls that one line makes with the same shapes, as in a recurrent layer, the first few and
@@ -38,35 +31,48 @@ class Crossing:
     time: int
 
 
-class Borders(Tracer):
-    """Keeps every array and gradient that enters or leaves a layer.
+class Borders(Observer):
+    """Keeps every array and gradient that enters or leaves a layer, and each weight's change.
 
     Args:
         given: An earlier pass's crossings, which then take the place of this pass's. So each
             layer has that pass's inputs and incoming gradients, and no difference spreads.
     """
 
-    def __init__(self, routing: Routing, given: Mapping[Hashable, Crossing] | None = None) -> None:
-        super().__init__(routing)
+    def __init__(self, tracer: Tracer, given: Mapping[Hashable, Crossing] | None = None) -> None:
+        super().__init__(tracer)
         self.crossings: dict[Hashable, Crossing] = {}
         self.clock = itertools.count()
         self.depth = 0
         self._given = given or {}
         self._visits: Counter[Hashable] = Counter()
 
-    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         def across(tree: Any, source: str, target: str) -> Any:
-            if path == OPTIMIZER:
-                return tree
             return _replace_arrays(lambda a: self.cross(a, (source, target), source, target), tree)
 
-        caller = self.path
+        caller = self.tracer.path
         self.depth += 1
         try:
-            result = super().call_in(path, function, *across((args, kwargs), caller, path))
+            if call.path == OPTIMIZER:
+                return self._update(proceed, call)
+            args, kwargs = across((call.args, call.kwargs), caller, call.path)
+            return across(proceed(replace(call, args=args, kwargs=kwargs)), call.path, caller)
         finally:
             self.depth -= 1
-        return across(result, path, caller)
+
+    def _update(self, proceed: Function, call: LayerCall) -> None:
+        layers = self.tracer.routing.placement.layers
+        gradients = tree_map_with_path(
+            lambda path, g: self.cross(g, path, layers.owner_of(path), OPTIMIZER, "backward"),
+            call.args[0],
+        )
+        before = dict(tree_flatten(layers.model.trainable_parameters()))
+        proceed(replace(call, args=(gradients,)))
+        for path, weight in dict(tree_flatten(layers.model.trainable_parameters())).items():
+            with self.tracer.unobserved(OPTIMIZER, weight):
+                change = weight - before[path]
+            self.cross(change, (OPTIMIZER, path), OPTIMIZER, OPTIMIZER)
 
     def cross(
         self, array: mx.array, name: Hashable, source: str, target: str, phase: str = "forward"
@@ -84,7 +90,7 @@ class Borders(Tracer):
         border: Any = mx.custom_function(lambda own: own if given is None else given)
         border.vjp(lambda _, gradient, __: self.cross(gradient, key, target, source, "backward"))
         border.jvp(lambda _, tangent: tangent)
-        with self.unobserved(source, array):
+        with self.tracer.unobserved(source, array):
             return border(array)
 
 
@@ -117,100 +123,34 @@ class Site:
     gradient_times: dict[int, int] = field(default_factory=dict)
 
 
-class Recorder(Borders):
-    """Also keeps the ops, and learns which of their inputs get a gradient."""
+class Recorder(Observer):
+    """Keeps the ops, and learns which of their inputs get a gradient."""
 
-    def __init__(self, routing: Routing) -> None:
-        super().__init__(routing)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        self.borders = tracer.attach(Borders)
+        self.clock = self.borders.clock
         self.sites: dict[Hashable, Site] = {}
 
-    def build(self, call: Call, wanted: Device, reason: str) -> Any:
-        phase = "forward" if self.depth else "backward"
+    def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
+        phase = "forward" if self.borders.depth else "backward"
         key = (call.place, phase, *((array.shape, array.dtype) for array in call.inputs))
         pinned_to = wanted.name if reason == "code" else None
         site = self.sites.setdefault(key, Site(phase, next(self.clock), pinned_to))
         # New handles, because the user's code may go on to change an array in place.
         site.calls[_CALLS_KEPT - 1 :] = [with_inputs(call, [a.__copy__() for a in call.inputs])]
         if call.layer == OPTIMIZER:
-            return super().build(call, wanted, reason)
+            return proceed(call, wanted, reason)
 
         def tapped(index: int, array: mx.array) -> mx.array:
             return tap(array, lambda _: site.gradient_times.setdefault(index, next(self.clock)))
 
-        with self.unobserved(call.layer, call.inputs):
+        with self.tracer.unobserved(call.layer, call.inputs):
             inputs = [tapped(index, array) for index, array in enumerate(call.inputs)]
-        return super().build(with_inputs(call, inputs), wanted, reason)
+        return proceed(with_inputs(call, inputs), wanted, reason)
 
 
 def with_inputs(call: Call, inputs: list[mx.array]) -> Call:
     """`call` on other arrays."""
-    remaining = iter(inputs)
-    args, kwargs = map_arrays(lambda _: next(remaining), (call.args, call.kwargs))
-    return dataclasses.replace(call, args=args, kwargs=kwargs)
-
-
-Observer = TypeVar("Observer", bound=Borders)
-
-
-@dataclass(frozen=True)
-class Bed:
-    """A trainer's step on one batch, to be tried under different tracers and placements."""
-
-    stepper: Stepper
-    runner: Runner
-    parts: tuple[Any, ...]
-
-    @property
-    def routing(self) -> Routing:
-        return self.runner.routing
-
-    def under(self, routing: Routing) -> "Bed":
-        return dataclasses.replace(self, runner=self.runner.fork(routing))
-
-    def rehearse(self, make_tracer: Callable[[Routing], Observer]) -> Observer:
-        """Run the step under a new tracer and undo it, moving whatever a device refuses."""
-        task, probed = Task(self._step, self.stepper.objective.code), False
-        while True:
-            tracer = make_tracer(self.routing)
-            try:
-                self.runner.rehearse(task, self.parts, tracer)
-                return tracer
-            except Retry:
-                continue
-            except (ValueError, RuntimeError):
-                if probed:
-                    raise
-            self.runner.probe(self.stepper.train_task, self.parts)
-            probed = True
-
-    def _step(self, tracer: Borders, *parts: Any) -> Any:
-        model, layers = self.stepper.model, self.routing.placement.layers
-        values, gradients = self.stepper.differentiate(tracer, *parts)
-        gradients = tree_map_with_path(
-            lambda path, g: tracer.cross(g, path, layers.owner_of(path), OPTIMIZER, "backward"),
-            gradients,
-        )
-        before = dict(tree_flatten(model.trainable_parameters()))
-        self.stepper.update.apply(tracer, gradients)
-        changes = []
-        for path, weight in dict(tree_flatten(model.trainable_parameters())).items():
-            with tracer.unobserved(OPTIMIZER, weight):
-                change = weight - before[path]
-            changes.append(tracer.cross(change, (OPTIMIZER, path), OPTIMIZER, OPTIMIZER))
-        return values, gradients, changes
-
-    def attempt(self, function: Callable[[], Any]) -> Any:
-        """What `function` gives, evaluated, or the error if MLX cannot compute that."""
-        try:
-            with self.routing.devices.evaluating():
-                result = function()
-                evaluate(result)
-                return result
-        except (ValueError, RuntimeError, WorkbenchError) as error:
-            if is_incurable(error):
-                raise error_notes.device_failure(error, self.routing.devices, None) from error
-            return error
-
-    def has_values(self, array: mx.array) -> bool:
-        """Whether `array` can be read. One that was made inside `mx.vmap` cannot."""
-        return not isinstance(self.attempt(lambda: array), Exception)
+    args, kwargs = with_arrays((call.args, call.kwargs), inputs)
+    return replace(call, args=args, kwargs=kwargs)

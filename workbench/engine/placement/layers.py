@@ -1,11 +1,10 @@
 """The layers of a model, by path and by identity."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import mlx.core as mx
 import mlx.nn as nn
 
+from workbench.engine.backend.internals import frozen_keys
+from workbench.engine.backend.walk import Node, members, walk, walk_model
 from workbench.records.plan import LOSS, OPTIMIZER
 
 
@@ -21,18 +20,12 @@ class Layers:
         self.by_path: dict[str, nn.Module] = {}
         self.parents: dict[str, str | None] = {LOSS: None, OPTIMIZER: None}
         self._paths: dict[int, list[str]] = {}
-        self._add(model, "", None, ())
-
-    def _add(
-        self, module: nn.Module, path: str, parent: str | None, above: tuple[int, ...]
-    ) -> None:
-        self.by_path[path] = module
-        self.parents[path] = parent
-        self._paths.setdefault(id(module), []).append(path)
-        above = (*above, id(module))
-        for child_path, child in _children(module, path):
-            if id(child) not in above:
-                self._add(child, child_path, path, above)
+        for node in walk_model(model):
+            if isinstance(node.value, nn.Module) and not node.is_cycle:
+                parent = node.attribute.parent
+                self.by_path[node.name] = node.value
+                self.parents[node.name] = parent.name if parent else None
+                self._paths.setdefault(id(node.value), []).append(node.name)
 
     def paths_of(self, module: object) -> list[str]:
         """Every path of `module`; none if it is not part of the model."""
@@ -82,26 +75,13 @@ def lineage(path: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list | tuple) and not isinstance(value, nn.Module):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in items:
-            yield from _leaves(item, f"{path}.{key}")
-    else:
-        yield path, value
-
-
-def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    for key, value in dict.items(module):
-        for child_path, leaf in _leaves(value, f"{path}.{key}" if path else key):
-            if isinstance(leaf, nn.Module):
-                yield child_path, leaf
-
-
 def _own_parameters(module: nn.Module) -> tuple[int, int]:
-    sizes = {
-        key: sum(leaf.size for _, leaf in _leaves(value, "") if isinstance(leaf, mx.array))
-        for key, value in dict.items(module)
-        if not key.startswith("_")
-    }
-    return sum(sizes.values()), sum(n for key, n in sizes.items() if key not in module._no_grad)
+    nodes = walk(Node([module], 0), lambda node: [] if _is_child(node) else members(node))
+    arrays = [(n.attribute.key, n.value.size) for n in nodes if isinstance(n.value, mx.array)]
+    sizes = [(name, size) for name, size in arrays if not name.startswith("_")]
+    frozen = frozen_keys(module)
+    return sum(n for _, n in sizes), sum(n for name, n in sizes if name not in frozen)
+
+
+def _is_child(node: Node) -> bool:
+    return node.parent is not None and isinstance(node.value, nn.Module)

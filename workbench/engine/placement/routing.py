@@ -44,6 +44,10 @@ class Routing:
         rule = self.placement.rule_for(layer, op)
         return (rule.device, "rule") if rule else (self.default, "default")
 
+    def device_of(self, layer: str, op: str | None = None) -> Device:
+        """The device that the rules give a layer, or an op in it."""
+        return self.devices.named(self.wanted(layer, op)[0])
+
     def copy(self, **changes: Any) -> "Routing":
         return dataclasses.replace(self, refused=dict(self.refused), **changes)
 

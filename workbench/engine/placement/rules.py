@@ -77,6 +77,13 @@ class Placement:
         added = [] if name == "auto" else [Rule(selector, op_name, name) for selector in selectors]
         return Placement(self.layers, kept + added)
 
+    def changes_since(self, before: tuple[Rule, ...]) -> str:
+        """A few words on the rules that were added, or else on those that were removed."""
+        changes = [str(rule) for rule in self.rules if rule not in before] or [
+            f"removed: {rule}" for rule in before if rule not in self.rules
+        ]
+        return ", ".join(changes[:3]) + (f" and {len(changes) - 3} more" if changes[3:] else "")
+
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, "rules": [asdict(rule) for rule in self.rules]}
 

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from workbench.engine.backend.trees import arrays_in, evaluate, map_arrays
+from workbench.engine.backend.trees import arrays_in, evaluate, map_arrays, with_arrays
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import streams, use_stream
 from workbench.errors import DeviceError, StopTraining, WorkbenchError
@@ -16,7 +18,7 @@ _LAUNCH_VARIABLES = ("MLX_RANK", "MLX_HOSTFILE", "OMPI_COMM_WORLD_SIZE", "PMI_SI
 _STOPPED, _FAILED = 1, 2
 
 
-class Team:
+class Ranks:
     """This process's place in the job, for one run. Alone, it is rank 0 of 1.
 
     Every exchange begins with a roll call. A rank that leaves, for any reason, answers one last
@@ -28,7 +30,7 @@ class Team:
         self._group = mx.distributed.init() if launched else None
         self.rank = self._group.rank() if self._group else 0
         self.size = self._group.size() if self._group else 1
-        self._disbanded = self.size == 1
+        self._ended = self.size == 1
 
     def shard(self, batch: Batch) -> Batch:
         """This rank's samples of `batch`, which may be none. With no data, every rank has one."""
@@ -46,11 +48,15 @@ class Team:
 
     def total(self, tree: Any) -> Any:
         """The sum of `tree` over the ranks."""
-        if self.size == 1:
-            return tree
         self._roll_call(0)
-        with use_stream(streams.cpu):
-            return self._summed(tree)
+        return self._exchange(tree, self._all_sum)
+
+    def mean(self, gradients: Any) -> Any:
+        """The mean of `gradients` over the ranks, which MLX sends in a few large messages."""
+        if self.size == 1:
+            return gradients
+        self._roll_call(0)
+        return self._exchange(gradients, nn.average_gradients)
 
     def total_of_values(self, values: dict[str, float]) -> dict[str, float]:
         """The sum of named numbers over the ranks. A rank with no samples may have no names."""
@@ -83,7 +89,7 @@ class Team:
 
     def leave(self, *, failed: bool) -> None:
         """Tell the other ranks that this one's run is over."""
-        if not self._disbanded:
+        if not self._ended:
             try:
                 self._roll_call(_FAILED if failed else _STOPPED)
             except StopTraining:
@@ -94,9 +100,8 @@ class Team:
 
     def _roll_call(self, answer: int) -> None:
         answers = [answer * (rank == self.rank) for rank in range(self.size)]
-        with use_stream(streams.cpu):
-            answers = self._summed(mx.array(answers)).tolist()
-        self._disbanded = any(answers)
+        answers = self._exchange(mx.array(answers), self._all_sum).tolist()
+        self._ended = any(answers)
         if _FAILED in answers:
             raise WorkbenchError(
                 f"Rank {answers.index(_FAILED)} failed, so the job ends here. Its own error "
@@ -105,17 +110,19 @@ class Team:
         if _STOPPED in answers:
             raise StopTraining
 
-    def _summed(self, tree: Any) -> Any:
+    def _all_sum(self, arrays: list[mx.array], group: Any) -> list[mx.array]:
+        return [mx.distributed.all_sum(array, group=group) for array in arrays]
+
+    def _exchange(self, tree: Any, collective: Callable[..., Any]) -> Any:
         arrays = arrays_in(tree)
         evaluate(arrays)
         try:
-            sums = [mx.distributed.all_sum(array, group=self._group) for array in arrays]
-            evaluate(sums)
+            with use_stream(streams.cpu):
+                evaluate(results := collective(arrays, self._group))
         except RuntimeError as error:
-            self._disbanded = True
+            self._ended = True
             raise DeviceError(
                 f"Rank {self.rank} lost contact with another, which has probably died: {error} "
                 "Launch the job again with resume= to go on from the latest checkpoint."
             ) from error
-        remaining = iter(sums)
-        return map_arrays(lambda _: next(remaining), tree)
+        return with_arrays(tree, results)

@@ -8,24 +8,24 @@ from mlx.utils import tree_map
 
 from workbench.engine.backend.trees import map_arrays
 from workbench.engine.data.batch import Feed
-from workbench.engine.step.tasks import Means, Stepper
+from workbench.engine.step.tasks import Means, Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
 
 
-def evaluate(stepper: Stepper, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
+def evaluate(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
     means = Means()
     for batch in feed.batches(1):
-        values, trace = stepper.evaluate(batch)
+        values, trace = tasks.evaluate(batch)
         note(trace)
         means.add(values, batch.size)
     return means.values()
 
 
-def predict(stepper: Stepper, feed: Feed, note: Callable[[Trace], None]) -> Any:
+def predict(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> Any:
     outputs = []
     for batch in feed.batches(1):
-        output, trace = stepper.predict(batch)
+        output, trace = tasks.predict(batch)
         note(trace)
         outputs.append(map_arrays(np.array, output))
     return tree_map(_joined, *outputs)

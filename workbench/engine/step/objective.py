@@ -5,17 +5,18 @@ import inspect
 import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from workbench.engine.backend.calls import LayerCall
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.internals import set_training
 from workbench.engine.backend.trees import cast
-from workbench.engine.data.batch import TargetRange
 from workbench.engine.step import losses
-from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import DataError, WorkbenchError
 from workbench.records.plan import LOSS
 
@@ -27,7 +28,6 @@ class Objective:
 
     Attributes:
         code: The user's functions that it calls.
-        targets: The ranges of the targets that it is about to see, to be checked against the loss.
     """
 
     def __init__(
@@ -46,7 +46,6 @@ class Objective:
         self.model = model
         self.name = loss if isinstance(loss, str) else losses.function_name(loss or objective)
         self.metrics = losses.resolve_metrics(metrics, loss)
-        self.targets: list[TargetRange] = []
         self._given_loss, self._objective, self._bfloat16 = loss, objective, bfloat16
         self._loss = None if loss is None else losses.resolve_loss(loss)
         given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
@@ -67,17 +66,12 @@ class Objective:
 
     def values(self, tracer: Tracer, parts: tuple[Any, ...]) -> Values:
         """The "loss", each named term and each metric, as scalars."""
-        return tracer.call_in(LOSS, functools.partial(self._values, tracer), parts)
+        return tracer.call_layer(LayerCall(LOSS, functools.partial(self._values, tracer), parts))
 
     def output(self, tracer: Tracer, x: Any) -> Any:
         """The model's output for `x`."""
         with self._in_working_precision(tracer):
             return _call_model(self.model, x)
-
-    def check_targets(self, trace: Trace) -> None:
-        if trace.check_targets:
-            for targets in self.targets:
-                trace.check_targets(targets)
 
     def _values(self, tracer: Tracer, *parts: Any) -> Values:
         with self._in_working_precision(tracer) as outputs:
@@ -89,7 +83,7 @@ class Objective:
                 tracer.trace.check_targets = losses.target_check(
                     self._given_loss, outputs[0], target
                 )
-                self.check_targets(tracer.trace)
+                tracer.trace.require_fit(tracer.targets)
                 terms = self._loss(outputs[0], target)
         values = _with_total(terms)
         if self.metrics and (not outputs or len(parts) < 2):
@@ -106,24 +100,37 @@ class Objective:
     @contextmanager
     def _in_working_precision(self, tracer: Tracer) -> Iterator[list[Any]]:
         """Yields a list that collects the model's outputs. The loss itself stays in float32."""
-        outputs: list[Any] = []
-
-        def around_model(call: Function, args: Any, kwargs: Any) -> Any:
-            if self._bfloat16:
-                args, kwargs = cast((args, kwargs), (mx.float32,), mx.bfloat16)
-            output = call(*args, **kwargs)
-            outputs.append(cast(output, (mx.bfloat16,), mx.float32) if self._bfloat16 else output)
-            return outputs[-1]
-
-        tracer.around_model = around_model
+        observer = tracer.attach(lambda tracer: _ModelOutputs(tracer, self._bfloat16))
         weights = self.model.trainable_parameters() if self._bfloat16 else {}
         with tracer.unobserved("", weights):
             self.model.update(cast(weights, (mx.float32,), mx.bfloat16))
         try:
-            yield outputs
+            yield observer.outputs
         finally:
-            tracer.around_model = None
+            tracer.detach(observer)
             self.model.update(weights)
+
+
+class _ModelOutputs(Observer):
+    """Collects what the model returns. With `bfloat16`, it casts on the way in and back out."""
+
+    def __init__(self, tracer: Tracer, bfloat16: bool) -> None:
+        super().__init__(tracer)
+        self.outputs: list[Any] = []
+        self._bfloat16 = bfloat16
+
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
+        def collected(*args: Any, **kwargs: Any) -> Any:
+            if self._bfloat16:
+                args, kwargs = cast((args, kwargs), (mx.float32,), mx.bfloat16)
+            output = call.function(*args, **kwargs)
+            self.outputs.append(
+                cast(output, (mx.bfloat16,), mx.float32) if self._bfloat16 else output
+            )
+            return self.outputs[-1]
+
+        is_the_model = call.path == "" and call.method == "__call__"
+        return proceed(replace(call, function=collected) if is_the_model else call)
 
 
 def _call_model(model: nn.Module, x: Any) -> Any:
@@ -177,4 +184,4 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         yield
     finally:
         for module, mode in modes:
-            module._set_training_mode(mode)
+            set_training(module, mode)

@@ -8,8 +8,9 @@ import numpy as np
 from mlx.optimizers import Optimizer, clip_grad_norm
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
+from workbench.engine.backend.calls import LayerCall
 from workbench.engine.backend.trees import arrays_in
-from workbench.engine.devices.device import logger
+from workbench.engine.step.schedules import parts_of
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import WorkbenchError
 from workbench.records.plan import OPTIMIZER
@@ -60,17 +61,17 @@ class Update:
     def apply(self, tracer: Tracer, gradients: Any) -> dict[str, Any]:
         """Update the model. Gives a report for `read_report`."""
         self._refuse_new_parameters(gradients)
-        tracer.call_in(OPTIMIZER, self._update, (gradients,))
+        tracer.call_layer(LayerCall(OPTIMIZER, self._update, (gradients,)))
         report: dict[str, Any] = {
             "gradients": _leaves(gradients),
             "weights": _leaves(self.model.trainable_parameters()),
         }
         # MLX's CPU reductions are not vectorised, so there NumPy reads the arrays in place.
-        on_gpu = tracer.devices.named(tracer.routing.wanted(OPTIMIZER)[0]).name == "gpu"
+        on_gpu = tracer.routing.device_of(OPTIMIZER).name == "gpu"
         if on_gpu or any(array.dtype != mx.float32 for array in arrays_in(report)):
             with tracer.unobserved(OPTIMIZER, report):
                 report = {"squares": mx.stack([_squared_norm(a) for a in arrays_in(report)])}
-        if "learning_rate" in (state := _parts_of(self.optimizer)[0].state):
+        if "learning_rate" in (state := parts_of(self.optimizer)[0].state):
             report["learning_rate"] = mx.array(state["learning_rate"])
         return report
 
@@ -136,54 +137,3 @@ def read_report(report: dict[str, Any]) -> tuple[list[float], list[float], float
     half = len(squares) // 2
     rate = report["learning_rate"].item() if "learning_rate" in report else None
     return squares[:half], squares[half:], rate
-
-
-def _parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers inside a `MultiOptimizer`, or else the optimizer itself."""
-    inner = getattr(optimizer, "optimizers", None)
-    return [part for other in inner for part in _parts_of(other)] if inner else [optimizer]
-
-
-class Schedules:
-    """Lets a learning rate that the user sets take over from a schedule, which would overwrite it.
-
-    Attributes:
-        dropped: The positions of the optimizers whose schedule has ended that way.
-    """
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizers = _parts_of(optimizer)
-        self.dropped: list[int] = []
-        self.remember()
-
-    @property
-    def active(self) -> bool:
-        return bool(self._rates)
-
-    def remember(self) -> None:
-        """Note the rates as the schedules, or a checkpoint, left them."""
-        self._rates = {
-            index: (optimizer.learning_rate, optimizer.step)
-            for index, optimizer in enumerate(self._optimizers)
-            if "learning_rate" in optimizer._schedulers
-        }
-
-    def yield_to_user(self) -> None:
-        for index, (rate, step) in self._rates.items():
-            optimizer = self._optimizers[index]
-            # With another step count, the optimizer was used or loaded elsewhere.
-            if (
-                optimizer.learning_rate.item() != rate.item()
-                and optimizer.step.item() == step.item()
-            ):
-                logger.warning(
-                    "The learning rate was set to %g, which ends its schedule.",
-                    optimizer.learning_rate.item(),
-                )
-                self.drop([index])
-        self.remember()
-
-    def drop(self, indices: list[int]) -> None:
-        for index in indices:
-            self._optimizers[index]._schedulers.pop("learning_rate", None)
-        self.dropped = sorted({*self.dropped, *indices})

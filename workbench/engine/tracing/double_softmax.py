@@ -6,7 +6,11 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 import mlx.nn as nn
 
-from workbench.engine.backend.calls import Call, layer_name
+from workbench.engine.backend.calls import Call, LayerCall, layer_name
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.devices.device import Device
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Finding
 from workbench.records.plan import LOSS
 
@@ -27,16 +31,28 @@ _REARRANGING = frozenset(
 _TAKING_LOGITS = ("logsumexp", "logaddexp", "fast.cross_entropy")
 
 
-class SoftmaxWatch:
+class DoubleSoftmax(Observer):
     """Follows each softmax or sigmoid output through the ops that only rearrange it."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
         # The array is kept beside its origin, so that its `id` is not reused.
         self._probabilities: dict[int, tuple[mx.array, Call]] = {}
         self._results: WeakValueDictionary[int, mx.array] = WeakValueDictionary()
         self._latest: Any = None
 
-    def adopt(self, arrays: list[mx.array]) -> None:
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
+        result = proceed(call)
+        self._adopt(arrays_in(result))
+        return result
+
+    def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
+        result = proceed(call, wanted, reason)
+        if finding := self._see(call, result):
+            self.tracer.trace.findings.append(finding)
+        return result
+
+    def _adopt(self, arrays: list[mx.array]) -> None:
         """Recognise the latest result among `arrays`.
 
         A compiled function, as `nn.softmax` is, returns it under a new handle that no op made.
@@ -48,9 +64,9 @@ class SoftmaxWatch:
                 if alike and id(array) not in self._results:
                     self._probabilities[id(array)] = array, origin
 
-    def see(self, call: Call, result: Any) -> Finding | None:
+    def _see(self, call: Call, result: Any) -> Finding | None:
         if call.site.startswith(nn.losses.__file__):
-            self.adopt(call.inputs[:1])
+            self._adopt(call.inputs[:1])
         self._latest = result
         if isinstance(result, mx.array):
             self._results[id(result)] = result

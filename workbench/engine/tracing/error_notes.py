@@ -35,7 +35,7 @@ class ChannelsFirstError(DataError, ValueError):
 
 
 def origin_of(error: BaseException) -> Origin | None:
-    return getattr(error, "_workbench_origin", None)
+    return vars(error).get("_workbench_origin")
 
 
 def annotate(error: Exception, layer: str, device: str, inputs: Any, step: int | None) -> None:

@@ -2,10 +2,10 @@
 
 import dis
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.engine.backend.calls import Call
+from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.mlx_errors import Refusal, is_incurable, is_refusal, reads_a_value
 from workbench.engine.backend.observer import observed_by
@@ -13,9 +13,8 @@ from workbench.engine.backend.trees import evaluate, keeping_graphs
 from workbench.engine.devices.device import Device
 from workbench.engine.placement.routing import Place, Route, Routing, no_device_error
 from workbench.engine.tracing.error_notes import origin_of
-from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import DeviceError, WorkbenchError
-from workbench.records.plan import PlannedOp
 
 
 def evaluate_if_allowed(tree: Any) -> bool:
@@ -30,7 +29,7 @@ def evaluate_if_allowed(tree: Any) -> bool:
     return True
 
 
-class Probe(Tracer):
+class Probe(Observer):
     """Evaluates each op as it is built, so that a refusal at evaluation meets the op at fault.
 
     The op then moves at once, and `routing.refused` remembers it.
@@ -41,35 +40,35 @@ class Probe(Tracer):
 
     can_retry = False
 
-    def __init__(self, routing: Routing, *, step: int | None = None) -> None:
-        super().__init__(routing, step=step)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
         self.visited: dict[Place, str] = {}
 
-    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         # Evaluating at both borders pins a failure of unhooked code on the right layer.
         def evaluated(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
+            result = call.function(*args, **kwargs)
             self._evaluate(result)
             return result
 
-        self._evaluate((args, kwargs))
-        self.visited.setdefault((path, "*"), self.devices.named(self.routing.wanted(path)[0]).name)
-        return super().call_in(path, evaluated, args, kwargs)
+        self._evaluate((call.args, call.kwargs))
+        self.visited.setdefault((call.path, "*"), self.tracer.routing.device_of(call.path).name)
+        return proceed(replace(call, function=evaluated))
 
-    def build(self, call: Call, wanted: Device, reason: str) -> Any:
+    def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         self._evaluate(call.inputs)
-        return super().build(call, wanted, reason)
+        return proceed(call, wanted, reason)
 
-    def verify(self, result: Any, device: Device) -> None:
+    def verify(self, proceed: Function, result: Any, device: Device) -> None:
         with device.evaluating():
             evaluate_if_allowed(result)
 
-    def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
+    def built(self, proceed: Function, call: Call, route: Route, *outcome: Any) -> Any:
         self.visited.setdefault(call.place, route.device.name)
-        return super().built(call, route, planned, result)
+        return proceed(call, route, *outcome)
 
     def _evaluate(self, tree: Any) -> None:
-        with self.devices.evaluating():
+        with self.tracer.devices.evaluating():
             evaluate_if_allowed(tree)
 
 
@@ -84,30 +83,36 @@ class _Suspects:
         return device == self.device and (place[1] == "*") == self.layers
 
 
-class _Trial(Probe):
-    """A probe with every suspect moved off its device, except those that are `kept`."""
+class _Moves(Observer):
+    """Moves every suspect off its device, except those that are `kept`."""
 
-    def __init__(self, routing: Routing, suspects: _Suspects, kept: list[Place]) -> None:
-        super().__init__(routing)
+    def __init__(self, tracer: Tracer, suspects: _Suspects, kept: list[Place]) -> None:
+        super().__init__(tracer)
         self._suspects, self._kept = suspects, set(kept)
 
-    def prefers_elsewhere(self, place: Place, device: Device) -> bool:
+    def prefers_elsewhere(self, proceed: Function, place: Place, device: Device) -> bool:
         return self._suspects.include(place, device.name) and place not in self._kept
 
 
-def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: int | None) -> bool:
+def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]], object]) -> bool:
     """Add what a failed step's device refused to `routing.refused`.
 
     Args:
-        rehearse: Runs and evaluates the step uncompiled under a tracer, then undoes it.
+        rehearse: Runs and evaluates the step uncompiled, then undoes it. It is given a function
+            that attaches observers to its tracer.
 
     Returns:
         Whether anything was found. If not, the step works when it is not compiled.
     """
+    probes: list[Probe] = []
 
-    def failure_of(tracer: Tracer) -> Exception | None:
+    def failure_of(moves: Callable[[Tracer], Observer] = Observer) -> Exception | None:
+        def observe(tracer: Tracer) -> None:
+            probes[1:] = [tracer.attach(Probe)]
+            tracer.attach(moves)
+
         try:
-            rehearse(tracer)
+            rehearse(observe)
         except (ValueError, RuntimeError) as error:
             if is_incurable(error) or isinstance(error, WorkbenchError):
                 raise
@@ -115,8 +120,7 @@ def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: i
         return None
 
     known = len(routing.refused)
-    probe = Probe(routing, step=step)
-    failure = failure_of(probe)
+    failure = failure_of()
     if failure is None:
         return len(routing.refused) > known
     origin = origin_of(failure)
@@ -127,10 +131,12 @@ def find_refusal(routing: Routing, rehearse: Callable[[Tracer], object], step: i
     for layers in (False, True) if routing.devices.gpu and not origin else (False,):
         for device in ("gpu", "cpu") if routing.devices.gpu else ():
             suspects = _Suspects(device, layers)
-            places = [p for p, on in probe.visited.items() if suspects.include(p, on)]
+            places = [p for p, on in probes[0].visited.items() if suspects.include(p, on)]
 
             def fails(kept: list[Place], suspects: _Suspects = suspects) -> bool:
-                return str(failure_of(_Trial(routing, suspects, kept))) == str(failure)
+                return str(failure_of(lambda tracer: _Moves(tracer, suspects, kept))) == str(
+                    failure
+                )
 
             place = first_culprit(places, fails)
             if place and (place, device) not in routing.refused:

@@ -8,7 +8,7 @@ from workbench.records.plan import LOSS, OPTIMIZER, Plan, PlannedLayer, PlannedO
 from workbench.records.rows import Rows
 
 
-def outline(routing: Routing, trace: Trace) -> Plan:
+def plan_of(routing: Routing, trace: Trace) -> Plan:
     layers, devices = routing.placement.layers, routing.devices
 
     def where(path: str, op: str | None = None) -> tuple[str, str]:

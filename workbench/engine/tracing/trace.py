@@ -1,6 +1,6 @@
 """What one pass through the user's code showed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from workbench.engine.backend import mlx_errors
@@ -27,7 +27,7 @@ class Trace:
 
     Attributes:
         check_targets: Raises if the loss cannot take targets of a given range.
-        on_fallback: Is told of each cause as it is met.
+        on_fallback: A function that receives each new fallback at the moment it happens.
     """
 
     ops: list[PlannedOp] = field(default_factory=list)
@@ -47,6 +47,11 @@ class Trace:
             whole.fallbacks |= trace.fallbacks
             whole.findings += trace.findings
         return whole
+
+    def require_fit(self, targets: Iterable[TargetRange]) -> None:
+        """Raise if the loss of this pass cannot take such targets."""
+        for known in targets if self.check_targets else ():
+            self.check_targets(known)  # type: ignore[misc]
 
     def add(self, row: Fallback) -> None:
         if row.cause not in self.fallbacks:

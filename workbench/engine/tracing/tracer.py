@@ -1,21 +1,23 @@
 """Follows one pass through the user's code, and puts each layer and op on its device."""
 
 import functools
-import sys
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.optimizers import Optimizer
 
-from workbench.engine.backend.calls import Call, type_name
+from workbench.engine.backend.calls import Call, LayerCall, type_name
 from workbench.engine.backend.hooks import Function, intercepting
 from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.source_lines import callers
 from workbench.engine.backend.trees import arrays_in, map_arrays, tap
+from workbench.engine.data.batch import TargetRange
 from workbench.engine.devices.device import Device, logger, use_stream
 from workbench.engine.gradients.supply import with_gradient
 from workbench.engine.placement.routing import (
@@ -29,9 +31,8 @@ from workbench.engine.placement.routing import (
 )
 from workbench.engine.tracing import error_notes
 from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
-from workbench.engine.tracing.double_softmax import SoftmaxWatch
 from workbench.engine.tracing.trace import Trace
-from workbench.records.plan import LOSS, PlannedOp
+from workbench.records.plan import LOSS, OPTIMIZER, PlannedOp
 
 _STREAM_TYPES = (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)
 
@@ -48,80 +49,124 @@ class _OwnStream(Device):
         return self._stream
 
 
+class Observer:
+    """Watches or alters a trace. Any number of observers can be attached to one tracer.
+
+    An observer defines a method for each `@stage` of `Tracer` that it wants to surround. The
+    method takes `proceed` and then the stage's own arguments, and `proceed` runs the stage.
+
+    Example:
+        >>> class CountsOps(Observer):
+        ...     count = 0
+        ...     @stage
+    def build(self, proceed, call, wanted, reason):
+        ...         self.count += 1
+        ...         return proceed(call, wanted, reason)
+    """
+
+    # Whether the pass may be abandoned and started again when a refusal is learned.
+    can_retry = True
+
+    def __init__(self, tracer: "Tracer") -> None:
+        self.tracer = tracer
+
+
+Attached = TypeVar("Attached", bound=Observer)
+
+
+def stage(method: Function) -> Function:
+    """Let observers surround a method of `Tracer`. The one attached last is the outermost."""
+
+    @functools.wraps(method)
+    def surrounded(tracer: "Tracer", *args: Any) -> Any:
+        proceed = functools.partial(method, tracer)
+        for observer in tracer._observers:
+            if around := getattr(observer, method.__name__, None):
+                proceed = functools.partial(around, proceed)
+        return proceed(*args)
+
+    return surrounded
+
+
 class Tracer:
-    """The observer of one pass. Subclasses that measure or compare extend `built` and `layer`.
+    """Receives the hooked calls of one pass.
+
+    Args:
+        compiled: Whether the pass is being compiled.
+        step: The training step, for messages.
+        targets: The ranges of the targets that the loss is about to see.
 
     Attributes:
         trace: What the pass has shown so far.
         path: The layer that is running.
-        around_model: If set, is given the model's own outermost call to make.
-        allows_lone_row: Whether BatchNorm, which refuses to train on one row, then uses its
-            running statistics.
     """
 
-    # A pass that can start again does so when a refused op may have drawn a random key.
-    can_retry = True
-
     def __init__(
-        self, routing: Routing, *, compiled: bool = False, step: int | None = None
+        self,
+        routing: Routing,
+        *,
+        compiled: bool = False,
+        step: int | None = None,
+        targets: Sequence[TargetRange] = (),
     ) -> None:
-        self.routing = routing
-        self.devices = routing.devices
+        self.routing, self.devices, self.targets = routing, routing.devices, targets
         self.trace = Trace()
         self.path = LOSS
-        self.around_model: Callable[[Function, Any, Any], Any] | None = None
-        self.allows_lone_row = False
-        self.step = step
-        self._compiled = compiled
+        self._step, self._compiled = step, compiled
+        self._observers: list[Observer] = []
         self._code_stream: Any = None
         self._boundary: FrameType | None = None
-        self._softmax = SoftmaxWatch()
 
-    @contextmanager
-    def observing(self, functions: Iterable[object] = ()) -> Iterator[None]:
+    def attach(self, make_observer: Callable[["Tracer"], Attached]) -> Attached:
+        self._observers.append(observer := make_observer(self))
+        return observer
+
+    def detach(self, observer: Observer) -> None:
+        self._observers.remove(observer)
+
+    def restart(self, trace: Trace, step: int | None) -> Trace:
+        """Go on in a new `trace`, as a watched loop does at each step. Returns the old one."""
+        earlier, self.trace, self._step = self.trace, trace, step
+        return earlier
+
+    @stage
+    def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object]) -> Any:
+        """Trace `function(self, *args)`. `code` is the user's functions that it will call."""
         modules = self.routing.placement.layers.by_path.values()
-        with inner_functions_uncompiled(), intercepting(self, modules, functions):
-            yield
-
-    def run(self, function: Function, args: tuple[Any, ...], code: Iterable[object] = ()) -> Any:
-        """Observe `function(self, *args)`. `code` is the user's functions that it will call."""
-        self._boundary = sys._getframe()
+        self._boundary = inspect.currentframe()
         try:
-            with self.observing(code):
+            with inner_functions_uncompiled(), intercepting(self, modules, code):
                 return function(self, *args)
         finally:
-            # Neither the frame nor the arrays of this pass should outlive it.
-            self._boundary, self._softmax = None, SoftmaxWatch()
+            # Neither the frame nor the arrays that observers hold should outlive the pass.
+            self._boundary, self._observers = None, []
 
     # Layers
 
     def layer(self, module: nn.Module, method: Function, args: Any, kwargs: Any) -> Any:
         layers = self.routing.placement.layers
-        path = layers.path_under(module, self.path)
+        path = OPTIMIZER if isinstance(module, Optimizer) else layers.path_under(module, self.path)
         if path is None or path == self.path:
             return method(module, *args, **kwargs)
-        function: Function = functools.partial(method, module)
-        if self.around_model and module is layers.model and method.__name__ == "__call__":
-            function = functools.partial(_call_through, self.around_model, function)
-        if self.allows_lone_row and _has_no_statistics(module, args):
-            function = functools.partial(_with_running_statistics, module, function)
-        return self.call_in(path, function, args, kwargs)
+        function = functools.partial(method, module)
+        return self.call_layer(LayerCall(path, function, args, kwargs, module, method.__name__))
 
-    def call_in(self, path: str, function: Function, args: Any, kwargs: Any = None) -> Any:
-        """Call `function` as the layer at `path`, with its device's stream as MLX's default."""
-        device = self._device_of_layer(path)
-        outer, self.path = self.path, path
+    @stage
+    def call_layer(self, call: LayerCall) -> Any:
+        """Run a layer with its device's stream as MLX's default."""
+        device = self._device_of_layer(call.path)
+        outer, self.path = self.path, call.path
         try:
             with use_stream(device.stream):
-                result = function(*args, **(kwargs or {}))
+                result = call.function(*call.args, **call.kwargs)
         except Exception as error:
-            error_notes.annotate(error, path, device.name, (args, kwargs), self.step)
+            inputs = (call.args, call.kwargs)
+            error_notes.annotate(error, call.path, device.name, inputs, self._step)
             raise
         finally:
             self.path = outer
         if outputs := arrays_in(result):
-            self.trace.shapes.setdefault(path, outputs[0].shape)
-            self._softmax.adopt(outputs)
+            self.trace.shapes.setdefault(call.path, outputs[0].shape)
         return result
 
     def _device_of_layer(self, path: str) -> Device:
@@ -136,15 +181,16 @@ class Tracer:
     def unobserved(self, path: str, arrays: Any = ()) -> Iterator[None]:
         """For the workbench's own arithmetic on `arrays`, which is no part of the user's step."""
         float64 = any(array.dtype == mx.float64 for array in arrays_in(arrays))
-        device = self.devices.named("cpu" if float64 else self.routing.wanted(path)[0])
+        device = self.devices.cpu if float64 else self.routing.device_of(path)
         with observed_by(None), use_stream(device.stream):
             yield
 
     def in_this_layer(self, function: Function) -> Function:
         """`function`, tied to the running layer, for MLX to call again in the backward pass."""
         path = self.path
-        return lambda *args, **kwargs: self.call_in(path, function, args, kwargs)
+        return lambda *args, **kwargs: self.call_layer(LayerCall(path, function, args, kwargs))
 
+    @stage
     def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any:
         """Call an `mx.custom_function`, so that its gradient's ops belong to this layer too."""
         path, outer = self.path, []
@@ -211,6 +257,7 @@ class Tracer:
         with self.unobserved(self.path, value):
             array[...] = value
 
+    @stage
     def build(self, call: Call, wanted: Device, reason: str) -> Any:
         """Build `call` on the first route that takes it."""
         routes = routes_for(call, wanted, self.devices)
@@ -239,7 +286,7 @@ class Tracer:
         else:
             raise no_device_error(call.layer, call.op, call.source or call.site, refused)
         self.routing.refused.update(learned)
-        if learned and self.can_retry:
+        if learned and all(observer.can_retry for observer in self._observers):
             raise Retry
         if not (outputs := arrays_in(result)):
             return result
@@ -254,16 +301,15 @@ class Tracer:
             call.source,
             kernel,
         )
-        result = self.built(call, route, planned, result)
-        if finding := self._softmax.see(call, result):
-            self.trace.findings.append(finding)
-        return result
+        return self.built(call, route, planned, result)
 
+    @stage
     def prepare(self, call: Call, route: Route) -> tuple[Call, str]:
         """`call` with the gradient and the kernel that it has on `route`, and the kernel's name."""
         on_use = functools.partial(self.trace.gradient_supplied, call, route.device.name)
         return route.prepare(with_gradient(call, on_use), self.routing.cpu_kernels)
 
+    @stage
     def built(self, call: Call, route: Route, planned: PlannedOp, result: Any) -> Any:
         """Record an op. Returns the result that the user's code will see."""
         self.trace.ops.append(planned)
@@ -272,27 +318,11 @@ class Tracer:
         )
         return result
 
+    @stage
     def verify(self, result: Any, device: Device) -> None:
         """Raise if `device` cannot compute `result`. An ordinary pass leaves that to `mx.eval`."""
 
+    @stage
     def prefers_elsewhere(self, place: Place, device: Device) -> bool:
         """Whether to try another device first. Only a search for a refusal does."""
         return False
-
-
-def _call_through(around: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return around(function, args, kwargs)
-
-
-def _has_no_statistics(module: nn.Module, args: Any) -> bool:
-    if not (isinstance(module, nn.BatchNorm) and module.training and module.track_running_stats):
-        return False
-    return bool(args) and isinstance(args[0], mx.array) and args[0].size == module.num_features
-
-
-def _with_running_statistics(module: nn.Module, function: Function, *args: Any) -> Any:
-    module.eval()
-    try:
-        return function(*args)
-    finally:
-        module.train()

@@ -1,33 +1,31 @@
-"""The tracer for a loop of the user's own, where no step can be undone or run again."""
+"""Tracing a loop of the user's own, where no step can be undone or run again."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import mlx.core as mx
-from mlx.optimizers import Optimizer
+import mlx.nn as nn
 
-from workbench.engine.backend.calls import Call
+from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.mlx_errors import Refusal, is_refusal
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, map_arrays
 from workbench.engine.devices.device import Device, streams, use_stream
-from workbench.engine.placement.routing import Place, Routing
+from workbench.engine.placement.routing import Place
 from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
-from workbench.engine.tracing.double_softmax import SoftmaxWatch
+from workbench.engine.tracing.double_softmax import DoubleSoftmax
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.tracer import Tracer
+from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Fallback
-from workbench.records.plan import LOSS, OPTIMIZER
+from workbench.records.plan import LOSS
 
 # A loop that never logs would otherwise collect ops for ever.
 _MAX_OPS = 50_000
 
 
-class LoopTracer(Tracer):
-    """Stays on for many steps. Code outside the model and the optimizer counts as the loss.
+class WatchedLoop(Observer):
+    """Stays attached for many steps. Code outside the model and the optimizer counts as the loss.
 
     Attributes:
         samples: The length of the model's latest input.
@@ -35,38 +33,39 @@ class LoopTracer(Tracer):
 
     can_retry = False
 
-    def __init__(self, routing: Routing, on_fallback: Callable[[Fallback], object]) -> None:
-        super().__init__(routing, step=1)
+    def __init__(self, tracer: Tracer, on_fallback: Callable[[Fallback], object]) -> None:
+        super().__init__(tracer)
         self.samples = 0
         self._on_fallback = on_fallback
         self._tried: set[tuple[Place, str]] = set()
-        self.take_trace()
+        self._softmax = tracer.attach(DoubleSoftmax)
+        self.take_trace(1)
 
-    def take_trace(self) -> Trace:
+    def take_trace(self, next_step: int) -> Trace:
         """What has run since the last call."""
-        trace, self.trace = self.trace, Trace(on_fallback=self._on_fallback)
-        self._softmax = SoftmaxWatch()
-        return trace
+        self._step = next_step
+        self.tracer.detach(self._softmax)
+        self._softmax = self.tracer.attach(DoubleSoftmax)
+        return self.tracer.restart(Trace(on_fallback=self._on_fallback), next_step)
 
-    def layer(self, module: Any, method: Function, args: Any, kwargs: Any) -> Any:
-        if isinstance(module, Optimizer):
-            return self.call_in(OPTIMIZER, functools.partial(method, module), args, kwargs)
-        outermost = self.path == LOSS
-        if outermost and (inputs := arrays_in((args, kwargs))) and inputs[0].ndim:
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
+        if self.tracer.path != LOSS or not isinstance(call.module, nn.Module):
+            return proceed(call)
+        if (inputs := arrays_in((call.args, call.kwargs))) and inputs[0].ndim:
             self.samples = len(inputs[0])
         # Only inside the model, so that the user's own compiled step stays compiled.
-        with inner_functions_uncompiled() if outermost else nullcontext():
-            return super().layer(module, method, args, kwargs)
+        with inner_functions_uncompiled():
+            return proceed(call)
 
-    def build(self, call: Call, wanted: Device, reason: str) -> Any:
-        if len(self.trace.ops) > _MAX_OPS:
-            self.take_trace()
+    def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
+        if len(self.tracer.trace.ops) > _MAX_OPS:
+            self.take_trace(self._step)
         key = (call.place, wanted.name)
         if key not in self._tried:
             self._tried.add(key)
             if refusal := _try_on_zeros(call, wanted):
-                self.routing.refused[key] = refusal
-        return super().build(call, wanted, reason)
+                self.tracer.routing.refused[key] = refusal
+        return proceed(call, wanted, reason)
 
 
 def _try_on_zeros(call: Call, device: Device) -> Refusal | None:

@@ -2,31 +2,32 @@
 
 import itertools
 import math
-from collections import deque
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
-import mlx.core as mx
-
 from workbench.engine.backend.random_state import RandomStream, current_key
-from workbench.engine.checkpoints.schedule import Keeper
+from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
-from workbench.engine.findings.monitors import Divergence, IdleLayers, MemoryGrowth
+from workbench.engine.findings.monitors import IdleLayers
 from workbench.engine.kernels import BufferCache
-from workbench.engine.step.distributed import Team
-from workbench.engine.step.tasks import Means, Outcome, Stepper
+from workbench.engine.step.distributed import Ranks
+from workbench.engine.step.tasks import Means, Outcome, Step, Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.training.callbacks import catch_up
 from workbench.engine.training.interrupts import Interrupts
-from workbench.engine.training.placed_model import Bench
-from workbench.errors import NonFiniteError, StopTraining
+from workbench.engine.training.resume import Progress
+from workbench.engine.training.run_log import RunLog, status_after
+from workbench.errors import NonFiniteError, StopTraining, WorkbenchError
 from workbench.records.events import Callback, EpochFinished, StepFinished
 from workbench.records.record import RunRecord
+from workbench.records.run import Controls, Run
 
 
 @dataclass(frozen=True)
@@ -47,214 +48,206 @@ class Job:
         return self.epochs * math.ceil(self.train.length / self.accumulate)
 
 
-@dataclass
-class Cursor:
-    """Where a run stands in its data.
-
-    Attributes:
-        epochs_before: The epochs of this trainer's earlier runs, so that this one shuffles anew.
-        batches: How many batches of the present epoch are done.
-    """
-
-    epochs_before: int = 0
-    epochs_done: int = 0
-    batches: int = 0
-    means: Means = field(default_factory=Means)
-
-    @property
-    def epochs_begun(self) -> int:
-        return self.epochs_before + self.epochs_done + bool(self.batches)
-
-
 class _Groups:
     """An epoch's batches in groups, one group a step, with the next made ready in advance."""
 
     def __init__(self, batches: Iterator[Batch], size: int) -> None:
         self._batches, self._size = batches, size
-        self._ready: list[Batch] | None = None
+        self._ready: list[Batch] | Exception | None = None
         self.seconds = 0.0  # that the latest group took to make
 
     def prefetch(self) -> None:
+        """Make the next group. An error waits for `take`, so the step under way can finish."""
         if self._ready is None:
             began = perf_counter()
-            self._ready = list(itertools.islice(self._batches, self._size))
+            try:
+                self._ready = list(itertools.islice(self._batches, self._size))
+            except Exception as error:
+                self._ready = error
             self.seconds = perf_counter() - began
 
     def take(self) -> list[Batch]:
         self.prefetch()
         group, self._ready = self._ready or [], None
+        if isinstance(group, Exception):
+            raise group
         return group
 
 
 class Loop:
-    """Trains, validates, records and calls back.
-
-    Attributes:
-        stale: Set it when code that is not the engine's may have changed the model.
-        latest_batch: The batch of the latest step, whole or not.
-        loading: For the latest steps, the seconds that their data took, and that they waited.
-    """
+    """Trains, validates, calls back, and writes the run's record from its beginning to its end."""
 
     def __init__(
         self,
-        bench: Bench,
-        stepper: Stepper,
+        log: RunLog,
+        tasks: Tasks,
+        progress: Progress,
         job: Job,
         record: RunRecord,
-        cursor: Cursor,
-        team: Team,
+        ranks: Ranks,
     ) -> None:
-        self.record, self.cursor, self.team = record, cursor, team
+        self.log, self.record, self.ranks = log, record, ranks
         self.interrupts = Interrupts()
-        self.keeper: Keeper | None = None
-        self.buffers = BufferCache(bench._routing.cpu_kernels)
-        self.bench = bench
-        self.stale = True
-        self.stopping = False
-        self.latest_batch: Batch | None = None
-        self.loading: deque[tuple[float, float]] = deque(maxlen=100)
-        self._stepper, self._job = stepper, job
-        self._divergence, self._memory = Divergence(), MemoryGrowth()
-        self._idle = IdleLayers([], bench._routing.placement.layers)
+        self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
+        self._checkpointer: Checkpointer | None = None
+        self._buffers = BufferCache(log.placed.routing.cpu_kernels)
+        self._idle = IdleLayers([], log.placed.routing.placement.layers)
         self._traces: list[Trace] = []
-        self._trace = Trace()
-        self._clock_start = perf_counter() - record.seconds
+        self._stopping = False
+        self._user_code_ran = True  # and may have changed the model
 
-    def leave_out(self, seconds: float) -> None:
-        """Do not count a pause as training time."""
-        self._clock_start += seconds
+    def begin(self, controls: Controls, runs_dir: str | os.PathLike[str] | None) -> None:
+        record, progress = self.record, self._progress
+        record.total_steps = self._job.total_steps
+        self.log.begin(Run(record, controls))
+        if runs_dir is None:
+            record.path = None
+        else:
+            self._checkpointer = Checkpointer(record, runs_dir, progress.contents, progress.extras)
 
-    def steps(self) -> Iterator[None]:
-        """Run the job, yielding wherever other code may use the model. May raise `StopTraining`."""
+    def run(self, should_yield: Callable[[], bool]) -> Iterator[None]:
+        """Run the job. It yields between steps if asked to, so that other code can run."""
+        for _ in self._steps():
+            if should_yield():
+                yield
+                self._user_code_ran = True
+
+    def stop(self) -> None:
+        """Make `run` raise `StopTraining` before its next step."""
+        self._stopping = True
+
+    def end(self, cause: BaseException | None) -> None:
+        """Close the run, and raise the `cause` of its end again unless that was a plain stop."""
+        failed = status_after(cause) == "failed"
+        try:
+            self.ranks.leave(failed=failed)
+            if not failed and self._idle.watching:  # The run was too short for their usual moment.
+                for finding in self._idle.first_findings(self.record.step):
+                    self.log.note_finding(finding)
+        except WorkbenchError as error:  # another rank failed
+            cause = error
+        finally:
+            self._buffers.release()
+            with ExitStack() as last_things:
+                if self._checkpointer:
+                    last_things.callback(self._checkpointer.close)
+                last_things.callback(self.log.end, cause)
+                self._checkpoint("end")
+        if cause is not None and not isinstance(cause, StopTraining):
+            raise cause
+
+    def _steps(self) -> Iterator[None]:
         self._refresh()
-        if self.team.size > 1:
-            state = self._stepper.state
-            state.write(self.team.leaders_arrays(state.read()))
-            self._stepper.schedules.remember()
+        if self.ranks.size > 1:
+            state = self._tasks.state
+            state.write(self.ranks.leaders_arrays(state.read()))
+            self._tasks.schedules.remember()
         self._checkpoint("start")
         catch_up(self._job.callbacks, self.record.epochs.columns())  # type: ignore[arg-type]
         while not self._done():
             whole = yield from self._epoch()
-            if self.cursor.means.weight:
+            if self._cursor.sums:
                 yield from self._end_epoch(whole)
             if not whole:
                 break
 
-    def finish(self) -> None:
-        """Report what a run too short for its usual moment has shown."""
-        for finding in self._idle.first_findings(self.record.step) if self._idle.watching else ():
-            self.bench._note_finding(finding)
-
     def _done(self) -> bool:
         job = self._job
-        return (job.steps is not None and self.record.step >= job.steps) or (
-            job.epochs is not None and self.cursor.epochs_done >= job.epochs
+        return (job.steps is not None and self._cursor.step >= job.steps) or (
+            job.epochs is not None and self._cursor.epochs_done >= job.epochs
         )
 
     def _epoch(self) -> Any:
         """Yields after each step. Returns whether the epoch's data ran out."""
-        cursor, feed = self.cursor, self._job.train
+        cursor, feed = self._cursor, self._job.train
         epoch = cursor.epochs_before + cursor.epochs_done + 1
+        held_out = self._job.validation.targets if self._job.validation else None
         groups = _Groups(feed.batches(epoch, cursor.batches), self._job.accumulate)
         while feed.length is None or cursor.batches < feed.length:
             if self._done():
                 return False
-            if self.stopping:
+            if self._stopping:
                 raise StopTraining
             asked = perf_counter()
             if not (batches := groups.take()):
                 break
-            self.loading.append((groups.seconds, perf_counter() - asked))
-            # The user's iterator may touch the model or draw random numbers, so it keeps its turn.
-            from_arrays = batches[0].rows is not None
-            self.stale |= not from_arrays and bool(batches[0].parts)
-            self._step(batches, groups.prefetch if from_arrays else None)
+            self.log.loading.append((groups.seconds, perf_counter() - asked))
+            self._step(Step(batches, cursor.step + 1, cursor.batch_size, held_out), groups)
             yield
         return True
 
     def _refresh(self) -> None:
-        state = self._stepper.state
-        known = state.identity
-        state.scan()
-        if state.identity is not known or not self._traces:
-            self.bench._notice_new_layers()
-        self._stepper.prepare()
-        if (parameters := self._stepper.update.parameters) is not self._idle.parameters:
-            self._idle = IdleLayers(parameters, self.bench._routing.placement.layers)
-        self.stale = False
+        if not self._user_code_ran:
+            return
+        tasks, placed = self._tasks, self.log.placed
+        known = tasks.state.identity
+        tasks.state.scan()
+        if tasks.state.identity is not known or not self._traces:
+            placed.notice_new_layers()
+        tasks.prepare()
+        if tasks.update.parameters is not self._idle.parameters:
+            self._idle = IdleLayers(tasks.update.parameters, placed.routing.placement.layers)
+        self._user_code_ran = False
 
-    def _step(self, batches: list[Batch], meanwhile: Callable[[], object] | None) -> None:
-        stepper, job, step = self._stepper, self._job, self.record.step + 1
-        if self.stale:
-            self._refresh()
-        self.latest_batch = batches[-1]
-        stepper.runner.step = step
-        held_out = None if job.validation is None else job.validation.targets
-        stepper.expect(*(batch.targets for batch in batches), held_out)
-        weights = stepper.update.weights() if self._idle.watching else []
-        with Transaction(stepper.state) as transaction:
-            outcome = stepper.train(batches, self.team, meanwhile)
-            if non_finite.is_finite(outcome, transaction.arrays, stepper.state.read):
+    def _step(self, step: Step, groups: _Groups) -> None:
+        tasks, first = self._tasks, step.batches[0]
+        # The user's iterator may touch the model or draw random numbers, so it keeps its turn.
+        from_arrays = first.rows is not None
+        self._user_code_ran |= not from_arrays and bool(first.parts)
+        self._refresh()
+        weights, values = tasks.update.weights() if self._idle.watching else [], None
+        with Transaction(tasks.state) as transaction:
+            finish = tasks.launch(step, self.ranks)
+            if from_arrays:
+                groups.prefetch()
+            outcome = finish()
+            if non_finite.is_finite(outcome, transaction.arrays, tasks.state.read):
                 with self.interrupts.held():
                     transaction.keep()
-                    values = self._record_step(step, batches, outcome)
-            else:
-                values = None
+                    values = self._record_step(step.batches, outcome)
         if values is None:
-            finding = non_finite.explain(stepper, batches, outcome, step)
-            self.bench._note_finding(finding)
+            finding = non_finite.explain(tasks, step, outcome)
+            self.log.note_finding(finding)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
         # A schedule may hold the rate at zero for a while, and then nothing is meant to move.
-        if outcome.learning_rate or not stepper.schedules.active:
-            after = stepper.update.weights() if weights else []
-            for finding in self._idle.see(step, outcome.gradient_squares, weights, after):
-                self.bench._note_finding(finding)
-        self._call_back(StepFinished(step, MappingProxyType(values)))
+        if outcome.learning_rate or not tasks.schedules.active:
+            after = tasks.update.weights() if weights else []
+            for finding in self._idle.see(
+                self._cursor.step, outcome.gradient_squares, weights, after
+            ):
+                self.log.note_finding(finding)
+        self._call_back(StepFinished(self._cursor.step, MappingProxyType(values)))
         self._checkpoint("step")
 
-    def _record_step(self, step: int, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
-        bench, record = self.bench, self.record
-        samples = sum(batch.size for batch in batches)
-        self._stepper.schedules.remember()
-        self.cursor.batches += len(batches)
-        self.cursor.means.add(outcome.values, samples)
-
+    def _record_step(self, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
+        cursor, samples = self._cursor, sum(batch.size for batch in batches)
+        self._tasks.schedules.remember()
+        cursor.step, cursor.batches = cursor.step + 1, cursor.batches + len(batches)
+        Means(cursor.sums).add(outcome.values, samples)
         if list(map(id, outcome.traces)) != list(map(id, self._traces)):
-            self._traces, self._trace = outcome.traces, Trace.joined(outcome.traces)
-            bench._note_trace(self._trace, step)
-        if self._trace.fallbacks:
-            bench._note_fallbacks(self._trace.fallbacks.values(), step)
-
-        self.buffers.fit()
-        record.memory = mx.get_active_memory()
-        loss = outcome.values["loss"]
-        for finding in (
-            self._divergence.see(step, loss, samples if batches[0].parts else None),
-            self._memory.see(step, record.memory),
-        ):
-            if finding:
-                bench._note_finding(finding)
-
+            self._traces = outcome.traces
+            self.log.note_trace(Trace.joined(outcome.traces), cursor.step)
+        self._buffers.fit()
         values = dict(outcome.values)
         values.setdefault("grad_norm", math.sqrt(sum(outcome.gradient_squares)))
         if outcome.learning_rate is not None:
             values.setdefault("learning_rate", outcome.learning_rate)
-        record.add_step(values, perf_counter() - self._clock_start, samples)
+        self.log.add_step(values, samples, has_data=bool(batches[0].parts))
         return values
 
     def _end_epoch(self, whole: bool) -> Iterator[None]:
         """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
-        cursor = self.cursor
-        values = cursor.means.values()
+        cursor = self._cursor
+        values = Means(cursor.sums).values()
         if self._job.validation is not None:
             validation = yield from self._validate(self._job.validation)
             values |= {f"val_{name}": value for name, value in validation.items()}
         epoch = cursor.epochs_done + 1
         with self.interrupts.held():
             if whole:
-                cursor.epochs_done, cursor.batches, cursor.means = epoch, 0, Means()
+                cursor.epochs_done, cursor.batches, cursor.sums = epoch, 0, {}
             self.record.add_epoch(values)
         try:
             self._call_back(EpochFinished(epoch, MappingProxyType(values)))
@@ -264,27 +257,25 @@ class Loop:
 
     def _validate(self, feed: Feed) -> Any:
         # A model that samples in evaluation must not shift the draws of the training after it.
-        random = RandomStream(None)
-        random.key = current_key()
+        random = RandomStream(current_key())
         means = Means()
-        for batch in map(self.team.shard, feed.batches(1)):
-            if self.stopping:
+        for batch in map(self.ranks.shard, feed.batches(1)):
+            if self._stopping:
                 raise StopTraining
-            if self.stale:
-                self._refresh()
+            self._refresh()
             if batch.size:
                 with random.in_use(privately=True):
-                    values, trace = self._stepper.evaluate(batch)
+                    values, trace = self._tasks.evaluate(batch, self._cursor.step)
                 means.add(values, batch.size)
-                self.bench._note_inference(trace)
+                self.log.note_inference(trace)
             yield
-        return Means(self.team.total_of_values(means.sums)).values()
+        return Means(self.ranks.total_of_values(means.sums)).values()
 
     def _call_back(self, event: StepFinished | EpochFinished) -> None:
         """Every callback sees the event, even after one of them has asked to stop."""
         stop = None
         for callback in self._job.callbacks:
-            self.stale = True
+            self._user_code_ran = True
             try:
                 callback(event)
             except StopTraining as request:
@@ -293,5 +284,5 @@ class Loop:
             raise stop
 
     def _checkpoint(self, moment: str) -> None:
-        if self.keeper:
-            self.keeper.checkpoint(moment)
+        if self._checkpointer:
+            self._checkpointer.checkpoint(moment)

@@ -1,0 +1,61 @@
+"""A training step to try: what `plan`, `check`, `profile` and `autoplace` work on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from workbench.engine.backend.mlx_errors import is_incurable
+from workbench.engine.backend.trees import evaluate
+from workbench.engine.data.batch import Batch
+from workbench.engine.execution.compiler import Work
+from workbench.engine.execution.executor import Executor
+from workbench.engine.placement.routing import Routing
+from workbench.engine.step.tasks import Tasks
+from workbench.engine.tracing.error_notes import device_failure
+from workbench.engine.tracing.tracer import Tracer
+from workbench.errors import WorkbenchError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """One batch's step, on an executor of its own. Get one from `trainer.dry_run`.
+
+    Attributes:
+        work: The whole step, as `fit` runs it.
+    """
+
+    tasks: Tasks
+    executor: Executor
+    batch: Batch
+    work: Work
+
+    @property
+    def routing(self) -> Routing:
+        return self.executor.routing
+
+    def under(self, routing: Routing | None = None, compile: bool | None = None) -> "DryRun":
+        """The same step under another placement, or compiled differently."""
+        return replace(self, executor=self.executor.fork(routing, compile))
+
+    def rehearse(self, observe: Callable[[Tracer], T]) -> T:
+        """Run the step uncompiled and undo it. `observe` attaches observers, and returns any."""
+        return self.executor.rehearse(self.work, observe)
+
+    def attempt(self, function: Callable[[], Any]) -> Any:
+        """What `function` gives, evaluated, or the error if MLX cannot compute that."""
+        try:
+            with self.routing.devices.evaluating():
+                evaluate(result := function())
+                return result
+        except (ValueError, RuntimeError, WorkbenchError) as error:
+            if is_incurable(error):
+                raise device_failure(error, self.routing.devices, None) from error
+            return error
+
+    def has_values(self, array: mx.array) -> bool:
+        """Whether `array` can be read. One that was made inside `mx.vmap` cannot."""
+        return not isinstance(self.attempt(lambda: array), Exception)

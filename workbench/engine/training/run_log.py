@@ -1,0 +1,193 @@
+"""Writes what happens to a model into its run's record: steps, moves, fallbacks and findings."""
+
+import asyncio
+import dataclasses
+import math
+import platform
+from collections import deque
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+
+from workbench.engine.backend import blas
+from workbench.engine.backend.installation import version_of
+from workbench.engine.devices.device import logger
+from workbench.engine.findings.monitors import Divergence, MemoryGrowth
+from workbench.engine.tracing.trace import Trace, no_gpu_row
+from workbench.engine.training.placed_model import PlacedModel, describe_fallback
+from workbench.errors import StopTraining
+from workbench.records.events import PlacementChanged, Signal
+from workbench.records.logs import Fallback, FallbackLog, Finding, merged
+from workbench.records.record import RunRecord
+from workbench.records.rows import Rows
+from workbench.records.run import Run, record_of
+
+
+class RunLog:
+    """The runs of one placed model, one at a time.
+
+    Attributes:
+        run: The latest run.
+        changed: Sent when a run begins, and when the plan or the fallbacks change.
+        loading: For the latest steps, the seconds that their data took, and that they waited.
+    """
+
+    def __init__(self, placed: PlacedModel) -> None:
+        self.placed = placed
+        self.run: Run | None = None
+        self.changed = Signal()
+        self.loading: deque[tuple[float, float]] = deque(maxlen=100)
+        # A fallback is written once: to the live run's log, or else to one of no run.
+        self._fallbacks, self._earlier = FallbackLog(), list[Fallback]()
+        self._rules = placed.routing.placement.rules
+        self._unused_rules: set[object] = set()
+        placed.changed.connect(self._on_new_plan)
+        self._note_missing_gpu()
+
+    @property
+    def live(self) -> RunRecord | None:
+        """The record of the run that is under way, if one is."""
+        record = self.run and record_of(self.run)
+        return record if record and record.live else None
+
+    def fallbacks(self) -> Rows[Fallback]:
+        """Every fallback that this model has met, in its runs and between them."""
+        rows = merged(self._earlier, self._fallbacks.added())
+        return Rows(Fallback, rows, self.placed.routing.devices.hardware.note)
+
+    def new_record(self, name: str, settings: dict[str, Any]) -> RunRecord:
+        placed, routing = self.placed, self.placed.routing
+        common = {
+            "model": type(placed.model).__name__,
+            "device": routing.default,
+            "fallback": "error" if placed.raises_on_fallback else "cpu",
+            "cpu_kernels": routing.cpu_kernels,
+            "versions": _versions(),
+        }
+        return RunRecord(name, routing.devices.hardware, common | settings)
+
+    def begin(self, run: Run) -> None:
+        self.run, record = run, record_of(run)
+        self._earlier, self._fallbacks = list(self.fallbacks()), record.fallbacks
+        self._divergence, self._memory = Divergence(), MemoryGrowth()
+        self._clock_start, self._has_trace = perf_counter() - record.seconds, False
+        self.loading.clear()
+        placement = self.placed.routing.placement.to_json()
+        if not record.placements or record.placements[-1].placement != placement:
+            record.placements.append(PlacementChanged(record.step + 1, "start", placement))
+        self.placed.replan()
+
+    def end(self, cause: BaseException | None) -> None:
+        """Give the run the status that follows from the exception that ended it, if any did."""
+        record, status = self.live, status_after(cause)
+        assert record
+        self._earlier, self._fallbacks = list(self.fallbacks()), FallbackLog()
+        if status == "failed":
+            notes = getattr(cause, "__notes__", [])
+            record.error = "\n".join([f"{type(cause).__name__}: {cause}", *notes])
+        record.set_status(status)
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count a pause or a measurement as training time."""
+        if self.live:
+            self._clock_start += seconds
+
+    def add_step(self, values: dict[str, float], samples: int, has_data: bool = True) -> None:
+        """Record a whole step, whose trace `note_trace` has been given."""
+        record = self.live
+        assert record
+        step, loss = record.step + 1, values.get("loss", 0.0)
+        self.note_fallbacks(self.placed.trace.fallbacks.values(), step)
+        record.memory = mx.get_active_memory()
+        if math.isfinite(loss):
+            self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
+        self.note_finding(self._memory.see(step, record.memory))
+        record.add_step(values, perf_counter() - self._clock_start, samples)
+
+    def note_trace(self, trace: Trace, step: int) -> None:
+        """Take in what a new trace of a training step shows."""
+        self.placed.set_trace(trace, replan=not self._has_trace)
+        self._has_trace = True
+        for finding in trace.findings:
+            self.note_finding(dataclasses.replace(finding, step=step))
+        placement = self.placed.routing.placement
+        unused = set(placement.rules) - self._unused_rules
+        for layer, op in {(op.layer, op.op) for op in trace.ops} if unused else ():
+            unused.difference_update(placement.rules_covering(layer, op))
+        for rule in (rule for rule in placement.rules if rule in unused):
+            self._unused_rules.add(rule)
+            message = (
+                f"The rule '{rule}' matches no op of the step, so it has no effect. trainer.plan() "
+                "lists the ops, and placing it on 'auto' removes the rule."
+            )
+            self.note_finding(Finding("unused-rule", rule.layers, step, message))
+
+    def note_inference(self, trace: Trace) -> None:
+        """Log what falls back outside training. What training meets too is counted there."""
+        known = self.placed.trace.fallbacks
+        rows = [row for cause, row in trace.fallbacks.items() if cause not in known]
+        self.note_fallbacks(rows, record_of(self.run).step if self.run else 0)
+
+    def note_fallbacks(self, rows: Iterable[Fallback], step: int, count: int = 1) -> None:
+        for row in self._fallbacks.add(map(self.placed.with_source, rows), step, count):
+            if all(row.cause != known.cause for known in self._earlier):
+                simulated = self.placed.routing.devices.hardware.simulated
+                logger.warning(
+                    "Fallback%s: %s", " (simulated GPU)" * simulated, describe_fallback(row)
+                )
+                self.changed.send()
+
+    def note_finding(self, finding: Finding | None) -> None:
+        """Report `finding`, unless this run already has."""
+        if finding is None or (record := self.live) is None:
+            return
+        known = [(other.code, other.layer) for other in record.findings]
+        if finding.code == "unused-rule" or (finding.code, finding.layer) not in known:
+            record.findings.append(finding)
+            logger.warning("Finding (%s): %s", finding.code, finding.message)
+            record.changed.send()
+
+    def _on_new_plan(self) -> None:
+        record, placement = self.live, self.placed.routing.placement
+        before, self._rules = self._rules, placement.rules
+        if placement.rules != before:
+            summary = placement.changes_since(before)
+            logger.debug("placement: %s", summary)
+            if record:
+                record.placements.append(
+                    PlacementChanged(record.step + 1, summary, placement.to_json())
+                )
+            self._note_missing_gpu()
+        if record:
+            record.plan = self.placed.plan()
+            record.changed.send()
+        self.changed.send()
+
+    def _note_missing_gpu(self) -> None:
+        routing = self.placed.routing
+        asked = [routing.default, *(rule.device for rule in routing.placement.rules)]
+        missing = routing.devices.gpu is None and not routing.devices.forced
+        if missing and "gpu" in asked and not self.placed.raises_on_fallback:
+            self.note_fallbacks([no_gpu_row()], self.live.step + 1 if self.live else 1, count=0)
+
+
+def status_after(cause: BaseException | None) -> str:
+    if cause is None:
+        return "finished"
+    if isinstance(cause, StopTraining):
+        return "stopped"
+    return (
+        "interrupted" if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError) else "failed"
+    )
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "mlx-workbench": version_of("mlx-workbench") or "unknown",
+        "mlx": mx.__version__,  # type: ignore[attr-defined]
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "blas": blas.describe(),
+    }
