@@ -10,13 +10,12 @@ import msgspec
 from workbench.display import HasPanel
 from workbench.errors import WorkbenchError
 from workbench.records.plain import plain
-from workbench.records.plan import Hardware
+from workbench.records.plan import Hardware, device_label
 from workbench.records.rows import Rows
 
 # As an op's name: whatever a layer computes that is not one op which can be run by itself.
 OWN_CODE = "*"
 
-_PHASES = ("forward", "backward")
 _MOST_FAULTS_PRINTED = 20
 
 
@@ -149,11 +148,6 @@ class Check(HasPanel):
             sentences.append("apply() places the faulty parts on the other device.")
         return " ".join(filter(None, sentences))
 
-    def _name(self, device: str | None) -> str:
-        return (
-            "simulated GPU" if device == "gpu" and self.hardware.simulated else f"{device}".upper()
-        )
-
     def _accusation(self, row: Compared) -> str:
         what = "gradient" if row.phase == "backward" else "value"
         where = row.subject + (f" ({row.source})" if row.source else "")
@@ -162,14 +156,16 @@ class Check(HasPanel):
             size = "the shapes differ, or only one result is finite"
         if row.device is None:
             return f"The {what} of {where} differs: {size}. Which device is wrong is undecided."
-        return f"The {self._name(row.device)} computes a wrong {what} for {where}: {size}."
+        device = device_label(row.device, self.hardware)
+        return f"The {device} computes a wrong {what} for {where}: {size}."
 
     def _agreement(self) -> str:
         def ops(status: str) -> int:
             rows = (row for row in self.rows if row.status == status)
             return len({(row.layer, row.op) for row in rows})
 
-        sentence = f"The CPU and the {self._name('gpu')} agree, forward and backward"
+        gpu = device_label("gpu", self.hardware)
+        sentence = f"The CPU and the {gpu} agree, forward and backward"
         if avoided := ops("avoided"):
             sentence += f", but for {_count(avoided, 'op')} already kept off the wrong device"
         if skipped := ops("skipped"):
@@ -205,7 +201,7 @@ def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
     compared = [row for row in rows if row.error is not None]
     forward, backward = (
         max((row.ratio for row in compared if row.phase == phase), default=None)
-        for phase in _PHASES
+        for phase in ("forward", "backward")
     )
     statuses = {row.status for row in rows}
     status = next(s for s in ("differs", "avoided", "agrees", "skipped") if s in statuses)

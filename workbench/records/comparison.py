@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from workbench.display import HasPanel, data_frame
 from workbench.errors import WorkbenchError
 from workbench.records.plan import SIMULATED_NOTE
@@ -136,14 +134,8 @@ def _progress(run: Run) -> dict[str, Any]:
 
 def _final_values(record: RunRecord) -> dict[str, float]:
     """The last epoch's value of each name or, where no epoch has one, the last step's."""
-    final = {}
-    for series in (record.values, record.epochs):
-        for name in series.names:
-            column = series.column(name)
-            present = column[~np.isnan(column)]
-            if len(present) and name not in MONITORS:
-                final[name] = float(present[-1])
-    return final
+    final = record.values.final_values() | record.epochs.final_values()
+    return {name: value for name, value in final.items() if name not in MONITORS}
 
 
 def _conditions(record: RunRecord) -> dict[str, Any]:

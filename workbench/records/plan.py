@@ -31,6 +31,11 @@ class Hardware:
         return SIMULATED_NOTE if self.simulated else ""
 
 
+def device_label(device: str, hardware: Hardware) -> str:
+    """The name of "gpu" or "cpu" in a sentence."""
+    return "simulated GPU" if device == "gpu" and hardware.simulated else device.upper()
+
+
 @dataclass(frozen=True)
 class PlannedOp:
     """One call of an op. `reason` is "default", "rule", "code" or "fallback"."""

@@ -10,16 +10,14 @@ from typing import Any
 from workbench.display import HasPanel
 from workbench.errors import WorkbenchError
 from workbench.records.plain import plain
-from workbench.records.plan import LOSS, OPTIMIZER, Hardware
+from workbench.records.plan import LOSS, OPTIMIZER, Hardware, device_label
 from workbench.records.rows import Rows, cell_text, text_table
 
 # The rows of `Profile.overheads`.
-DATA, BUILDING, COMPILATION, CROSSINGS = (
-    "data loading",
-    "graph building",
-    "compilation",
-    "crossings",
-)
+DATA = "data loading"
+BUILDING = "graph building"
+COMPILATION = "compilation"
+CROSSINGS = "crossings"
 
 # A panel cannot draw more spans than this apart. `save_trace` writes them all.
 _MOST_SPANS_DRAWN = 2000
@@ -279,10 +277,6 @@ def size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def _device(profile: Profile, name: str) -> str:
-    return "simulated GPU" if name == "gpu" and profile.hardware.simulated else name.upper()
-
-
 def _dominant(profile: Profile) -> str:
     row = max(profile.layers, key=lambda row: row.self_ms)
     if not row.self_ms:
@@ -290,10 +284,11 @@ def _dominant(profile: Profile) -> str:
     parts = {LOSS: "The loss", OPTIMIZER: "The optimizer", "": "The model's own code"}
     name = parts.get(row.layer, f"Layer {row.layer} ({row.type})")
     op = max((op for op in profile.ops if op.layer == row.layer), key=lambda op: op.total_ms)
+    device = device_label(op.device, profile.hardware)
     kernel = "" if op.kernel == "stock" else f", with the kernel {op.kernel!r}"
     return (
         f"{name} takes the most: {ms(row.self_ms)}, {row.self_ms / profile.rows_ms:.0%} of the "
-        f"rows. Its slowest op is {op.op}, on the {_device(profile, op.device)}{kernel}."
+        f"rows. Its slowest op is {op.op}, on the {device}{kernel}."
     )
 
 
@@ -369,7 +364,7 @@ def _trace_events(profile: Profile) -> list[dict[str, Any]]:
         {"ph": "M", "name": "process_name", "pid": 1, "tid": 0, "args": {"name": title}}
     ]
     for device in sorted({span.device for span in profile.timeline}):
-        lane = {"name": _device(profile, device)}
+        lane = {"name": device_label(device, profile.hardware)}
         events.append(
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": lanes[device], "args": lane}
         )

@@ -149,10 +149,9 @@ class Run(HasPanel):
 
     def __repr__(self) -> str:
         record = self._latest()
-        final = (record.epochs if len(record.epochs) else record.values).columns()
+        final = (record.epochs if len(record.epochs) else record.values).final_values()
         parts = [f"Run {self.name!r}: {record.status}", f"{record.step} steps"]
-        recorded = {name: values[~np.isnan(values)] for name, values in final.items()}
-        parts += [f"{name} {values[-1]:.4g}" for name, values in recorded.items() if len(values)]
+        parts += [f"{name} {value:.4g}" for name, value in final.items()]
         return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
 
 

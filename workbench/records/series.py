@@ -51,3 +51,13 @@ class Series:
 
     def columns(self, start: int = 0) -> dict[str, np.ndarray]:
         return {name: self.column(name, start) for name in self._columns}
+
+    def last(self, name: str) -> float | None:
+        """A column's value at the last step, or `None` without such a column or any step."""
+        column = self._columns.get(name)
+        return column[self._length - 1] if column and self._length else None
+
+    def final_values(self) -> dict[str, float]:
+        """The last value that is not NaN in each column that has one."""
+        present = {name: values[~np.isnan(values)] for name, values in self.columns().items()}
+        return {name: float(values[-1]) for name, values in present.items() if len(values)}

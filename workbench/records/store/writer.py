@@ -1,7 +1,6 @@
 """Keeps a run's folder up to date with its record."""
 
 import errno
-import itertools
 import re
 import secrets
 import shutil
@@ -162,13 +161,11 @@ def _folder_name(name: str) -> str:
 
 def _rename_uniquely(folder: Path, name: str) -> Path:
     """Renaming onto a folder that holds anything fails, so two runs never share one."""
-    target = folder.with_name(name)
-    for number in itertools.count(2):
+    number = 1
+    while True:
         try:
-            folder.rename(target)
-            break
+            return folder.rename(folder.with_name(name if number == 1 else f"{name}-{number}"))
         except OSError as fault:
             if fault.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                 raise
-        target = folder.with_name(f"{name}-{number}")
-    return target
+        number += 1
