@@ -35,12 +35,10 @@ def script(entry: str) -> str:
 
 
 @functools.cache
-def stylesheet(*names: str) -> str:
+def styles(*extra: str) -> str:
+    """The CSS that every panel needs, followed by that of the `extra` files."""
+    names = ("base.css", "panels.css", *extra)
     return "".join((STATIC / name).read_text(encoding="utf-8") for name in names)
-
-
-def panel_styles() -> str:
-    return stylesheet("base.css", "panels.css")
 
 
 @functools.cache

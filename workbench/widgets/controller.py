@@ -21,6 +21,8 @@ class Controller(ABC):
     every model that was ever shown would stay in memory.
     """
 
+    run: Run | None = None
+
     def __init__(self, widget: Panel, commands: Commands | None = None) -> None:
         self.widget, self.commands = widget, commands or Commands()
         self._thread, self._loop = threading.current_thread(), running_loop()
@@ -36,9 +38,10 @@ class Controller(ABC):
 
         widget.on_msg(receive)
 
-    def _target(self) -> tuple[Run | None, Front | None]:
-        """The run, and the trainer or session, that commands act on now."""
-        return None, None
+    @property
+    def front(self) -> Front | None:
+        """The trainer or session that commands act on, as they do on `run`."""
+        return None
 
     @abstractmethod
     def _refresh(self, results: dict[str, Any]) -> None:
@@ -51,7 +54,7 @@ class Controller(ABC):
             return
         self.widget.notice, results = None, {}
         try:
-            results = self.commands.carry_out(command, *self._target())
+            results = self.commands.carry_out(command, self.run, self.front)
         except WorkbenchError as error:
             self.widget.notify(str(error), "bad")
         except Exception as error:  # Jupyter would show an error of the user's model nowhere.

@@ -78,6 +78,3 @@ class Dashboard(RunPanel):
             return super()._summary()
         layers = log_of(self.front).placed.plan().layers
         return f"No run has begun.\n{layers[:50]}", rows_html(layers)
-
-    def _target(self) -> tuple[Run | None, Front | None]:
-        return self.run, self.front

@@ -3,7 +3,6 @@
 import logging
 import time
 
-from workbench.engine.training.front import Front
 from workbench.records.plain import plain
 from workbench.records.plan import Plan
 from workbench.records.record import LIVE_STATUSES
@@ -32,7 +31,6 @@ class RunPanel(Controller):
     """Keeps a `Panel` up to date with a run."""
 
     def __init__(self, run: Run | None) -> None:
-        self.run: Run | None = None
         self._curves: Curves | None = None
         self._status = ""
         self._has_failed = False
@@ -66,12 +64,8 @@ class RunPanel(Controller):
 
     def _poll(self) -> None:
         """Nothing announces the steps of a run in another process, so ask for them."""
-        if (
-            self.run
-            and not controls_of(self.run)
-            and self.run.status in LIVE_STATUSES
-            and self._loop
-        ):
+        run = self.run
+        if run and not controls_of(run) and run.status in LIVE_STATUSES and self._loop:
             self._loop.call_later(POLL_SECONDS, self._poll)
 
     def _update(self) -> None:
@@ -132,9 +126,6 @@ class RunPanel(Controller):
         if milestone != self._milestone() or time.monotonic() > when + SAVE_SECONDS:
             self.widget.save(*self._summary())
             self._saved = self._milestone(), time.monotonic()
-
-    def _target(self) -> tuple[Run | None, Front | None]:
-        return self.run, None
 
     def _refresh(self, results: State) -> None:
         for name, content in results.items():

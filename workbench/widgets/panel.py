@@ -13,8 +13,7 @@ from workbench.widgets.saved import without_math
 
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
-    *("log", "counts", "details", "profiles", "check", "comparison"),
-    *("autoplace", "summary"),
+    *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")
@@ -41,7 +40,15 @@ class _Plotly(ipywidgets.Widget):
         return cls._shared
 
 
-class Panel(anywidget.AnyWidget):
+# A widget with one synchronised trait for each of `SECTIONS`.
+_WithSections: Any = type(
+    "_WithSections",
+    (anywidget.AnyWidget,),
+    {name: traitlets.Any().tag(sync=True) for name in SECTIONS},
+)
+
+
+class Panel(_WithSections):
     """Sends `SECTIONS` of state to static/widget.js, each only when it has changed.
 
     Args:
@@ -49,28 +56,12 @@ class Panel(anywidget.AnyWidget):
     """
 
     _esm = f"export default {assets.script('widget.js')};"
-    _css = assets.panel_styles()
+    _css = assets.styles()
     _sections = traitlets.Any(SECTIONS).tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
     _key = traitlets.Unicode().tag(sync=True)
     _library = traitlets.Unicode().tag(sync=True)
-
-    title = traitlets.Any().tag(sync=True)
-    hardware = traitlets.Any().tag(sync=True)
-    progress = traitlets.Any().tag(sync=True)
-    controls = traitlets.Any().tag(sync=True)
-    notice = traitlets.Any().tag(sync=True)
-    curves = traitlets.Any().tag(sync=True)
-    plan = traitlets.Any().tag(sync=True)
-    rules = traitlets.Any().tag(sync=True)
-    log = traitlets.Any().tag(sync=True)
-    counts = traitlets.Any().tag(sync=True)
-    details = traitlets.Any().tag(sync=True)
-    profiles = traitlets.Any().tag(sync=True)
-    check = traitlets.Any().tag(sync=True)
-    autoplace = traitlets.Any().tag(sync=True)
-    summary = traitlets.Any().tag(sync=True)
-    comparison = traitlets.Any().tag(sync=True)
+    notice: dict[str, str] | None
 
     def __init__(self, kind: str, **sections: Any) -> None:
         library = _Plotly.shared().model_id if kind in _KINDS_WITH_PLOTS else ""

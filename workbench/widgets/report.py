@@ -59,7 +59,7 @@ def _page(record: RunRecord) -> str:
             "style-src 'unsafe-inline'; img-src data: blob:"
         ),
         title=escape(record.name),
-        styles=assets.panel_styles() + assets.stylesheet("page.css"),
+        styles=assets.styles("page.css"),
         summary=run_summary(record)[1],
         state=json.dumps(report_state(record), allow_nan=False).replace("<", "\\u003c"),
         plotly=base64.b64encode(assets.plotly_gzip()).decode(),

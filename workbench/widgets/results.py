@@ -1,6 +1,5 @@
 """The panels of a profile, a check and an automatic placement, each shown by itself."""
 
-import weakref
 from typing import Any
 
 from workbench.commands import Commands
@@ -8,7 +7,6 @@ from workbench.engine.training.front import Front, log_of
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.profile import Profile, ProfilePair
-from workbench.records.run import Run
 from workbench.widgets import state
 from workbench.widgets.controller import Controller
 from workbench.widgets.pacing import Pacer
@@ -51,7 +49,7 @@ class AutoplacePanel(Controller):
 class ProfilePanel(Controller):
     """Its toggles work for as long as the profiled trainer exists."""
 
-    def __init__(self, result: Profile | ProfilePair, trainer: Any) -> None:
+    def __init__(self, result: Profile | ProfilePair) -> None:
         pair = result if isinstance(result, ProfilePair) else None
         profiles: list[Any] = [pair.before, pair.after] if pair else [result]
         simulated = [profile for profile in profiles if profile.hardware.simulated]
@@ -62,16 +60,17 @@ class ProfilePanel(Controller):
             summary=pair and pair.summary,
         )
         super().__init__(widget)
-        if trainer is not None:
-            self._trainer = weakref.ref(trainer)
+        self._find_trainer = profiles[-1].find_trainer
+        if trainer := self.front:
             log_of(trainer).changed.connect(Pacer(lambda: self._refresh({})).request)
             self._refresh({})
 
-    def _target(self) -> tuple[Run | None, Front | None]:
-        return None, self._trainer()
+    @property
+    def front(self) -> Front | None:
+        return self._find_trainer()
 
     def _refresh(self, results: dict[str, Any]) -> None:
-        if trainer := self._trainer():
+        if trainer := self.front:
             plan = state.plan_state(log_of(trainer).placed.plan())
             rules = state.rules_state(trainer.placement)
             self.widget.update({"plan": plan, "rules": rules, "controls": {"place": True}})

@@ -27,9 +27,8 @@ def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
     narrow = [index for index in columns if index not in wide]
 
     def line(tag: str, texts: Sequence[str]) -> str:
-        return (
-            "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(texts[i])}</{tag}>" for i in narrow) + "</tr>"
-        )
+        row = "".join(f"<{tag} {_LEFT}>{escape(texts[i])}</{tag}>" for i in narrow)
+        return f"<tr>{row}</tr>"
 
     def sentences(texts: Sequence[str]) -> str:
         parts = [f"<i>{escape(header[i])}:</i> {escape(texts[i])}" for i in wide if texts[i]]
@@ -88,17 +87,10 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
 
 
 def _figures(record: RunRecord) -> list[list[str]]:
-    names = dict.fromkeys([*record.values.names, *record.epochs.names])
-    return [
-        [cell_text(name)]
-        + [
-            cell_text(float(series.column(name, len(series) - 1)[0]))
-            if len(series) and name in series.names
-            else "-"
-            for series in (record.values, record.epochs)
-        ]
-        for name in list(names)[:MAX_FIGURES]
-    ]
+    """Rows of a name, its value at the last step and its value at the last epoch."""
+    names = list(dict.fromkeys([*record.values.names, *record.epochs.names]))[:MAX_FIGURES]
+    rows = [(name, record.values.last(name), record.epochs.last(name)) for name in names]
+    return [list(map(cell_text, row)) for row in rows]
 
 
 def _curve(record: RunRecord) -> str:

@@ -49,8 +49,7 @@ def _widget_of(result: object) -> Panel:
         case Comparison():
             return Panel("comparison", comparison=state.comparison_state(result))
         case Profile() | ProfilePair():
-            latest = result.after if isinstance(result, ProfilePair) else result
-            return ProfilePanel(result, latest.find_trainer()).widget
+            return ProfilePanel(result).widget
         case Check():
             return CheckPanel(result).widget
         case Autoplacement():

@@ -50,8 +50,8 @@ def progress_state(record: RunRecord) -> State:
             state["rate"] = float(record.clock.column("samples", start + 1).mean()) / usual
         if record.live and record.total_steps:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
-    if "learning_rate" in record.values.names and record.step:
-        state["learning_rate"] = float(record.values.column("learning_rate", record.step - 1)[0])
+    if (learning_rate := record.values.last("learning_rate")) is not None:
+        state["learning_rate"] = learning_rate
     return plain(state)
 
 
