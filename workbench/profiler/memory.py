@@ -32,12 +32,9 @@ def memory_limit(devices: Devices) -> tuple[int, str]:
     info = devices.gpu.info if devices.gpu else {}
     if recommended := info.get("max_recommended_working_set_size"):
         return int(recommended), "the GPU's recommended working set"
-    owner = "the GPU's" if "total_memory" in info and _is_real_gpu(devices) else "this machine's"
+    is_real_gpu = devices.gpu is not None and not devices.gpu.simulated
+    owner = "the GPU's" if is_real_gpu and "total_memory" in info else "this machine's"
     return total_memory(devices), f"{owner} memory"
-
-
-def _is_real_gpu(devices: Devices) -> bool:
-    return devices.gpu is not None and not devices.gpu.simulated
 
 
 def refuse_past(ceiling: int) -> None:

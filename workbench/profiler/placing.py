@@ -12,7 +12,7 @@ from workbench.errors import DeviceError
 from workbench.profiler import search
 from workbench.profiler.proposals import DEVICES, Choices, OnDevice
 from workbench.profiler.tables import Times
-from workbench.profiler.timing import Quartiles, Timer, crossing_ms, timer_for
+from workbench.profiler.timing import Timer, crossing_ms, median_ms, spread_ms, timer_for
 from workbench.records.autoplacement import (
     ALL_CPU,
     ALL_GPU,
@@ -66,12 +66,11 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         steps, same_as = _warmed_up(timer, candidates, log_of(trainer).placed.raises_on_fallback)
         kept, seconds = search.race({name: each.time for name, each in steps.items()}, BEFORE)
 
-    timings = {name: Quartiles.of(values) for name, values in seconds.items()}
     trials = []
     for name in (BEFORE, *candidates.placements, *candidates.failures):
-        timing = timings.get(same_as.get(name, name))
+        times = seconds.get(same_as.get(name, name))
         remark = f"The same as {same_as[name]!r}." if name in same_as else ""
-        median, spread = (timing.median, timing.spread) if timing else (None, None)
+        median, spread = (median_ms(times), spread_ms(times)) if times else (None, None)
         remark = candidates.failures.get(name, remark)
         trials.append(Trial(name, median, spread, name == kept, remark))
     rules: list[Rule] = []
@@ -82,8 +81,8 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
     note = routing.devices.hardware.note
     return Autoplacement(
         hardware=routing.devices.hardware,
-        before_ms=timings[BEFORE].median,
-        after_ms=timings[kept].median,
+        before_ms=median_ms(seconds[BEFORE]),
+        after_ms=median_ms(seconds[kept]),
         rules=Rows(ChosenRule, (ChosenRule(rule.layers, rule.device) for rule in rules), note),
         trials=Rows(Trial, trials, note),
         layers=Rows(LayerCost, candidates.layers, note),

@@ -16,7 +16,7 @@ from workbench.engine.training.front import log_of
 from workbench.profiler.memory import bytes_in, memory_limit
 from workbench.profiler.stopwatch import Stopwatch
 from workbench.profiler.tables import Times
-from workbench.profiler.timing import Quartiles, Timer, crossing_ms, timer_for
+from workbench.profiler.timing import Timer, crossing_ms, median_ms, spread_ms, timer_for
 from workbench.records.plan import OPTIMIZER
 from workbench.records.profile import (
     BUILDING,
@@ -69,7 +69,6 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
     note = devices.hardware.note
     other = max(resident - weights - optimizer, 0)
     parts = (weights, optimizer, samples.allocated, other)
-    whole = Quartiles.of(samples.steps)
     loading, data_share = _data_loading(trainer, x, y)
     overheads = [loading, _python(samples, compiled), _crossings(timer)]
     result = Profile(
@@ -79,9 +78,9 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         accumulate=timer.step.tasks.accumulate,
         compiled=compiled,
         repeats=len(samples.passes),
-        step_ms=whole.median,
-        spread_ms=whole.spread,
-        unfused_ms=Quartiles.of(samples.unfused).median,
+        step_ms=median_ms(samples.steps),
+        spread_ms=spread_ms(samples.steps),
+        unfused_ms=median_ms(samples.unfused),
         sync_ms=times.sync_ms,
         data_share=data_share,
         layers=Rows(LayerTime, layers, note),
@@ -112,7 +111,7 @@ class _Samples:
 def _measure(timer: Timer) -> _Samples:
     """Take the three kinds of timing in turns, so that a busy moment falls on all of them."""
     began = perf_counter()
-    samples = _Samples(timer.warm_up()[0])
+    samples = _Samples(timer.warm_up())
     resident = mx.get_active_memory()
     mx.reset_peak_memory()
     samples.steps.append(timer.time())
@@ -141,7 +140,7 @@ def _measure(timer: Timer) -> _Samples:
 def _python(samples: _Samples, compiled: bool) -> Overhead:
     if not compiled:
         detail = "Running the model's Python, traced. It is part of step_ms."
-        return Overhead(BUILDING, Quartiles.of(samples.building).median, "each step", detail)
+        return Overhead(BUILDING, median_ms(samples.building), "each step", detail)
     extra = max(samples.first_step - statistics.median(samples.steps), 0.0)
     return Overhead(COMPILATION, 1000 * extra, "once", "A fresh first step, less a later one.")
 

@@ -31,14 +31,9 @@ class Choices:
 
     def __init__(self, routing: Routing) -> None:
         self._routing, self._layers = routing, routing.placement.layers
-        self.movable = {
-            self._name(path): None
-            for path in self._layers.parents
-            if routing.placement.rule_for(path) is None
-        }
-        for path in self._layers.parents:
-            if routing.placement.rule_for(path):
-                self.movable.pop(self._name(path), None)
+        paths = self._layers.parents
+        ruled = {self._name(path) for path in paths if routing.placement.rule_for(path)}
+        self.movable = dict.fromkeys(name for name in map(self._name, paths) if name not in ruled)
 
     def may_move(self, path: str) -> bool:
         return self._name(path) in self.movable

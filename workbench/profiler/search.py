@@ -1,13 +1,10 @@
 """The cheapest placement under a cost model, and the fastest of several by the clock. No MLX."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
-
-Name = TypeVar("Name", bound=Hashable)
 
 # In `CostModel.crossings`, these stand for the ops that cannot move from a device.
 ON_GPU, ON_CPU = ("gpu",), ("cpu",)
@@ -76,8 +73,8 @@ def _reachable(room: Mapping[Node, Mapping[Node, int]]) -> dict[Node, Node]:
 
 
 def race(
-    timers: Mapping[Name, Callable[[], float]], holder: Name
-) -> tuple[Name, dict[Name, list[float]]]:
+    timers: Mapping[str, Callable[[], float]], holder: str
+) -> tuple[str, dict[str, list[float]]]:
     """The one to keep, and every timing. `holder` stays unless it is clearly beaten twice.
 
     The best of several looks better than it is, so it must win a second, fresh race too.
@@ -91,9 +88,9 @@ def race(
     return best if _clearly_faster(again[best], again[holder]) else holder, times
 
 
-def _in_turns(timers: Mapping[Name, Callable[[], float]]) -> dict[Name, list[float]]:
+def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
     names = deque(timers)
-    times: dict[Name, list[float]] = {name: [] for name in names}
+    times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(ROUNDS):
         for name in names:
             times[name].append(timers[name]())

@@ -1,12 +1,11 @@
 """Times whole steps, and what it costs to go from one device to the other."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -29,20 +28,13 @@ from workbench.profiler.stopwatch import Stopwatch
 _CHAIN_LENGTH, _CHAIN_REPEATS = 16, 7
 
 
-class Quartiles(NamedTuple):
-    """Of repeated timings, in milliseconds."""
+def median_ms(seconds: Sequence[float]) -> float:
+    return float(1000 * np.percentile(seconds, 50))
 
-    low: float
-    median: float
-    high: float
 
-    @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Quartiles":
-        return cls(*(1000 * np.percentile(seconds, (25, 50, 75))).tolist())
-
-    @property
-    def spread(self) -> float:
-        return self.high - self.low
+def spread_ms(seconds: Sequence[float]) -> float:
+    """The interquartile range of repeated timings."""
+    return float(np.ptp(1000 * np.percentile(seconds, (25, 75))))
 
 
 class Timer:
@@ -68,17 +60,18 @@ class Timer:
         read_report(report)
         return perf_counter() - began
 
-    def warm_up(self) -> tuple[float, float]:
-        """Step until the graph is reused, or cannot be. Gives the first and the last seconds."""
+    def warm_up(self) -> float:
+        """Step until the compiled graph is reused, if it can be. Returns the first step's time."""
         first = self.time()
         for _ in range(MAX_CHANGES_IN_A_ROW + 1):
-            earlier, last = self.trace, self.time()
+            earlier = self.trace
+            self.time()
             if self.trace is earlier or not self.compiled:
                 break
-        return first, last
+        return first
 
     def time_each_op(self) -> Stopwatch:
-        stopwatch = functools.partial(Stopwatch, reads_values=self._reads_values)
+        stopwatch = partial(Stopwatch, reads_values=self._reads_values)
         return self.step.rehearse(lambda tracer: tracer.attach(stopwatch))
 
     @cached_property
@@ -102,7 +95,7 @@ class Timer:
 
     def time_unfused(self) -> tuple[float, float]:
         """The seconds to build the uncompiled graph, and to evaluate it all at once."""
-        whole = functools.partial(_WholeGraph, state=self.step.executor.state)
+        whole = partial(_WholeGraph, state=self.step.executor.state)
         return self.step.rehearse(lambda tracer: tracer.attach(whole)).seconds
 
 
@@ -151,4 +144,4 @@ def crossing_ms(devices: Devices) -> float:
     extra = [
         chain([gpu, cpu] * half) - chain([gpu] * half + [cpu] * half) for _ in range(_CHAIN_REPEATS)
     ]
-    return max(Quartiles.of(extra).median / (_CHAIN_LENGTH - 2), 0.0)
+    return max(median_ms(extra) / (_CHAIN_LENGTH - 2), 0.0)
