@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from mlx.utils import tree_map
 
 from workbench.engine.data.batch import Batch, TargetRange
-from workbench.engine.data.columns import each_column, target_column
+from workbench.engine.data.columns import batch_of, columns_in, target_column
 from workbench.errors import DataError
 
 _SPLIT = 0  # Epochs count from 1, so the split has a random stream to itself.
@@ -20,7 +19,7 @@ def random_stream(seed: int, epoch: int) -> np.random.Generator:
 
 def count_samples(parts: tuple[Any, ...]) -> int:
     """The length that every array must share."""
-    columns = list(each_column(parts))
+    columns = columns_in(parts)
     if not columns:
         raise DataError("The data is empty: it holds no array. Pass at least one sample.")
     first = columns[0]
@@ -70,16 +69,9 @@ class ArrayFeed:
             )
         for start in range(skip * self.batch_size, self.samples, self.batch_size):
             stop = min(start + self.batch_size, self.samples)
-            if order is None:
-                yield self._batch(slice(start, stop), np.arange(start, stop))
-            else:
-                yield self._batch(order[start:stop], order[start:stop])
-
-    def _batch(self, index: slice | np.ndarray, rows: np.ndarray) -> Batch:
-        parts = tree_map(lambda column: column.take(index), self.parts)
-        column = target_column(self.parts)
-        targets = (column.whole_range or column.range(index)) if column else None
-        return Batch(parts, len(rows), rows, targets)
+            rows = np.arange(start, stop) if order is None else order[start:stop]
+            index = slice(start, stop) if order is None else rows  # A slice needs no gather.
+            yield batch_of(self.parts, index, len(rows), rows)
 
     def split(self, fraction: float, seed: int) -> tuple["ArrayFeed", "ArrayFeed"]:
         """Feeds for training and validation.

@@ -1,15 +1,16 @@
 """One of the user's arrays, served by rows in a type that every device takes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten, tree_map
 
-from workbench.engine.data.batch import TargetRange
-from workbench.engine.data.views import is_array, view_of, widen_bfloat16
+from workbench.engine.data.batch import Batch, TargetRange
+from workbench.engine.data.views import is_array, view_of
 
 # Beyond this many values an array may be larger than memory, and is looked at by batch only.
 SCAN_LIMIT = 2**27
@@ -35,7 +36,7 @@ class Column:
     def take(self, rows: Any) -> mx.array:
         block = self._view.read(rows)
         if self._view.bfloat16:
-            return mx.array(widen_bfloat16(block), dtype=mx.bfloat16)
+            return mx.array(block, dtype=mx.bfloat16)
         dtype = self._dtype
         if dtype is None:
             dtype = self._integer_type(_range_of(block))
@@ -45,8 +46,7 @@ class Column:
         return mx.array(np.asarray(block, order="C"))
 
     def range(self, rows: Any) -> TargetRange:
-        block = self._view.read(rows)
-        return _range_of(widen_bfloat16(block) if self._view.bfloat16 else block)
+        return _range_of(self._view.read(rows))
 
     @cached_property
     def whole_range(self) -> TargetRange | None:
@@ -126,14 +126,18 @@ def _starts_with_array(items: list[Any]) -> bool:
     return bool(items) and (isinstance(items[0], Mapping) or bool(getattr(items[0], "shape", ())))
 
 
-def each_column(tree: Any) -> Iterator[Column]:
-    if isinstance(tree, Column):
-        yield tree
-    else:
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from each_column(item)
+def columns_in(parts: tuple[Any, ...]) -> list[Column]:
+    leaves: Any = tree_flatten(parts)
+    return [column for _, column in leaves]
 
 
 def target_column(parts: tuple[Any, ...]) -> Column | None:
     """The last part, if there are several and it is one array."""
     return parts[-1] if len(parts) > 1 and isinstance(parts[-1], Column) else None
+
+
+def batch_of(parts: tuple[Any, ...], index: Any, size: int, rows: np.ndarray | None) -> Batch:
+    """The samples at `index` in each column of `parts`. `size` and `rows` are as in `Batch`."""
+    target = target_column(parts)
+    targets = (target.whole_range or target.range(index)) if target else None
+    return Batch(tree_map(lambda column: column.take(index), parts), size, rows, targets)

@@ -6,17 +6,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mlx.utils import tree_map
-
 from workbench.engine.data.array_feed import random_stream
 from workbench.engine.data.batch import Batch
 from workbench.engine.data.columns import (
     Column,
+    batch_of,
+    columns_in,
     columns_of,
-    each_column,
     is_group,
     is_number,
-    target_column,
 )
 from workbench.engine.data.views import is_array, is_instance
 from workbench.errors import DataError
@@ -100,10 +98,7 @@ class IterableFeed:
             )
         else:
             parts = (columns_of(item, name[0].upper() + name[1:], collated=True),)
-        size = _batch_size(parts, name)
-        column = target_column(parts)
-        targets = (column.whole_range or column.range(...)) if column else None
-        return Batch(tree_map(lambda column: column.take(...), parts), size, None, targets)
+        return batch_of(parts, ..., _batch_size(parts, name), None)
 
     def _empty(self) -> DataError:
         return DataError(
@@ -114,9 +109,8 @@ class IterableFeed:
     def _spent(self) -> DataError:
         return DataError(
             f"{self._name} ran out after batch {self._taken} and gave none for the next pass: a "
-            "generator "
-            "or iterator can be gone through only once. Pass a function that returns a fresh one "
-            "(`batches`, not `batches()`), or a list."
+            "generator or iterator can be gone through only once. Pass a function that returns a "
+            "fresh one (`batches`, not `batches()`), or a list."
         )
 
 
@@ -146,7 +140,7 @@ def _require_no_arguments(function: Any, name: str) -> None:
 
 def _batch_size(parts: tuple[Any, ...], name: str) -> int:
     """The first array's length. Others may differ, as a graph's nodes and edges do."""
-    first = next((column for column in each_column(parts) if column.shape), None)
+    first = next((column for column in columns_in(parts) if column.shape), None)
     is_labelled_sample = len(parts) == 2 and isinstance(parts[1], Column) and not parts[1].shape
     if first is None or is_labelled_sample:
         raise DataError(

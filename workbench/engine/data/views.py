@@ -23,7 +23,7 @@ _ENCODE_TEXT = (
 
 @dataclass(frozen=True)
 class View:
-    """Rows that are read on demand. NumPy has no bfloat16, so `read` gives those as raw bits."""
+    """Rows that are read on demand. NumPy has no bfloat16, so `read` widens that to float32."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -44,13 +44,13 @@ def view_of(value: Any, name: str) -> View:
     """A view of `value`, which messages call `name`."""
     if isinstance(value, mx.array):
         if value.dtype == mx.bfloat16:
-            return _array_view(np.asarray(mx.view(value, mx.uint16, stream=mx.cpu)), bfloat16=True)
+            return _bfloat16_view(np.asarray(mx.view(value, mx.uint16, stream=mx.cpu)))
         # A handle of our own keeps the memory alive if the user assigns into their array.
         return _array_view(np.asarray(copy.copy(value)))
     if is_instance(value, "torch", "Tensor"):
         torch, tensor = sys.modules["torch"], value.detach().cpu().to_dense()
         if tensor.dtype == torch.bfloat16:
-            return _array_view(tensor.view(torch.int16).numpy(), bfloat16=True)
+            return _bfloat16_view(tensor.view(torch.int16).numpy())
         return _array_view(tensor.numpy(force=True))
     if is_instance(value, "pandas", "DataFrame"):
         return _frame_view(value, name)
@@ -64,8 +64,16 @@ def view_of(value: Any, name: str) -> View:
     return _array_view(_numbers(value, name))
 
 
-def _array_view(array: np.ndarray, bfloat16: bool = False) -> View:
-    return View(array.shape, array.dtype, array.__getitem__, bfloat16)
+def _array_view(array: np.ndarray) -> View:
+    return View(array.shape, array.dtype, array.__getitem__)
+
+
+def _bfloat16_view(bits: np.ndarray) -> View:
+    def read(rows: Index) -> np.ndarray:
+        # A bfloat16 is the upper half of a float32.
+        return np.asarray(bits[rows].astype(np.uint32) << 16).view(np.float32)
+
+    return View(bits.shape, np.dtype(np.float32), read, bfloat16=True)
 
 
 def _is_on_disk(value: Any) -> bool:
@@ -127,15 +135,8 @@ def _numbers(value: Any, name: str) -> np.ndarray:
 
 
 def _as_numpy(row: Any) -> Any:
-    if not (isinstance(row, mx.array) or is_instance(row, "torch", "Tensor")):
-        return row
-    view = view_of(row, "")
-    return widen_bfloat16(view.read(...)) if view.bfloat16 else view.read(...)
-
-
-def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
-    """bfloat16 is the upper half of float32."""
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+    is_tensor = isinstance(row, mx.array) or is_instance(row, "torch", "Tensor")
+    return view_of(row, "").read(...) if is_tensor else row
 
 
 def _two_shapes(rows: Any) -> str:
