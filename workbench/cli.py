@@ -94,20 +94,13 @@ def _lab(arguments: argparse.Namespace) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     package = Path(wb.__file__).parent
     # A wheel has the notebooks inside the package, and a checkout has them beside it.
-    shipped = (
-        package / "notebooks" if (package / "notebooks").is_dir() else package / "../notebooks"
-    )
-    for notebook in sorted(shipped.glob("*.ipynb")):
+    home = package if (package / "notebooks").is_dir() else package / ".."
+    for notebook in sorted(home.glob("notebooks/*.ipynb")):
         if not os.path.lexists(folder / notebook.name):
             shutil.copyfile(notebook, folder / notebook.name)
 
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        "--LabApp.default_url=/lab/tree/quickstart.ipynb",
-    ]
-    command += [f"--ServerApp.root_dir={folder}"]
+    command = [sys.executable, "-m", "jupyterlab"]
+    command += ["--LabApp.default_url=/lab/tree/quickstart.ipynb", f"--ServerApp.root_dir={folder}"]
     command += [] if arguments.port is None else [f"--port={arguments.port}"]
     command += ["--no-browser"] if arguments.no_browser else []
     command += ["--allow-root"] if os.geteuid() == 0 else []  # As in a container.

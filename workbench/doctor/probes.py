@@ -1,8 +1,9 @@
 """A table of ops and types, with a case on each side of every limit that the stand-in assumes."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -15,9 +16,6 @@ from workbench.engine.parity import measure, tolerances
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 WIDE = (mx.float32, mx.int32, mx.int64, mx.complex64)
-
-# What a probe's name stands for: a function that makes the call.
-Probes = dict[str, Callable[[], Call]]
 
 
 def _values(dtype: mx.Dtype, *shape: int) -> mx.array:
@@ -87,25 +85,24 @@ _TABLE: list[tuple[str, tuple[mx.Dtype, ...], Callable[[mx.Dtype], Any], dict[st
 ]
 
 
-def _call(op: str, arguments: Callable[[], Any], kwargs: dict[str, Any]) -> Call:
+def _call(op: str, dtype: mx.Dtype, arguments: Callable[..., Any], kwargs: dict[str, Any]) -> Call:
     function = _OPERATORS.get(op) or operator.attrgetter(op)(mx)
     with use_stream(streams.cpu):
-        return Call("", op, function, tuple(arguments()), dict(kwargs))
+        return Call("", op, function, tuple(arguments(dtype)), dict(kwargs))
 
 
-def _probes() -> Iterator[tuple[str, Callable[[], Call]]]:
+def table() -> dict[str, Callable[[], Call]]:
+    """For each probe's name, a function that makes its call."""
+    probes: dict[str, Callable[[], Call]] = {}
     for names, dtypes, arguments, kwargs in _TABLE:
-        for op in names.split():
-            for dtype in dtypes:
-                variant = f" ord={kwargs['ord']}" if "ord" in kwargs else ""
-                if kwargs is _FUSED:
-                    variant = f" fused, head size {arguments(dtype)[0].shape[-1]}"
-                make = functools.partial(_call, op, functools.partial(arguments, dtype), kwargs)
-                yield f"{op} {type_name(dtype)}{variant}", make
-
-
-def table() -> Probes:
-    return dict(_probes())
+        for op, dtype in itertools.product(names.split(), dtypes):
+            name = f"{op} {type_name(dtype)}"
+            if "ord" in kwargs:
+                name += f" ord={kwargs['ord']}"
+            if kwargs is _FUSED:
+                name += f" fused, head size {arguments(dtype)[0].shape[-1]}"
+            probes[name] = functools.partial(_call, op, dtype, arguments, kwargs)
+    return probes
 
 
 def outcome(make_call: Callable[[], Call], device: Device) -> tuple[str, str]:

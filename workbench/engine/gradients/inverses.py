@@ -21,6 +21,9 @@ def pinv(a: mx.array) -> mx.array:
     """`mx.linalg.pinv`, with the gradient that holds while the rank stays the same."""
 
     def gradient(a: mx.array, cotangent: mx.array, p: mx.array) -> mx.array:
+        if a.shape[-2] < a.shape[-1]:
+            # The products below are square in the columns, so make those the shorter side.
+            return transposed(gradient(transposed(a), transposed(cotangent), transposed(p)))
         pt, gt = transposed(p), transposed(cotangent)
         outside_columns, outside_rows = gt @ (p @ pt), pt @ (p @ gt)
         return (
@@ -29,12 +32,6 @@ def pinv(a: mx.array) -> mx.array:
             - pt @ (cotangent @ pt)
         )
 
-    if a.ndim >= 2 and a.shape[-2] < a.shape[-1]:
-        # The products above are square in the columns, so keep those the shorter side.
-        def wide(a: mx.array, cotangent: mx.array, p: mx.array) -> mx.array:
-            return transposed(gradient(transposed(a), transposed(cotangent), transposed(p)))
-
-        return with_gradient(mx.linalg.pinv, wide, a)
     return with_gradient(mx.linalg.pinv, gradient, a)
 
 

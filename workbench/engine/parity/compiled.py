@@ -1,6 +1,5 @@
 """Compares the compiled step with the uncompiled one, since a fused kernel can be the fault."""
 
-import dataclasses
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +61,7 @@ def compare(step: DryRun) -> list[Compared]:
             return [*rows, gap.row(note=_UNEXPLAINED)]
         if any((known.op, known.device) == (row.op, row.device) for known in rows):
             # Each search compiles many steps, so an op that is wrong twice moves everywhere.
-            row = dataclasses.replace(row, layer=EVERYTHING, source="")
+            row = replace(row, layer=EVERYTHING, source="")
         rows.append(row)
         step = step.under(step.routing.copy(placement=cures.cured(step.routing, [row])))
         gap = _Pair(step).gap()
@@ -138,20 +137,17 @@ class _Pair:
         return fused, plain, trace
 
     def _run(self, executor: Executor, given: Any) -> tuple[Figures, Any, Trace]:
-        before = self._weights()
+        before, step = self._weights(), self._dry_run
+        work = replace(step.work, task=self._step, args=(given, *step.batch.parts))
         with Transaction(executor.state):
-            work = replace(
-                self._dry_run.work, task=self._step, args=(given, *self._dry_run.batch.parts)
-            )
             (values, gradients, _), trace = executor.run(work)
             after = self._weights()
         figures = {("loss", ""): measure.to_numpy(values["loss"])}
         for path, gradient in dict(tree_flatten(gradients)).items():
             figures["gradient", path] = measure.to_numpy(gradient)
+            new, old = measure.to_numpy(after[path]), measure.to_numpy(before[path])
             with np.errstate(invalid="ignore"):
-                figures["change", path] = measure.to_numpy(after[path]) - measure.to_numpy(
-                    before[path]
-                )
+                figures["change", path] = new - old
         return figures, gradients, trace
 
     def _weights(self) -> dict[str, mx.array]:
