@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ TURN_SECONDS = 0.4
 SETTLE_SECONDS = 0.1
 FEWEST_TURNS, SLOW_STEP_SECONDS = 3, 10
 LOSS_TOLERANCE = 2e-3
+# The most that a system's figure should be over a peer's: for the MLP, and for the other models.
+TARGETS = {
+    ("workbench", "torch", "estimate"): (1.15, 1.5),
+    ("workbench", "torch", "megabytes"): (1.5, 1.5),
+    ("workbench-stock", "mlx", "estimate"): (1.15, 1.05),
+}
 
 
 class Worker:
@@ -143,6 +150,15 @@ def rows(model: str, workers: dict[str, Worker]) -> list[str]:
     return lines
 
 
+def misses(model: str, workers: dict[str, Worker]) -> Iterator[str]:
+    for (system, peer, figure), limits in TARGETS.items():
+        if system in workers and peer in workers:
+            ratio = getattr(workers[system], figure) / getattr(workers[peer], figure)
+            if ratio > (limit := limits[model != "mlp"]):
+                what = "step" if figure == "estimate" else "memory"
+                yield f"{model}: the {what} of {system} is {ratio:.2f} of {peer}'s, over {limit}."
+
+
 def default_systems(device: str) -> list[str]:
     """Those that differ from one another on this machine and device."""
     systems = ["workbench", "mlx"]
@@ -173,9 +189,12 @@ def main() -> None:
             " | CPU time, ms | Peak memory, MB | / PyTorch |\n|---|---|--:|--:|--:|--:|--:|--:|--:|"
         )
         systems = list(dict.fromkeys(options.systems or default_systems(device)))
+        missed = []
         for model in options.models:
             workers = measure(model, systems, device, options.seconds)
             print("\n".join(rows(model, workers)), flush=True)
+            missed += misses(model, workers)
+        print("", *missed or ["No target is missed."], sep="\n")
 
 
 if __name__ == "__main__":

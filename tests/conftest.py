@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -11,6 +12,8 @@ from workbench.engine.tracing.compile_mode import compile_is_enabled
 
 
 def pytest_configure():
+    if os.environ.get("CI") and not importlib.util.find_spec("torch"):
+        raise pytest.UsageError("CI must run the tests that compare with PyTorch. Install torch.")
     # MLX writes its compiled CPU kernels in place, so one worker could load another's half-written.
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         usual = Path(tempfile.gettempdir(), "mlx", mx.__version__)

@@ -41,6 +41,7 @@ jobs:
         run: |
           python -m pip install uv
           make .venv/installed-dev
+          uv pip install --python .venv/bin/python --torch-backend cpu torch==2.13.0
       - name: Put a Chromium on PATH
         run: |
           mkdir -p "$RUNNER_TEMP/bin"

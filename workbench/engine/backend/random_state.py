@@ -1,5 +1,6 @@
 """MLX's random state, and NumPy's and Python's."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from workbench.engine.arguments import whole_number
 from workbench.errors import WorkbenchError
 
 Key = list[int]
+
+# The objects whose methods the functions of `np.random` and `random` are.
+_GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 
 
 def current_key() -> Key:
@@ -70,7 +74,7 @@ class HostRandomState:
 
     def __init__(self, others: list[Any]) -> None:
         self._made_unseeded = False
-        self._generators = [np.random, random, *others]
+        self._generators = [*_GLOBAL_GENERATORS, *others]
         self._states = [_state_of(generator) for generator in self._generators]
 
     @contextmanager
@@ -89,32 +93,19 @@ class HostRandomState:
             np.random.default_rng = original
 
     def was_drawn_from(self) -> bool:
-        return self._made_unseeded or any(
-            _comparable(_state_of(generator)) != _comparable(state)
-            for generator, state in zip(self._generators, self._states, strict=True)
-        )
+        return self._made_unseeded or list(map(_state_of, self._generators)) != self._states
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif hasattr(generator, "set_state"):
-                generator.set_state(state)
-            elif state is not None:
-                generator.setstate(state)
+            if state is not None:
+                _engine_of(generator).__setstate__(pickle.loads(state))
 
 
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+def _engine_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _state_of(generator: Any) -> bytes | None:
     if isinstance(generator, random.SystemRandom):
         return None
-    if hasattr(generator, "get_state"):
-        return generator.get_state(legacy=False)
-    return generator.getstate()
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _comparable(value) for key, value in state.items()}
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+    return pickle.dumps(_engine_of(generator).__getstate__())

@@ -3,6 +3,9 @@
 import re
 import zlib
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
@@ -11,6 +14,8 @@ CHECKPOINTS = "checkpoints"
 
 # In the manifest's copy of the optimizer's state, this key names an array of the state file.
 ARRAY = "$array"
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 _NAME = re.compile(r"(\d+)-step-(\d+)")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import msgspec
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
@@ -192,10 +193,7 @@ def read(folder: Path) -> Checkpoint:
             for name in (layout.WEIGHTS, layout.STATE)
         )
         extras = dict(manifest["extras"])
-        if not all(
-            type(extras[key]) is int and extras[key] >= 0 for key in ("step", "epochs_done")
-        ):
-            raise ValueError("its step and epoch are not counts")
+        msgspec.convert([extras["step"], extras["epochs_done"]], list[layout.Count])
         return Checkpoint(
             folder=folder,
             extras=extras,

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.backend.mlx_errors import is_incurable, is_refusal, reads_a_value
+from workbench.engine.backend.mlx_errors import is_refusal, reads_a_value
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.compiler import Compiler, Graph, Work, interpret
 from workbench.engine.execution.transaction import State, Transaction
 from workbench.engine.placement.routing import Retry, Routing
-from workbench.engine.tracing import error_notes
+from workbench.engine.tracing.error_notes import annotate, raise_if_incurable
 from workbench.engine.tracing.find_refusal import find_refusal
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
@@ -88,17 +88,14 @@ class Executor:
                 except Retry:
                     continue
                 except Exception as error:
-                    if is_incurable(error):
-                        raise error_notes.device_failure(
-                            error, routing.devices, work.step
-                        ) from error
+                    raise_if_incurable(error, routing.devices, work.step)
                     if compiled and reads_a_value(error):
                         reason = why_uncompiled.for_reading_a_value(error, routing)
                         self.compiler.give_up(work.task, reason)
                         continue
                     from_mlx = type(error) in (ValueError, RuntimeError)
                     if not (is_refusal(error) or (self._is_evaluating and from_mlx)):
-                        error_notes.annotate(error, "", "", work.args, work.step)
+                        annotate(error, "", "", work.args, work.step)
                         raise
                     failure = error
             if self._find_refusal(work):
@@ -118,8 +115,7 @@ class Executor:
         try:
             return find_refusal(self.routing, functools.partial(self._rehearse, work))
         except (ValueError, RuntimeError) as error:
-            if is_incurable(error):
-                raise error_notes.device_failure(error, self.routing.devices, work.step) from error
+            raise_if_incurable(error, self.routing.devices, work.step)
             raise
 
     def _launch(self, work: Work, transaction: Transaction) -> Launch:

@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.backend.mlx_errors import is_incurable
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.data.batch import Batch
 from workbench.engine.execution.compiler import Work
 from workbench.engine.execution.executor import Executor
 from workbench.engine.placement.routing import Routing
 from workbench.engine.step.tasks import Tasks
-from workbench.engine.tracing.error_notes import device_failure
+from workbench.engine.tracing.error_notes import raise_if_incurable
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import WorkbenchError
 
@@ -52,8 +51,7 @@ class DryRun:
                 evaluate(result := function())
                 return result
         except (ValueError, RuntimeError, WorkbenchError) as error:
-            if is_incurable(error):
-                raise device_failure(error, self.routing.devices, None) from error
+            raise_if_incurable(error, self.routing.devices)
             return error
 
     def has_values(self, array: mx.array) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, layer_name, type_name
-from workbench.engine.backend.mlx_errors import is_out_of_memory
+from workbench.engine.backend.mlx_errors import is_incurable, is_out_of_memory
 from workbench.engine.backend.source_lines import is_engine, last_user_line
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices, logger
@@ -102,8 +102,10 @@ def check_image_layout(call: Call, error: Exception) -> None:
         error.add_note("MLX's convolutions need a last axis of channels. Pass x[..., None].")
 
 
-def device_failure(error: Exception, devices: Devices, step: int | None) -> DeviceError:
-    """The error for a failure that moving an op cannot cure."""
+def raise_if_incurable(error: Exception, devices: Devices, step: int | None = None) -> None:
+    """Raise a `DeviceError` for a failure that moving an op cannot cure."""
+    if not is_incurable(error):
+        return
     figures = {
         "in use": mx.get_active_memory(),
         "peak": mx.get_peak_memory(),
@@ -126,7 +128,7 @@ def device_failure(error: Exception, devices: Devices, step: int | None) -> Devi
             "macOS's watchdog ends GPU work that takes or waits more than a few seconds. Lower "
             "batch_size, or place on the CPU the layers that wait for a slow CPU op."
         )
-    return DeviceError(
+    raise DeviceError(
         f"The device {what}{f' at step {step}' if step else ''}: {error}\nMemory: {memory}.\n"
         f"{remedy} The weights are those of the last whole step."
-    )
+    ) from error

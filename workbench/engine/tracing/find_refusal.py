@@ -1,5 +1,6 @@
 """Finds what a device refused, when the error names no op: by evaluating piece by piece."""
 
+import bisect
 import dis
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -157,14 +158,8 @@ def first_culprit(places: list[Place], fails: Callable[[list[Place]], bool]) -> 
     """The first place that cannot stay on its device, by halving. `fails` takes those that stay."""
     if not places or fails([]):
         return None
-    innocent, guilty = 0, len(places)
-    while guilty - innocent > 1:
-        middle = (innocent + guilty) // 2
-        if fails(places[:middle]):
-            guilty = middle
-        else:
-            innocent = middle
-    return places[innocent]
+    counts = range(1, len(places))
+    return places[bisect.bisect_left(counts, True, key=lambda count: fails(places[:count]))]
 
 
 def _move_layer(routing: Routing, failure: Exception) -> None:

@@ -1,13 +1,13 @@
 """From the arguments of `fit` to a run that has begun."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.engine import data
 from workbench.engine.arguments import whole_number
-from workbench.engine.data.batch import Batch, Feed
+from workbench.engine.data.batch import Feed
+from workbench.engine.data.iterable_feed import NoData
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.losses import as_list
 from workbench.engine.step.schedules import learning_rate_of
@@ -35,14 +35,10 @@ class Request:
     resume: Any
 
 
-class _OneEmptyBatch:
+class _OneStep(NoData):
     """With no data and no `steps`, an epoch is one step."""
 
-    length = 1
-    targets = None
-
-    def batches(self, epoch: int, skip: int = 0) -> Iterator[Batch]:
-        return iter([Batch((), 1)][skip:])
+    length = 1  # type: ignore[assignment]
 
 
 class Launcher:
@@ -133,5 +129,5 @@ class Launcher:
             seed=self.progress.shuffle_seed,
         )
         if request.x is None and steps is None:
-            train = _OneEmptyBatch()
+            train = _OneStep()
         return Job(train, validation, epochs, steps, self._settings["accumulate"], callbacks)

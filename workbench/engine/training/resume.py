@@ -3,13 +3,14 @@
 import os
 import zlib
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from workbench.engine import checkpoints
 from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
+from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen
 from workbench.engine.devices.device import logger
 from workbench.engine.placement.rules import Placement
@@ -21,8 +22,6 @@ from workbench.errors import CheckpointError, PlacementError
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
 from workbench.records.store.curves import Epochs, Steps
-
-Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass
