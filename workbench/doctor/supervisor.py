@@ -18,7 +18,7 @@ _MOST_RESTARTS = 10
 
 @dataclass(frozen=True)
 class Result:
-    """`outcome` is "works", "refused at build", "refused at eval", or one of `FAULTS`."""
+    """One job. `outcome` is "works", "refused at build", "refused at eval", or one of `FAULTS`."""
 
     device: str
     probe: str

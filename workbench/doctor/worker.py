@@ -63,7 +63,7 @@ def jobs(gpu: Device | None) -> list[Job]:
 
 
 def serve(todo: list[Job]) -> None:
-    """Do the jobs from the index on the command line on. Each is announced before it starts."""
+    """Run the jobs, starting at the index in `sys.argv`. Print each before and after it runs."""
 
     def say(*words: str) -> None:
         print(f"\n{MARK}{json.dumps(words)}", flush=True)

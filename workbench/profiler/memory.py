@@ -28,7 +28,7 @@ def total_memory(devices: Devices) -> int:
 
 
 def memory_limit(devices: Devices) -> tuple[int, str]:
-    """What a step should stay under, and its name in a sentence."""
+    """The bytes that a step should stay under, and a phrase that names that limit."""
     info = devices.gpu.info if devices.gpu else {}
     if recommended := info.get("max_recommended_working_set_size"):
         return int(recommended), "the GPU's recommended working set"

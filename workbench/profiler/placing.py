@@ -1,4 +1,4 @@
-"""`wb.autoplace`: measure each layer on each device, propose, and race the whole step."""
+"""`wb.autoplace`: times each layer on each device, proposes a placement, and tests it."""
 
 import functools
 import weakref
@@ -28,7 +28,7 @@ from workbench.records.rows import Rows
 _PASSES = 3
 _EVERYTHING_ON = {"gpu": ALL_GPU, "cpu": ALL_CPU}
 
-# The rules that earlier calls made. They are told from the user's equal ones by identity.
+# The rules that earlier calls made. They are compared by identity, as a user's may be equal.
 _made: "weakref.WeakKeyDictionary[Trainer, list[Rule]]" = weakref.WeakKeyDictionary()
 
 

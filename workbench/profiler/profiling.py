@@ -1,4 +1,4 @@
-"""`wb.profile`: the measurements, in turns and within a budget, and the record made of them."""
+"""`wb.profile`: takes the measurements within a time budget, and builds a `Profile` of them."""
 
 import itertools
 import statistics
@@ -97,7 +97,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
 
 @dataclass
 class _Samples:
-    """Seconds, and the bytes that one step allocated and left in MLX's cache."""
+    """Timings in seconds, and the bytes that one step allocated and left in MLX's cache."""
 
     first_step: float
     allocated: int = 0
@@ -109,7 +109,7 @@ class _Samples:
 
 
 def _measure(timer: Timer) -> _Samples:
-    """Take the three kinds of timing in turns, so that a busy moment falls on all of them."""
+    """Interleave the three kinds of timing, so that other load affects them equally."""
     began = perf_counter()
     samples = _Samples(timer.warm_up())
     resident = mx.get_active_memory()

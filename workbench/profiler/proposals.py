@@ -23,10 +23,10 @@ class OnDevice:
 
 
 class Choices:
-    """The layers that the user's rules leave open. A shared layer goes by its first path.
+    """The layers that the user's rules leave free to move. A shared layer uses its first path.
 
     Args:
-        routing: With the user's rules alone.
+        routing: A routing that has only the user's rules.
     """
 
     def __init__(self, routing: Routing) -> None:

@@ -1,4 +1,4 @@
-"""The cheapest placement under a cost model, and the fastest of several by the clock. No MLX."""
+"""Finds the cheapest placement under a cost model, and the fastest of several by timing them."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ ROUNDS = 7
 
 @dataclass
 class CostModel:
-    """Milliseconds.
+    """What each placement is expected to cost, in milliseconds.
 
     Attributes:
         layers: Each movable layer's time on the GPU and on the CPU.
@@ -47,7 +47,7 @@ def cheapest(model: CostModel) -> dict[str, str]:
         came_from = _reachable(room)
         if ON_CPU not in came_from:
             return {layer: "gpu" if layer in came_from else "cpu" for layer in model.layers}
-        # One search serves every way into the CPU's side that it found.
+        # Push flow along every path to `ON_CPU` that this search found.
         for last in [node for node in came_from if node != ON_CPU and room[node][ON_CPU]]:
             path: list[tuple[Node, Node]] = [(last, ON_CPU)]
             while (node := path[-1][0]) != ON_GPU:
@@ -75,9 +75,10 @@ def _reachable(room: Mapping[Node, Mapping[Node, int]]) -> dict[Node, Node]:
 def race(
     timers: Mapping[str, Callable[[], float]], holder: str
 ) -> tuple[str, dict[str, list[float]]]:
-    """The one to keep, and every timing. `holder` stays unless it is clearly beaten twice.
+    """Time the candidates in turns. Returns the name of the one to keep, and all the timings.
 
-    The best of several looks better than it is, so it must win a second, fresh race too.
+    `holder`, the current one, is kept unless another is clearly faster twice. The best of several
+    noisy timings is biased low, so the winner is timed against `holder` again.
     """
     times = _in_turns(timers)
     best = min(times, key=lambda name: np.median(times[name]))

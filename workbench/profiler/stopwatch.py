@@ -22,7 +22,7 @@ from workbench.records.plan import OPTIMIZER, PlannedOp
 
 FORWARD, BACKWARD = "forward", "backward"
 
-# Work that is no op of the user's.
+# Names in the op table for work that is not one of the user's ops.
 OTHER, SUMS, NORMS = "(other)", "(gradient sums)", "(gradient norms)"
 
 _WAITS_BETWEEN_SYNC_SAMPLES = 32
@@ -79,9 +79,10 @@ class _Mark:
 
 
 class _Taps:
-    """Identities around one op, which see the arrays that MLX's transforms make of it.
+    """Identity functions ("taps") on one op's inputs and outputs, with custom transform rules.
 
-    What passes a tap is tapped in turn, so a gradient of a gradient belongs to the same op.
+    The rules mark the arrays that `grad`, `jvp` and `vmap` derive from the op. Those arrays are
+    tapped too, so a gradient of a gradient is charged to the same op.
     """
 
     def __init__(self, stopwatch: "Stopwatch", work: Work) -> None:
@@ -95,7 +96,7 @@ class _Taps:
         mark.taps, self._uncharged = mark.taps + self._uncharged, 0
 
     def on(self, tree: Any, phase: str, *, outputs: bool) -> Any:
-        """`tree` tapped. It holds the inputs or the `outputs` of the op, or of its gradient."""
+        """Tap each array of `tree`: the inputs or the `outputs` of the op, or of its gradient."""
         stream = mx.default_stream(mx.default_device())
         identity: Any = mx.custom_function(lambda array: array)
 
@@ -158,7 +159,7 @@ class Stopwatch(Observer):
 
     Attributes:
         sync_seconds: Samples of the fixed cost of a wait, by device, from all through the pass.
-        tap_seconds: Likewise, of evaluating one tap.
+        tap_seconds: Samples of the cost of evaluating one tap, by device.
         nested: Whether an inner derivative has been taken.
     """
 
@@ -271,7 +272,7 @@ class Stopwatch(Observer):
                 keeping_graphs(self._time_marks) if self.nested else self._time_marks()
 
     def _mark_unseen(self, tree: Any, layer: str) -> None:
-        """Keep what no hook saw being built from being charged to the next op."""
+        """Charge arrays that no hook saw being built to `OTHER`, rather than to the next op."""
         self.mark(tree, self._in_layer(layer, OTHER), self.phase)
 
     def _time_marks(self) -> None:
@@ -292,7 +293,7 @@ class Stopwatch(Observer):
             self._sample_sync(mark.work.device)
 
     def _sample_sync(self, device: str) -> None:
-        """Time an op with nothing to do. Between real ops, the device is as awake as for them."""
+        """Time a trivial op now and then, between real ops so that the device is equally warm."""
         if self._waits[device] % _WAITS_BETWEEN_SYNC_SAMPLES == 0:
             taps = _Taps(self, Work("", OTHER, device))
             with use_stream(self.tracer.devices.named(device).stream):

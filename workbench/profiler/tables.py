@@ -14,7 +14,7 @@ from workbench.records.profile import LayerTime, OpTime, Span
 
 
 class Times:
-    """The readings of several passes, matched up and less the fixed cost of waiting.
+    """The readings of several passes, matched by op, with the fixed cost of a wait subtracted.
 
     Attributes:
         sync_ms: That cost, by device.
@@ -41,7 +41,7 @@ class Times:
         self._net, self._medians = net, np.median(net, axis=1).tolist()
 
     def ops(self) -> list[OpTime]:
-        """In the order that they first ran."""
+        """One row for each op, in the order that they first ran."""
         indices = defaultdict(list)
         for index, (work, _, _) in enumerate(self._keys):
             indices[work].append(index)
@@ -68,7 +68,7 @@ class Times:
         return rows
 
     def layers(self, ops: list[OpTime]) -> list[LayerTime]:
-        """In the order that they were defined, then the loss and the optimizer."""
+        """One row for each layer in the order of definition, then the loss and the optimizer."""
         last = self._last
         modules = last.tracer.routing.placement.layers.by_path
         indices, ops_in = defaultdict(list), defaultdict(list)

@@ -127,7 +127,7 @@ def timer_for(trainer: Trainer, x: Any, y: Any) -> Iterator[Timer]:
 
 
 def crossing_ms(devices: Devices) -> float:
-    """What one hand-over adds to a chain of tiny ops. Memory is shared, so size plays no part."""
+    """The cost of one change of device, timed on tiny ops since the devices share memory."""
     if devices.gpu is None:
         return 0.0
     gpu, cpu = devices.gpu.stream, devices.cpu.stream

@@ -160,7 +160,7 @@ class BayesianNetwork(nn.Module):
         self.variational = VariationalLinear(features, UNITS)
         self.output = nn.Linear(UNITS, 1)
         self.output.weight *= GAIN
-        self.log_noise = mx.array(0.0)  # What no choice of weights explains.
+        self.log_noise = mx.array(0.0)  # The log standard deviation of the observation noise.
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.output(mx.sigmoid(self.variational(self.norm(x))))[..., 0].T

@@ -1,4 +1,4 @@
-"""Whether the two devices compute the same step, and where they part."""
+"""Whether the two devices compute the same step, and where their results differ."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from workbench.records.plain import plain
 from workbench.records.plan import Hardware, device_label
 from workbench.records.rows import Rows
 
-# As an op's name: whatever a layer computes that is not one op which can be run by itself.
+# Used in place of an op's name for the code in a layer that cannot be replayed op by op.
 OWN_CODE = "*"
 
 _MOST_FAULTS_PRINTED = 20
@@ -27,7 +27,7 @@ class Compared:
         error: The largest difference, as a share of the largest value.
         status: "agrees", "differs", "avoided" (it differs, and is kept off the wrong device), or
             "skipped" (the devices could not both run it).
-        device: The one at fault. `None` where they agree, or the referee could not decide.
+        device: The one at fault. `None` if they agree, or float64 could not decide.
         compiled: Whether this compares the compiled step with the uncompiled one.
     """
 
@@ -55,7 +55,7 @@ class Compared:
 
     @property
     def subject(self) -> str:
-        """What was compared, as a sentence names it."""
+        """A phrase that names what was compared, for use in a sentence."""
         layer = {"": "the model", "*": "several layers"}.get(self.layer, f"layer {self.layer!r}")
         what = f"the code of {layer}" if self.op == OWN_CODE else f"{self.op} in {layer}"
         return f"{what}, once compiled" if self.compiled else what
@@ -63,7 +63,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class CheckedLayer:
-    """A layer's largest `ratio` in each phase, without its children's. `None`: nothing compared."""
+    """A layer's largest `ratio` in each phase, children excluded, or `None` if not compared."""
 
     layer: str
     forward: float | None
@@ -76,7 +76,7 @@ class Check(HasPanel):
 
     Attributes:
         rows: One for each layer, op and phase, in the order that a step computes them.
-        faults: The rows that differ. Each is an origin, since both devices had the same inputs.
+        faults: The rows that differ. None inherits its error: both devices had the same inputs.
         reason: Why nothing could be compared, or "".
         applied: Whether `apply` has been called.
     """
@@ -139,7 +139,7 @@ class Check(HasPanel):
             return f"Nothing was compared. {self.reason}"
         if self.first is None:
             return self._agreement()
-        sentences = [self._accusation(self.first), self.first.note]
+        sentences = [self._describe_fault(self.first), self.first.note]
         if others := len(self.faults) - 1:
             sentences.append(f"{_count(others, 'more fault')} found.")
         if self.applied:
@@ -148,7 +148,7 @@ class Check(HasPanel):
             sentences.append("apply() places the faulty parts on the other device.")
         return " ".join(filter(None, sentences))
 
-    def _accusation(self, row: Compared) -> str:
+    def _describe_fault(self, row: Compared) -> str:
         what = "gradient" if row.phase == "backward" else "value"
         where = row.subject + (f" ({row.source})" if row.source else "")
         size = f"off by {_percent(row.error)}, where {_percent(row.tolerance)} is allowed"
@@ -183,7 +183,7 @@ class Check(HasPanel):
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Check":
-        """What `to_dict` gave, as a check that can be read and not applied."""
+        """Rebuild a check from the result of `to_dict`. It can be read, but not applied."""
         rows = msgspec.convert(stored["rows"], list[Compared], strict=False)
         check = cls(rows, msgspec.convert(stored["hardware"], Hardware), stored["reason"])
         check.applied = stored["applied"]

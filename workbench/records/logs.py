@@ -1,4 +1,4 @@
-"""What left its device, and what looks wrong: one row for each cause."""
+"""The rows that report fallbacks to another device, and likely mistakes in a run."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +11,10 @@ Cause = tuple[str, str, str]
 
 @dataclass(frozen=True)
 class Fallback:
-    """`kind` is "unsupported", "dtype", "compile", "gradient" or "no-gpu"."""
+    """One cause of a fallback.
+
+    `kind` is "unsupported", "dtype", "compile", "gradient" or "no-gpu".
+    """
 
     layer: str
     op: str
@@ -65,7 +68,7 @@ class FallbackLog:
 
 
 def merged(earlier: list[Fallback], later: list[Fallback]) -> list[Fallback]:
-    """One row for each cause: its first, with the counts added up."""
+    """Join two logs. A cause that is in both keeps its earlier row, with the counts summed."""
     rows = {row.cause: row for row in earlier}
     for row in later:
         known = rows.get(row.cause)

@@ -98,7 +98,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes. `peak` is the sum of the four before it, and `cache` is held beside them.
+    """A step's memory in bytes. `peak` is the sum of the first four fields, without `cache`.
 
     Attributes:
         activations: The most that a step allocates, with its gradients and new weights.
@@ -126,7 +126,7 @@ class Profile(HasPanel):
         unfused_ms: Evaluating the whole step uncompiled, which is what the rows add up to.
         sync_ms: The fixed cost of waiting for each device, which is taken out of the rows.
         data_share: The part of the latest run's time spent waiting for data, if there is a run.
-        accumulate: How many batches make one of the trainer's steps. This is a step of one.
+        accumulate: How many batches make one of the trainer's steps. The profile times one batch.
     """
 
     model: str
@@ -155,7 +155,7 @@ class Profile(HasPanel):
 
     @property
     def difference_ms(self) -> float:
-        """The rows less the real step. It is positive where fusion and overlap save time."""
+        """`rows_ms` minus `step_ms`. It is positive where fusion and overlap save time."""
         return self.rows_ms - self.step_ms
 
     @property
@@ -268,12 +268,12 @@ class ProfilePair(HasPanel):
 
 
 def ms(value: float) -> str:
-    """Milliseconds for a sentence."""
+    """Format a time in milliseconds, with its unit."""
     return f"{value:,.0f} ms" if value >= 99.5 else f"{value:.3g} ms"
 
 
 def size(count: float) -> str:
-    """Bytes for a sentence."""
+    """Format a number of bytes as MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 

@@ -29,7 +29,7 @@ class RunRecord:
         memory: Bytes that MLX held at the latest step.
         error: Why a failed run failed.
         changed: Sent after every step and every other change. Listeners must be quick.
-        refresh: Reads the news of a run that another process is writing.
+        refresh: Reads what is new in the folder of a run that another process is writing.
     """
 
     def __init__(self, name: str, hardware: Hardware, settings: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The public face of a run: its results, and the controls of a live one."""
+"""`Run`, through which users read a run's results and control a live one."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from workbench.records.rows import Rows
 
 
 class Controls(Protocol):
-    """Whatever is driving a run in this process."""
+    """The interface of the object that is training a run in this process."""
 
     @property
     def takes_clicks(self) -> bool:

@@ -46,7 +46,7 @@ class Series:
         self._length = min(self._length, length)
 
     def column(self, name: str, start: int = 0) -> np.ndarray:
-        """A copy of one column from index `start` on, so that a reader can take only the news."""
+        """A copy of one column from index `start` on, so that a reader can skip what it has."""
         return np.frombuffer(self._columns[name][start : self._length], dtype=np.float64)
 
     def columns(self, start: int = 0) -> dict[str, np.ndarray]:

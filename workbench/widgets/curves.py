@@ -18,7 +18,7 @@ _LOW, _HIGH, _SUM, _COUNT = range(4)
 class Envelope:
     """The lowest, highest and mean value of a column over buckets of `width` consecutive values.
 
-    Pairs of buckets merge as the column grows, so an update costs only as much as its news.
+    Pairs of buckets merge as the column grows, so an update reads only the new values.
     Values that are not finite count as absent.
     """
 
@@ -73,7 +73,7 @@ def _merge(buckets: Any, starts: np.ndarray) -> np.ndarray:
 
 
 class Curves:
-    """Follows a record's steps and epochs."""
+    """Keeps an `Envelope` of each of a record's step and epoch values up to date."""
 
     def __init__(self, record: RunRecord) -> None:
         self._record = record
@@ -89,7 +89,7 @@ class Curves:
         record = self._record
         if record.step < self._seconds.length:
             self._forget()
-        self._seconds.extend(_news(record.clock, "seconds", self._seconds))
+        self._seconds.extend(_new_values(record.clock, "seconds", self._seconds))
         # An epoch's mean of a step value would only repeat that value's curve.
         step_names = sorted(record.values.names, key=_rank)
         epoch_names = [name for name in record.epochs.names if name not in step_names]
@@ -110,7 +110,7 @@ class Curves:
         record = self._record
         series = record.epochs if per_epoch else record.values
         envelope = (self._epochs if per_epoch else self._steps).setdefault(name, Envelope())
-        envelope.extend(_news(series, name, envelope))
+        envelope.extend(_new_values(series, name, envelope))
         line: dict[str, Any] = {"name": name, "width": envelope.width, "mean": _pack(envelope.mean)}
         if envelope.width > 1:
             line |= {"low": _pack(envelope.low), "high": _pack(envelope.high)}
@@ -124,7 +124,7 @@ def _rank(name: str) -> int:
     return 0 if name == "loss" else 1 if name in MONITORS else 2
 
 
-def _news(series: Series, name: str, envelope: Envelope) -> np.ndarray:
+def _new_values(series: Series, name: str, envelope: Envelope) -> np.ndarray:
     return series.column(name, envelope.length) if len(series) > envelope.length else np.empty(0)
 
 

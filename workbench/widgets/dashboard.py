@@ -29,7 +29,7 @@ class Dashboard(RunPanel):
 
     @property
     def front(self) -> Front | None:
-        """The trainer or the session, for as long as this dashboard speaks for it."""
+        """The trainer or the session, or `None` once this dashboard no longer controls it."""
         front = self._front()
         return None if front is None or (self.stays and front.run is not self.run) else front
 
@@ -55,7 +55,7 @@ class Dashboard(RunPanel):
             blank = log_of(front).new_record(type(front.model).__name__, {})
             sections |= {"title": blank.name, "hardware": hardware_state(blank.hardware)}
             sections |= log_state(front.fallbacks, [], blank.settings)
-        elif not self.stays:  # The model's own log also has what `evaluate` and `predict` met.
+        elif not self.stays:  # The model's log also has fallbacks of `evaluate` and `predict`.
             record = record_of(self.run)
             sections |= log_state(front.fallbacks, record.findings, record.settings)
         return sections | {"rules": rules_state(front.placement)}

@@ -63,7 +63,7 @@ class RunPanel(Controller):
             self._pacer.request_for_step()
 
     def _poll(self) -> None:
-        """Nothing announces the steps of a run in another process, so ask for them."""
+        """Poll a run that another process is training, since it sends no signal to this one."""
         run = self.run
         if run and not controls_of(run) and run.status in LIVE_STATUSES and self._loop:
             self._loop.call_later(POLL_SECONDS, self._poll)

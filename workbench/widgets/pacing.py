@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 INTERVAL = 0.25
-# Each redraw takes the browser a core from training, so updates thin out while nothing but steps
-# happen. Any other change brings back the quick pace.
+# The browser competes with training for a core at each redraw, so the interval grows while only
+# steps arrive. Any other change resets it.
 SLOWING, LONGEST_INTERVAL = 1.6, 2.0
-# An update is followed by a rest this many times its own length.
+# After an update, wait this many times as long as it took.
 REST = 50
 
 
@@ -36,7 +36,7 @@ class Pacer:
 
     def request_for_step(self) -> None:
         """Update when it is next due. Cheap enough to call at every step."""
-        # A blocking cell starves the timer, so the clock is read here too.
+        # The timer cannot fire while a cell blocks the event loop, so check the clock here too.
         wait = self._due - time.monotonic()
         if wait <= 0:
             self._send()

@@ -13,7 +13,7 @@ from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
 from workbench.widgets.saved import text_html
 
-# The panels whose button has not been pressed yet. Nothing else may be holding their result.
+# Keeps each panel alive until its Apply or Undo is pressed, since its widget holds it only weakly.
 _waiting: set[Controller] = set()
 
 
@@ -47,7 +47,7 @@ class AutoplacePanel(Controller):
 
 
 class ProfilePanel(Controller):
-    """Its toggles work for as long as the profiled trainer exists."""
+    """A profile's panel. Its device toggles work for as long as the profiled trainer exists."""
 
     def __init__(self, result: Profile | ProfilePair) -> None:
         pair = result if isinstance(result, ProfilePair) else None

@@ -1,4 +1,4 @@
-"""Which panel shows what. `workbench.display` comes here on first use."""
+"""Chooses and displays the panel for an object. `workbench.display` imports this on first use."""
 
 import weakref
 

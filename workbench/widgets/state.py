@@ -29,7 +29,7 @@ def hardware_state(hardware: Hardware) -> State:
 
 
 def progress_state(record: RunRecord) -> State:
-    """The figures in the header. Speed is that of the latest steps, so it follows a move."""
+    """The figures in the header. Speed uses only the latest steps, to reflect a new placement."""
     state: State = {
         "name": record.name,
         "status": record.status,
@@ -95,7 +95,7 @@ def rules_state(placement: Mapping[str, Any]) -> list[State]:
 def log_state(
     fallbacks: Sequence[Fallback], findings: Sequence[Finding], settings: Mapping[str, Any]
 ) -> State:
-    """Two sections: the counts change at every step, so they travel apart from the rows."""
+    """The "log" and "counts" sections. The counts change at every step, so they are separate."""
     log = {
         "fallbacks": [vars(row) | {"count": None} for row in fallbacks],
         "findings": findings,

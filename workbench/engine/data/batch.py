@@ -1,4 +1,4 @@
-"""What the data gives to a step."""
+"""The batch that a step takes, and the interface of a source of batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -84,7 +84,7 @@ class Column:
 
 
 def _range_of(block: np.ndarray) -> TargetRange:
-    """Missing values do not count towards the extremes, but they are not whole numbers."""
+    """The range of `block`. NaN is left out of the extremes, and makes `whole` false."""
     if not block.size:
         return TargetRange(0.0, 0.0, True)
     real = block.real

@@ -81,7 +81,7 @@ class IterableFeed:
         return items
 
     def _only_pass(self) -> Iterator[Any]:
-        """The iterator's items. A look at just the first, as for a dry run, does not lose it."""
+        """The iterator's items. If only the first is read, as in a dry run, it is given again."""
         yield from self._first
         self._first = []
         for item in self._source:
@@ -115,7 +115,7 @@ class IterableFeed:
 
 
 def _has_parts(item: Any) -> bool:
-    """A list of plain rows of numbers is one matrix, not a part for each row."""
+    """Whether a batch has separate parts, such as x and y. A list of rows is one matrix."""
     if not isinstance(item, list):
         return is_group(item)
     rows = (isinstance(row, list | tuple) and all(map(is_number, row[:1])) for row in item)
@@ -153,7 +153,7 @@ def _batch_size(parts: tuple[Any, ...], name: str) -> int:
 
 
 def _seeded_pass(loader: Any, seed: int) -> Iterator[Any]:
-    """A loader draws its order from PyTorch's global state, by the time of its first batch."""
+    """Iterate a `DataLoader`, seeding PyTorch until the first batch has fixed the order."""
     torch = sys.modules["torch"]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

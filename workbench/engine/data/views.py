@@ -1,4 +1,4 @@
-"""Seeing any library's array as rows of NumPy numbers, without copying it."""
+"""Reads rows of any library's array as NumPy arrays, without copying the whole array."""
 
 import copy
 import reprlib

@@ -1,4 +1,4 @@
-"""Puts the workbench's gradient in where MLX has none, and says when one is really used."""
+"""Supplies the workbench's gradient where MLX has none, and reports when it is used."""
 
 import dataclasses
 from collections.abc import Callable

@@ -50,9 +50,9 @@ def custom(
 
 
 def after(x: mx.array, *earlier: mx.array) -> mx.array:
-    """`x`, but not before `earlier`, and not fused with what uses it.
+    """Return `x` so that it is evaluated after `earlier`, and not fused with the ops that use it.
 
-    This is `mx.depends`, which has no rule for `vmap` or `jvp`.
+    `mx.depends` does the same, but has no rule for `vmap` or `jvp`.
     """
 
     def backward(*arguments: mx.array) -> tuple[mx.array, ...]:

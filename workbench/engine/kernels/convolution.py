@@ -17,7 +17,7 @@ _MOST_GROUPS, _MOST_ROWS = 8, 64
 # cache. For any other it loops over pixels, forward or backward, and loses from a small size on.
 _WORTHWHILE_UNFOLDED, _WORTHWHILE_MULTIPLICATIONS = 2_000_000, 500_000
 _WORTHWHILE_FILTERS = 8
-# As many channels as an image has, so a first layer, whose input seldom needs a gradient.
+# An input with this few channels is probably an image, which seldom needs a gradient.
 _FEW_CHANNELS = 4
 
 

@@ -109,7 +109,7 @@ def _exp(x: mx.array) -> mx.array:
 
 
 def _polynomial(coefficients: Sequence[Any], x: mx.array) -> Any:
-    """By Estrin's scheme: MLX fuses only eleven ops deep, which Horner's would pass."""
+    """Evaluate by Estrin's scheme. Horner's would be deeper than the eleven ops that MLX fuses."""
     if len(coefficients) == 1:
         return coefficients[0]
     pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]

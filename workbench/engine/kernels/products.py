@@ -33,7 +33,7 @@ def addmm(c: mx.array, a: mx.array, b: mx.array, /, *factors: Any, **named: Any)
 def _through_float32(
     op: Callable[..., mx.array], name: str, args: Any, kwargs: Any
 ) -> Kernel | None:
-    """BLAS has no narrower type, and MLX's own loop is some forty times slower."""
+    """Run a half-precision product in float32 BLAS. MLX's own loop is some forty times slower."""
     dtype = op(*args, **kwargs).dtype
 
     def run(*args: Any, **kwargs: Any) -> mx.array:
@@ -44,9 +44,9 @@ def _through_float32(
 
 
 def _in_blocks(x: mx.array, weight: mx.array) -> mx.array:
-    """A product that holds no float32 copy of the whole weight, and widens it again going back.
+    """A product that casts the weight to float32 a block at a time, and again for the gradient.
 
-    Kept for the backward pass, such copies would be twice the size of a frozen model.
+    Keeping the float32 copies for the backward pass would take twice a frozen model's memory.
     """
     width = max(1, _BLOCK // len(weight))
     blocks = [slice(start, start + width) for start in range(0, weight.shape[1], width)]
@@ -70,9 +70,9 @@ def _in_blocks(x: mx.array, weight: mx.array) -> mx.array:
 
 
 def _dense(bias: mx.array, x: mx.array, weight: mx.array) -> mx.array:
-    """`nn.Linear` passes its weight transposed, so MLX's gradient lies across the weight in memory.
+    """`addmm` with a weight gradient that has the same memory layout as `nn.Linear`'s weight.
 
-    This one lies along it, which halves the time of the optimizer's update.
+    MLX's own gradient is transposed in memory, which doubles the time of the optimizer's update.
     """
 
     def gradient(_: mx.array, x: mx.array, weight: mx.array, g: mx.array, __: Any) -> Any:

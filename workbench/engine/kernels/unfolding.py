@@ -105,7 +105,7 @@ def _sum_of_products(x: mx.array, kernel: mx.array, axes: Geometry) -> mx.array:
 
 
 def _sliced(x: mx.array, axes: Geometry) -> Geometry:
-    """The axes, with first the one that is cut into slabs instead of being unfolded."""
+    """The axes, led by the one that is cut into slabs instead of being unfolded."""
     whole = len(axes[0].offsets) == 1 or is_thin(x.shape[-1], axes)
     return (_ONE_ROW, *axes) if whole else axes
 

@@ -28,6 +28,8 @@ _BRANCH = "The referee runs on the CPU, so it follows any branch that the code h
 
 
 class _Swapped(Routing):
+    """Puts each layer on the other device, and leaves each op where it was."""
+
     def wanted(self, layer: str, op: str | None = None) -> tuple[str, str]:
         name, reason = super().wanted(layer, op)
         return (name if op else cures.other(self.devices.named(name).name)), reason
@@ -62,7 +64,7 @@ class _Referee(Observer):
         inputs = list(filter(is_float, arrays_in(args)))
         if not inputs:
             return function(*args, **kwargs)
-        # Forward mode passes a custom vjp by. A tangent of zero leaves the value as it is.
+        # Forward mode ignores a custom vjp. A tangent of zero leaves the value as it is.
         with observed_by(None):
             fixed = [mx.stop_gradient(array) for array in inputs]
             zeros = [array - value for array, value in zip(inputs, fixed, strict=True)]
@@ -72,7 +74,7 @@ class _Referee(Observer):
 
 
 def compare(step: DryRun, first: Borders) -> list[tuple[int, Compared]]:
-    """A row for each array that crossed a border in the `first` pass, and its time in the step."""
+    """A row for each array that passed between layers in `first`, and its time in the step."""
     given = {key: c for key, c in first.crossings.items() if step.has_values(c.array)}
     first.crossings.clear()
     routing = step.routing

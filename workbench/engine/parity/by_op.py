@@ -42,7 +42,7 @@ def compare(step: DryRun, recorder: Recorder) -> list[Timed]:
 
 
 class _Replay:
-    """One call, on each device and before the referee."""
+    """Runs one call on each device, and in float64 if their results differ."""
 
     def __init__(self, step: DryRun, recorder: Recorder, site: Site, call: Call) -> None:
         self._dry_run, self._recorder, self._site = step, recorder, site
@@ -135,7 +135,7 @@ class _Replay:
         return self._in_float64()
 
     def _in_float64(self, share: float = 0.0, draw: int = 0) -> Results | None:
-        """The referee's results. With `share`, every term of a sum is first moved by that much."""
+        """The results in float64. With `share`, each term of a sum is perturbed by that share."""
         wide = referee.in_float64(self._call)
         if wide is None:
             return None
@@ -181,7 +181,7 @@ class _Replay:
 
 
 def _incoming_gradient(output: mx.array, index: int, shake: Any) -> mx.array:
-    """Noise, which unlike the step's own gradient is never zero."""
+    """A cotangent of noise for `output`. Unlike the step's own gradient, it is never zero."""
     values = measure.noise(output.shape, 100 + index)
     gradient = measure.from_numpy(values, output.dtype)
     return measure.shaken(gradient, *shake) if shake else gradient

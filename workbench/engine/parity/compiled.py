@@ -69,7 +69,7 @@ def compare(step: DryRun) -> list[Compared]:
 
 
 def _culprit(step: DryRun, gap: _Gap) -> Compared | None:
-    """The first op that cannot stay on its device. The uncompiled ops have passed the referee."""
+    """The first op that must leave its device for the compiled step to match the uncompiled."""
     placement = step.routing.placement
     for device in ("gpu", "cpu"):
         sources = {(op.layer, op.op): op.source for op in gap.trace.ops if op.device == device}
@@ -119,7 +119,7 @@ class _Pair:
         return _Gap(phase, errors[worst], allowed[worst], trace)
 
     def _step(self, tracer: Tracer, given: Any, *parts: Any) -> Any:
-        """With `given` gradients for the optimizer, which would magnify a difference near zero."""
+        """One step. The optimizer gets the `given` gradients, as it magnifies tiny differences."""
         values, gradients = self._tasks.differentiate(tracer, *parts)
         report = self._tasks.update.apply(tracer, gradients if given is None else given)
         return values, gradients, report
@@ -178,7 +178,7 @@ def _norm(values: np.ndarray) -> float:
 
 
 def _errors(values: Figures, truths: Figures, floors: dict[Any, float]) -> dict[Any, float]:
-    """Each figure's error by its norm, which one flipped ReLU moves less than the largest value."""
+    """Each figure's relative error in the L2 norm, which one flipped ReLU barely changes."""
 
     def error(value: np.ndarray, truth: np.ndarray, floor: float) -> float:
         if (largest := measure.error(value, truth)) in (0.0, math.inf):

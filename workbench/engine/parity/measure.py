@@ -1,4 +1,4 @@
-"""How far apart two results are, and which device a referee finds wrong. All in NumPy."""
+"""Measures in NumPy how far apart two results are, and decides which device is wrong."""
 
 import functools
 import math
@@ -44,7 +44,7 @@ def noise(shape: tuple[int, ...], draw: int = 0) -> np.ndarray:
 
 
 def shaken(array: mx.array, share: float, draw: int = 0) -> mx.array:
-    """`array` with each value moved by up to `share` of itself."""
+    """`array` with each value perturbed by up to `share` of itself."""
     values = to_numpy(array)
     factor = 1 + share * noise(array.shape, draw).astype(values.dtype)
     with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""One uncompiled step, with its ops kept for replay and the arrays at its layers' borders."""
+"""Records one uncompiled step: its ops for replay, and the arrays that pass between layers."""
 
 import itertools
 from collections import Counter
@@ -23,7 +23,7 @@ _CALLS_KEPT = 4
 
 @dataclass(frozen=True)
 class Crossing:
-    """An array at a border, and the layer whose own code ran since the border before."""
+    """An array that enters or leaves a layer. `layer` is the one whose code produced it."""
 
     array: mx.array
     layer: str
@@ -113,7 +113,7 @@ class Site:
     Attributes:
         phase: "backward" for the ops of a custom gradient.
         pinned_to: The device that a stream in the user's code chose, if one did.
-        gradient_times: For each input that the step needs a gradient for, when it did.
+        gradient_times: For each input that needs a gradient, when that gradient was built.
     """
 
     phase: str

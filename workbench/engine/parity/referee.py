@@ -1,4 +1,4 @@
-"""An op computed in float64 by MLX's stock CPU kernel, to say which device is wrong."""
+"""The referee: an op computed in float64 by MLX's stock CPU kernel, as the reference result."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ def in_float64(call: Call) -> Call | None:
 
 
 def _widenings(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """For ops on floats, ops that make an array from nothing, and ops from whole numbers."""
+    """Three float64 forms to try: for ops on floats, on no array, and on integers."""
 
     def widening(takes: Callable[[mx.array], bool], **extra: Any) -> Callable[..., Any]:
         def widen(value: Any) -> Any:

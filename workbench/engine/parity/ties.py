@@ -26,7 +26,7 @@ def _axis(call: Call) -> int | None:
 
 
 def value(call: Call, output: np.ndarray) -> np.ndarray:
-    """`output` without what the op may choose: values for indices, and sorted where unordered."""
+    """`output` in a canonical form: indices become values, and unordered parts are sorted."""
     if call.op not in _AXES or not output.size:
         return output
     axis = _axis(call)

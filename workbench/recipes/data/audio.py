@@ -100,7 +100,7 @@ def fit_length(wave: np.ndarray, samples: int) -> np.ndarray:
 
 
 def hash_split(name: str) -> str:
-    """Speech Commands' split: 80/10/10 by a hash of the speaker, who so stays in one part."""
+    """Speech Commands' split: 80/10/10 by a hash of the speaker, so none is in two parts."""
     speaker = name.partition("_nohash_")[0]
     digest = int(hashlib.sha1(speaker.encode(errors="surrogateescape")).hexdigest(), 16)
     percentile = 100 * (digest % 2**27) / (2**27 - 1)
@@ -206,7 +206,7 @@ def _assemble(
         for row, (file, _) in zip(x, parts[split], strict=True):
             if file:
                 row[:] = fit_length(read_wav(file, rate), rate)
-            elif len(noise):  # Silence is a room with nobody speaking.
+            elif len(noise):  # A clip of silence is quiet background noise.
                 start = random.integers(len(noise) - rate + 1)
                 row[:] = random.uniform(0, 0.1) * noise[start : start + rate]
         clips.append(Clips(x, np.array([words.index(word) for _, word in parts[split]], np.int32)))

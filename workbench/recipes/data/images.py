@@ -103,7 +103,7 @@ def _read_values(
 
 
 def _read_npz(path: Path) -> dict[str, tuple[np.ndarray, str]]:
-    """Like `np.load`, which would allocate whatever a header claims."""
+    """Read an `.npz` file without `np.load`, which would allocate whatever a header claims."""
     parts = {}
     with _blaming(path), zipfile.ZipFile(path) as archive:
         members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}

@@ -64,7 +64,7 @@ class Backbone(nn.Module):
         if config.pretrained:
             self.stem = ConvNorm(3, inputs, 7, 2, frozen)
             self.pool = nn.MaxPool2d(3, 2, 1)
-        else:  # Straight to stride 4: a layer at stride 2 would be the dearest of all.
+        else:  # Straight to stride 4: a layer at stride 2 would be the slowest of all.
             self.stem = ConvNorm(3, inputs, 6, 4, frozen)
         self.stages = []
         for level, width in enumerate(config.widths):

@@ -9,7 +9,7 @@ from workbench.recipes.mask_rcnn.targets import BACKGROUND, Targets
 
 
 def proposal_losses(logits: mx.array, deltas: mx.array, targets: Targets) -> dict[str, mx.array]:
-    """Whether each sampled anchor holds an object, and where."""
+    """The objectness loss and the box regression loss of the sampled anchors."""
     on_object = targets.labels > BACKGROUND
     logits, deltas = pick(logits, targets.indices), pick(deltas, targets.indices)
     wrong = nn.losses.binary_cross_entropy(logits, on_object, reduction="none")
@@ -21,7 +21,7 @@ def proposal_losses(logits: mx.array, deltas: mx.array, targets: Targets) -> dic
 
 
 def box_losses(logits: mx.array, deltas: mx.array, targets: Targets) -> dict[str, mx.array]:
-    """The class of each sampled region, and the box that it gives for its true class."""
+    """The classification loss of the sampled regions, and the box loss for their true class."""
     own_class = mx.maximum(targets.labels - 1, 0)[..., None, None]
     deltas = mx.take_along_axis(deltas, own_class, axis=2).squeeze(2)
     wanted = targets.deltas * mx.array(DELTA_SCALE)
@@ -33,7 +33,7 @@ def box_losses(logits: mx.array, deltas: mx.array, targets: Targets) -> dict[str
 
 
 def mask_loss(logits: mx.array, wanted: mx.array, labels: mx.array) -> mx.array:
-    """Each pixel of each region that is on an object."""
+    """The binary cross-entropy over the pixels of each region that is on an object."""
     wrong = nn.losses.binary_cross_entropy(logits, wanted, reduction="none")
     return _mean(wrong.mean((-2, -1)), labels > BACKGROUND)
 

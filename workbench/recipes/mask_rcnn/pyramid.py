@@ -1,4 +1,4 @@
-"""The feature pyramid, which gives the fine levels what the coarse ones know."""
+"""The feature pyramid, which adds the upsampled coarse features to each finer level."""
 
 import mlx.core as mx
 import mlx.nn as nn

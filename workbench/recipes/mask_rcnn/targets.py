@@ -1,4 +1,4 @@
-"""What each stage should have said: matching boxes to objects, and sampling a few of them."""
+"""The training targets of each stage: boxes are matched to objects, and a few are sampled."""
 
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ class Sampler(nn.Module):
         )
 
     def _draw(self, positive: mx.array, negative: mx.array) -> tuple[mx.array, ...]:
-        """Rank by lot, since selecting by a mask would give a shape that depends on the data."""
+        """Sample by ranking random numbers. Selecting by a mask would give a variable shape."""
         lots = mx.random.uniform(shape=positive.shape)
         first = highest(mx.where(positive, lots, -1), self.positives)
         second = highest(mx.where(negative, lots, -1), self.count)

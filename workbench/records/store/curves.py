@@ -46,7 +46,7 @@ class Steps:
         self._record.values.extend(values, count)
 
     def pad(self, count: int) -> None:
-        """Stand in for lost rows with NaN, so that later ones keep their numbers."""
+        """Add rows of NaN in place of lost ones, so that later steps keep their numbers."""
         clock = {"seconds": [self._record.seconds] * count, "samples": [0.0] * count}
         self.extend([{}, clock], count)
 
@@ -130,7 +130,7 @@ def _lines(table: Table, start: int) -> Iterator[str]:
 
 
 def _column_text(values: np.ndarray) -> str:
-    """Nine digits give back a float32 exactly, in little over half the space."""
+    """A column as JSON. Float32 values take nine digits, which restore them exactly."""
     with np.errstate(over="ignore"):
         single = np.array_equal(values.astype(np.float32), values, equal_nan=True)
     texts = map("%.9g".__mod__ if single else repr, values.tolist())
@@ -148,7 +148,7 @@ class CurveReader:
         self._identity: object = None
 
     def read(self, edition: object) -> None:
-        """`edition` changes when a resumed run has rewritten the file."""
+        """Read the new lines, or all of them if `edition` shows that a resume rewrote the file."""
         damaged = 0
         with self._path.open("rb") as file:
             identity = (os.fstat(file.fileno()).st_ino, edition)
@@ -171,6 +171,7 @@ class CurveReader:
             )
 
     def _take(self, line: bytes) -> bool:
+        """Add a line's rows to the table. Returns false if the line is damaged."""
         try:
             # The standard library takes five times as long over numbers.
             content = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8))

@@ -1,4 +1,4 @@
-"""The JSON files of a run, to and from its record.
+"""Converts between a run's record and its JSON files.
 
 Unknown fields are skipped, so that a later release can add some within one format.
 """

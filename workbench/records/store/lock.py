@@ -14,7 +14,7 @@ _held: "weakref.WeakSet[RunLock]" = weakref.WeakSet()
 
 
 class RunLock:
-    """Holds a run's folder until `release`, or until it is garbage."""
+    """Locks a run's folder until `release` is called or the lock is garbage collected."""
 
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)

@@ -116,7 +116,7 @@ class _Reader:
             )
 
     def _read_side_file(self, name: str) -> None:
-        """The curves are worth having without these, so damage here is only a warning."""
+        """Read the log, plan or attachments. Damage only warns, as the curves are still useful."""
         path = self._folder / name
         try:
             with reading(path):

@@ -71,7 +71,7 @@ class RunWriter:
                 )
 
     def flush(self, durable: bool = False) -> None:
-        """Write the news now. `durable` also waits until the curves are on the disk."""
+        """Write every change now. `durable` also waits until the curves are on the disk."""
         self._status = self._record.status
         self._due = monotonic() + FLUSH_SECONDS
         if folder := self._record.path:
@@ -98,7 +98,7 @@ class RunWriter:
         self._record.changed.connect(self._on_late_change)
 
     def _on_change(self) -> None:
-        # No step follows a pause to bring a later flush, so then nothing may wait.
+        # Only a running run has a next step to trigger a later flush, so others flush at once.
         if monotonic() >= self._due or not self._status == self._record.status == "running":
             self.flush()
 

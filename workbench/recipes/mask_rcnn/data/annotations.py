@@ -61,7 +61,7 @@ def _is_empty(box: tuple[float, ...]) -> bool:
 
 
 def _agree(box: tuple[float, ...], tight: tuple[float, ...]) -> bool:
-    """Whether a box reaches its mask's own. It may be much larger, as when it was drawn first."""
+    """Whether a box touches its mask's bounding box. A box drawn by itself may be much larger."""
     return all(box[axis] <= tight[axis + 2] and tight[axis] <= box[axis + 2] for axis in (0, 1))
 
 
@@ -107,7 +107,11 @@ def _runs(value: dict[str, Any], height: int, width: int) -> dict[str, Any]:
 
 
 def _decompressed(text: str) -> list[int]:
-    """Each number is five bits a character, and from the fourth on is a change from two before."""
+    """Decode COCO's compressed run lengths.
+
+    Each character holds five bits. From the fourth number on, each is stored as its difference
+    from the number two places before.
+    """
     lengths: list[int] = []
     number = shift = 0
     for character in text:

@@ -77,7 +77,7 @@ def _categories(file: Path, document: dict[str, list[Any]]) -> dict[str, str]:
 
 
 def _samples(file: Path, document: dict[str, list[Any]], names: list[str]) -> list[Sample]:
-    """Categories are matched by name, as two exports may number them differently."""
+    """A file's samples. Categories are matched by name, as two exports may differ in ids."""
     categories, folders = _categories(file, document), layout.image_folders(file)
     labels = {name: label for label, name in enumerate(names, 1)}
     images, samples = _by_id(file, document["images"], "image"), {}
