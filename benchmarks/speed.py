@@ -32,6 +32,7 @@ SYSTEMS = {
     "workbench": "Workbench",
     "workbench-tuned": 'Workbench, `cpu_kernels="tuned"`',
     "workbench-stock": 'Workbench, `cpu_kernels="stock"`',
+    "other": "Workbench, the other checkout",
     "mlx": "MLX loop",
     "mlx-installed": "MLX loop, BLAS as installed",
     "torch": "PyTorch",
@@ -45,6 +46,7 @@ LOSS_TOLERANCE = 2e-3
 TARGETS = {
     ("workbench", "torch", "estimate"): (1.15, 1.5),
     ("workbench", "torch", "megabytes"): (1.5, 1.5),
+    ("workbench", "other", "estimate"): (1.03, 1.03),
     ("workbench-stock", "mlx", "estimate"): (1.15, 1.05),
 }
 
@@ -52,16 +54,22 @@ TARGETS = {
 class Worker:
     """A process that trains on request, and what was measured on it."""
 
-    def __init__(self, model: str, system: str, device: str, folder: str):
+    def __init__(self, model: str, system: str, device: str, folder: str, checkout: Path):
         self.system, self.step_seconds, self.cpu_seconds = system, [], []
         self.spent = self.megabytes = 0.0
-        job = [model, system, device, str(WORKLOADS[model].learning_rate), folder]
+        job = [
+            model,
+            system.replace("other", "workbench"),
+            device,
+            str(WORKLOADS[model].learning_rate),
+            folder,
+        ]
         self.process = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-m", "benchmarks.speed_worker", *job],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            cwd=Path(__file__).parent.parent,
+            cwd=checkout,
             env=os.environ | {"WORKBENCH_BLAS": "stock" if system == "mlx-installed" else "tuned"},
         )
 
@@ -102,7 +110,9 @@ class Worker:
         self.megabytes = self.answer()
 
 
-def measure(model: str, systems: list[str], device: str, seconds: float) -> dict[str, Worker]:
+def measure(
+    model: str, systems: list[str], device: str, seconds: float, other: Path | None
+) -> dict[str, Worker]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         mx.random.seed(0)
@@ -111,7 +121,8 @@ def measure(model: str, systems: list[str], device: str, seconds: float) -> dict
         np.savez(f"{folder}/batch.npz", *WORKLOADS[model].batch(np.random.default_rng(0)))
         workers, losses = {}, {}
         for system in systems:
-            worker = workers[system] = Worker(model, system, device, folder)
+            checkout = other if system == "other" else Path(__file__).parent.parent
+            worker = workers[system] = Worker(model, system, device, folder, checkout)
             stack.enter_context(worker.process)
             losses[system] = worker.answer()
             if not np.allclose(losses[system], losses[systems[0]], rtol=LOSS_TOLERANCE):
@@ -142,6 +153,7 @@ def rows(model: str, workers: dict[str, Worker]) -> list[str]:
             f"{low:{form}} to {high:{form}}" if len(worker.step_seconds) > 1 else "one step",
             ratio(worker, "mlx", "estimate"),
             ratio(worker, "torch", "estimate"),
+            ratio(worker, "other", "estimate"),
             f"{np.median(worker.cpu_seconds) * 1e3:{form}}",
             f"{worker.megabytes:,.0f}",
             ratio(worker, "torch", "megabytes"),
@@ -172,9 +184,10 @@ def default_systems(device: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", choices=sorted(SYSTEMS.keys() - {"other"}))
     parser.add_argument("--devices", nargs="+", choices=["cpu", "gpu"])
     parser.add_argument("--seconds", type=float, default=4, help="of timing, a system and model")
+    parser.add_argument("--other", type=Path, help="another checkout, to time beside this one")
     options = parser.parse_args()
     if "gpu" in (options.devices or []) and not wb.has_gpu():
         parser.error("this machine has no GPU that MLX can use")
@@ -186,12 +199,13 @@ def main() -> None:
     for device in options.devices or (["cpu", "gpu"] if wb.has_gpu() else ["cpu"]):
         print(
             f"\n| Model ({device.upper()}) | System | Step, ms | Quartiles | / MLX loop | / PyTorch"
-            " | CPU time, ms | Peak memory, MB | / PyTorch |\n|---|---|--:|--:|--:|--:|--:|--:|--:|"
+            " | / Other | CPU time, ms | Peak memory, MB | / PyTorch |\n|---|---|" + "--:|" * 8
         )
         systems = list(dict.fromkeys(options.systems or default_systems(device)))
+        systems += ["other"] if options.other else []
         missed = []
         for model in options.models:
-            workers = measure(model, systems, device, options.seconds)
+            workers = measure(model, systems, device, options.seconds, options.other)
             print("\n".join(rows(model, workers)), flush=True)
             missed += misses(model, workers)
         print("", *missed or ["No target is missed."], sep="\n")
