@@ -15,8 +15,8 @@ from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
 from workbench.engine.arguments import one_of, real_number, whole_number
 from workbench.engine.backend.random_state import checked_seed
-from workbench.engine.devices.device import Device
-from workbench.engine.execution.compiler import Work
+from workbench.engine.devices.device import Device, logger
+from workbench.engine.execution.work import Work
 from workbench.engine.step import inference
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.objective import Objective
@@ -48,7 +48,8 @@ class Trainer(Front):
         loss: "cross_entropy" or "binary_cross_entropy" (both on logits), "mse", "mae", or
             `fn(output, target)`. A result that is not a scalar is averaged.
         objective: Instead of `loss`, `fn(model, *batch)` giving a scalar or a dict of named terms.
-            Each term gets a curve, and their sum is minimised and reported as "loss".
+            Each term gets a curve, and their sum is minimised and reported as "loss". It may give
+            `(loss, count)`, and the count then weights the batch in `accumulate` and in means.
         metrics: "accuracy", "mae", "rmse" or `fn(output, target)`, weighted by sample.
         device: Where ops run unless a rule says otherwise: "gpu", "cpu", or "auto" for the GPU
             where there is one.
@@ -107,6 +108,7 @@ class Trainer(Front):
             bool(compile),
             whole_number("accumulate", accumulate),
             placed.approve,
+            self._log.note_finding,
         )
         settings = {
             "optimizer": type(optimizer).__name__,
@@ -148,7 +150,8 @@ class Trainer(Front):
             epochs: Passes over the data; one by default.
             steps: Instead of `epochs`, a number of updates. The data is cycled as needed.
             callbacks: Callables that receive each `StepFinished` and `EpochFinished`.
-            resume: A stored run to continue, up to the total of `epochs` or `steps`.
+            resume: A stored run to continue, up to the total of `epochs` or `steps`, or with
+                neither up to its own length.
             verbose: Whether to show the dashboard in a notebook, or a bar in a terminal.
         """
         validation = (validation_data, validation_split)
@@ -233,7 +236,7 @@ class Trainer(Front):
     def _refresh(self) -> None:
         """The user's code has run since the last call, and may have changed anything."""
         self._placed.refresh()
-        self._tasks.state.scan()
+        self._tasks.refresh()
 
     def _launch(self, request: Request, *, in_background: bool) -> tuple[LoopControls, Run]:
         self._refuse_if_running("start another")
@@ -278,17 +281,24 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
     step = tasks.latest or Step([])
     if x is None and y is None and step.batches:
         batch = step.batches[-1]
-    elif x is None and tasks.objective.needs_data:
+    elif x is None and not tasks.objective.takes(0):
         raise WorkbenchError(
             "There is no batch to run: no x was given, and this trainer has not trained yet. "
             "Pass one, as in x[:32], y[:32]."
         )
     else:
-        batch = data.single_batch(x, y)
+        batch = data.single_batch(x, y, tasks.objective.takes)
+    for node in [n for n in tasks.state.captured.restless if hasattr(n.value, "__next__")][:1]:
+        logger.warning("A dry run advances %r, which cannot be put back.", node.attribute.key)
     work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
     try:
         with tasks.borrowed():
-            yield DryRun(tasks, tasks.executor.fork(), batch, replace(work, approve=Work.approve))
+            yield DryRun(
+                tasks,
+                tasks.executor.fork(),
+                batch,
+                replace(work, approve=Work.approve, notify=Work.notify),
+            )
     finally:
         if log.live and log.live.status == "running":  # A pause is left out already.
             log.leave_out(perf_counter() - began)

@@ -15,11 +15,12 @@ from workbench.engine.backend.hooks import intercepting
 from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.devices.device import Device, use_stream
-from workbench.engine.step.tasks import Means
+from workbench.engine.step.means import Means
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.engine.tracing.watch_tracer import WatchedLoop
 from workbench.engine.training.front import Front
+from workbench.engine.training.interrupts import process_end
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import StopTraining, WorkbenchError
@@ -107,6 +108,8 @@ class Session(Front):
                 stack.callback(RunWriter(record, as_path(self._runs_dir, "runs_dir")).close)
             self._log.begin(Run(record, self._controls))
             stack.push(lambda kind, error, traceback: self._finish(error))
+            process_end.add(self._log.end)
+            stack.callback(process_end.remove, self._log.end)
             if self._verbose and in_notebook():
                 panels().follow(self)
             stack.enter_context(routing.devices.evaluating())
@@ -193,7 +196,7 @@ class Session(Front):
     def _finish(self, error: BaseException | None) -> bool:
         """Close the run. Returns whether `error` was only a request to stop."""
         self._take_trace(self._record.step)
-        if self._means.weight:
+        if self._means.sums:
             self._record.add_epoch(self._means.values())
         if error is not None and is_refusal(error):
             error.add_note(

@@ -14,7 +14,7 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.mlx_errors import reads_a_value
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import Devices
-from workbench.engine.execution.compiler import MAX_CHANGES_IN_A_ROW
+from workbench.engine.execution.guard import MAX_CHANGES_IN_A_ROW
 from workbench.engine.execution.transaction import State
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.update import read_report

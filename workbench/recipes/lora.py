@@ -14,6 +14,7 @@ Example:
 import functools
 import itertools
 import json
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -145,6 +146,13 @@ def tokenize(rows: Sequence[Row], tokenizer: Any, max_length: int = 2048) -> lis
             )
         dataset = datasets.create_dataset([row], tokenizer, SimpleNamespace(mask_prompt=is_chat))
         tokens, prompt_length = dataset.process(row)
+        if is_chat:
+            prompt_length = _shared_length(tokens, _prompt_tokens(row, tokenizer))
+            if prompt_length == len(tokens):
+                raise wb.DataError(
+                    f"The chat template leaves example {number} no answer to learn. Check its last "
+                    'turn, or write the examples as {"text": ...}.'
+                )
         if prompt_length >= max_length:
             raise wb.DataError(
                 f"The prompt of example {number} has {prompt_length} tokens, so max_length="
@@ -152,6 +160,21 @@ def tokenize(rows: Sequence[Row], tokenizer: Any, max_length: int = 2048) -> lis
             )
         examples.append((tokens[:max_length], prompt_length))
     return examples
+
+
+def _prompt_tokens(row: Row, tokenizer: Any) -> list[int]:
+    """The tokens that the model is given when it is to write the row's last turn."""
+    if _form_of(row, "") == "completion":
+        turns, is_reply = [{"role": "user", "content": row["prompt"]}], True
+    else:
+        turns, is_reply = row["messages"][:-1], row["messages"][-1]["role"] == "assistant"
+    options = {"tools": row.get("tools"), "add_generation_prompt": is_reply, "return_dict": False}
+    return tokenizer.apply_chat_template(turns, **options)
+
+
+def _shared_length(tokens: list[int], prompt: list[int]) -> int:
+    """A template may end a prompt with more than the whole chat has, such as a thinking opener."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, tokens, prompt))))
 
 
 def batches(examples: Sequence[Example], batch_size: int) -> Callable[[], Iterator[Any]]:
@@ -168,9 +191,21 @@ def batches(examples: Sequence[Example], batch_size: int) -> Callable[[], Iterat
     return functools.partial(trainer.iterate_batches, examples, batch_size, longest)
 
 
+class _CountedLoss(mx.array):
+    """A scalar like any other, with the `count` by which the trainer weights its batch."""
+
+    count: mx.array
+
+
 def objective(model: nn.Module, tokens: mx.array, spans: mx.array) -> mx.array:
-    """mlx-lm's loss: the mean cross-entropy of the tokens in each row's span."""
-    loss, _count = trainer.default_loss(model, tokens, spans)
+    """mlx-lm's loss: the mean cross-entropy of the tokens in each row's span.
+
+    The trainer weights each batch by those tokens. An objective that adds to this loss should
+    call mlx-lm's `default_loss` instead, and return `(loss, count)`.
+    """
+    mean, count = trainer.default_loss(model, tokens, spans)
+    loss = _CountedLoss(mean)
+    loss.count = count
     return loss
 
 

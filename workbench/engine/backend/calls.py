@@ -39,6 +39,11 @@ class Call:
         dtype = str(self.inputs[0].dtype) if self.inputs else ""
         return self.layer, self.op, self.site, self.source, dtype
 
+    @property
+    def where(self) -> str:
+        """The op, its layer and the user's line, as a message names them."""
+        return f"{self.op} in {layer_name(self.layer)}" + f" ({self.source})" * bool(self.source)
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         """An argument, whether it was passed by position or by name."""
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)

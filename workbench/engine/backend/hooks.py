@@ -71,6 +71,9 @@ def _in_place_op(name: str, original: Function) -> Function:
     def handle(observer: Receiver, args: Any, kwargs: Any) -> mx.array:
         with observed_by(None):
             result = observer.op(name, on_a_copy, (args[0].__copy__(), *args[1:]), kwargs)
+            if (result.shape, result.dtype) != (args[0].shape, args[0].dtype):
+                with mx.stream(mx.cpu):
+                    original(*args)  # Only the operator itself can change a handle's shape or type.
             observer.overwrite(args[0], result)
         return args[0]
 

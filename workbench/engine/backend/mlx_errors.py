@@ -23,6 +23,7 @@ _OUT_OF_MEMORY = re.compile(
     r"^\[(metal::)?malloc\]|Insufficient Memory|ErrorOutOfMemory|cuda\w+.* failed: out of memory"
 )
 _COMMAND_FAILED = re.compile(r"^\[METAL\] Command buffer execution failed")
+_FACTORISATION_FAILED = re.compile(r"^\[(Inverse|SVD|Eigh?|LUF|QRF|Cholesky)::eval\w*\].* failed")
 _READS_A_VALUE = "[eval] Attempting to eval an array during function transformations"
 
 
@@ -64,6 +65,15 @@ def is_incurable(error: BaseException) -> bool:
 def reads_a_value(error: BaseException) -> bool:
     """Whether code asked for an array's value while it was being compiled."""
     return isinstance(error, ValueError | BufferError) and _READS_A_VALUE in str(error)
+
+
+def has_no_value(error: BaseException) -> bool:
+    """Whether code asked for the value of a trace's placeholder, during the trace or after it."""
+    return "[eval] Attempting to eval an array" in str(error)
+
+
+def is_failed_factorisation(error: BaseException) -> bool:
+    return _says(error, _FACTORISATION_FAILED)
 
 
 def remedy(refusal: Refusal, layer: str, op: str, device: str, widened: bool) -> str:

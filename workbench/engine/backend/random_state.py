@@ -2,7 +2,8 @@
 
 import pickle
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +15,9 @@ from workbench.errors import WorkbenchError
 
 Key = list[int]
 
-# The objects whose methods the functions of `np.random` and `random` are.
-_GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+# The functions of `np.random` and of `random` are methods of these.
+GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 
 
 def current_key() -> Key:
@@ -70,20 +72,20 @@ class RandomStream:
 
 
 class HostRandomState:
-    """A copy of the state of NumPy's and Python's generators: the global ones, and `others`."""
+    """A copy of the state of NumPy's and Python's generators: the global ones, and `in_reach`."""
 
-    def __init__(self, others: list[Any]) -> None:
+    def __init__(self, in_reach: list[Any]) -> None:
         self._made_unseeded = False
-        self._generators = [*_GLOBAL_GENERATORS, *others]
-        self._states = [_state_of(generator) for generator in self._generators]
+        self._in_reach = in_reach
+        self._states = [(each, state_of(each)) for each in (*GLOBAL_GENERATORS, *in_reach)]
 
     @contextmanager
     def noticing_new_generators(self) -> Iterator[None]:
         """Count an unseeded `np.random.default_rng()` as a draw: it differs at every call."""
-        original = np.random.default_rng
+        original, thread = np.random.default_rng, threading.get_ident()
 
         def default_rng(seed: Any = None) -> np.random.Generator:
-            self._made_unseeded |= seed is None
+            self._made_unseeded |= seed is None and threading.get_ident() == thread
             return original(seed)
 
         try:
@@ -92,20 +94,36 @@ class HostRandomState:
         finally:
             np.random.default_rng = original
 
-    def was_drawn_from(self) -> bool:
-        return self._made_unseeded or list(map(_state_of, self._generators)) != self._states
+    def was_drawn_from(self, in_reach: Sequence[Any]) -> bool:
+        return self._made_unseeded or bool(self._advanced(in_reach))
 
     def restore(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            if state is not None:
-                _engine_of(generator).__setstate__(pickle.loads(state))
+        for generator, state in self._advanced(self._in_reach):
+            set_state(generator, state)
+
+    def _advanced(self, in_reach: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """A global generator that the step's code does not name may be another thread's."""
+        alone, named = threading.active_count() == 1, set(map(id, in_reach))
+        return [
+            (generator, state)
+            for generator, state in self._states
+            if (alone or id(generator) in named)
+            and pickle.dumps(state_of(generator)) != pickle.dumps(state)
+        ]
 
 
-def _engine_of(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", generator)
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 
-def _state_of(generator: Any) -> bytes | None:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    return pickle.dumps(_engine_of(generator).__getstate__())
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif state is not None:
+        generator.setstate(state)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -14,6 +15,7 @@ _OURS = (
     *(str(_PACKAGE / part) for part in ("engine", "profiler", "widgets")),
     contextlib.__file__,
 )
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LIBRARIES = (*_OURS, str(Path(mlx.nn.__file__).parents[1]) + "/")
 
 
@@ -26,6 +28,11 @@ def is_engine(filename: str) -> bool:
 def is_library(filename: str) -> bool:
     """Whether a file belongs to MLX or to the engine, rather than to the user."""
     return filename.startswith(_LIBRARIES)
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a file belongs to Python itself or to an installed package."""
+    return filename.startswith((*_INSTALLED, "<frozen "))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,22 +1,41 @@
-"""Arrays nested in tuples, lists and dicts."""
+"""Arrays nested in tuples, lists, dicts and dataclasses."""
 
+import copy
+import dataclasses
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_map
 
+from workbench.engine.backend.mlx_errors import has_no_value
+from workbench.engine.backend.observer import observed_by
+
 HALF_TYPES = (mx.float16, mx.bfloat16)
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass instance or a namespace, which a model may return."""
+    if hasattr(type(value), "__dataclass_fields__"):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return vars(value) if isinstance(value, types.SimpleNamespace) else None
 
 
 def arrays_in(tree: Any) -> list[mx.array]:
     """The arrays of `tree`, in the order that `map_arrays` visits them."""
     if isinstance(tree, mx.array):
         return [tree]
-    if isinstance(tree, dict):
-        tree = tuple(tree.values())
+    if not isinstance(tree, tuple | list):
+        fields = tree if type(tree) is dict else _branches(tree)
+        if not fields:
+            return []
+        tree = fields.values()
     arrays = []
-    for branch in tree if isinstance(tree, (tuple, list)) else ():
+    for branch in tree:
         if isinstance(branch, mx.array):
             arrays.append(branch)
         else:
@@ -24,9 +43,40 @@ def arrays_in(tree: Any) -> list[mx.array]:
     return arrays
 
 
+def _branches(tree: Any) -> dict[Any, Any] | None:
+    fields = None if isinstance(tree, nn.Module) else fields_of(tree)
+    return tree if fields is None and isinstance(tree, dict) else fields
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """MLX's `tree_map`, extended to dataclasses, namespaces and subclasses of containers."""
+
+    def visit(leaf: Any, *twins: Any) -> Any:
+        if isinstance(leaf, tuple | list):
+            return like(leaf, map_leaves(function, list(leaf), *map(list, twins)))
+        if isinstance(leaf, mx.array) or (branches := _branches(leaf)) is None:
+            return function(leaf, *twins)
+        mapped = map_leaves(function, dict(branches), *(dict(_branches(t) or ()) for t in twins))
+        if all(mapped[name] is branches[name] for name in branches):
+            return leaf
+        result = copy.copy(leaf)
+        for name, value in mapped.items():
+            if isinstance(leaf, dict) and name in leaf:
+                result[name] = value
+            if branches is not leaf:
+                object.__setattr__(result, name, value)  # The dataclass may be frozen.
+        return result
+
+    return tree_map(visit, tree, *others, is_leaf=_is_not_plain)
+
+
+def _is_not_plain(tree: Any) -> bool:
+    return type(tree) not in (dict, list, tuple) and not isinstance(tree, nn.Module)
+
+
 def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
     """`tree` with `function` applied to each array. Other leaves are kept."""
-    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, mx.array) else leaf, tree)
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
 def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
@@ -57,6 +107,14 @@ def evaluate(tree: Any, compute: Callable[[Any], None] = mx.eval) -> None:
     arrays = arrays_in(tree)
     compute([array for array in arrays if array.dtype != mx.float64])
     compute([array for array in arrays if array.dtype == mx.float64])
+
+
+def host_view(array: mx.array) -> np.ndarray:
+    """The memory of `array`, evaluated. NumPy has no bfloat16, so that comes as its bits."""
+    if array.dtype == mx.bfloat16:
+        array = mx.view(array, mx.uint16, stream=mx.cpu)
+    mx.eval(array)
+    return np.asarray(array) if array.size else np.zeros(array.shape)
 
 
 def tap(tree: Any, on_gradient: Callable[[Any], object]) -> Any:
@@ -90,3 +148,15 @@ def keeping_graphs(function: Callable[[], object]) -> None:
     """
     one = mx.array(1.0)
     mx.vjp(lambda array: tap(array, lambda _: function()), [one], [one])
+
+
+def evaluate_if_allowed(tree: Any) -> bool:
+    """Evaluate `tree`, unless this is inside `mx.vmap` or `mx.compile`, where MLX cannot."""
+    try:
+        with observed_by(None):
+            keeping_graphs(lambda: evaluate(tree))
+    except (ValueError, RuntimeError) as error:
+        if not has_no_value(error):
+            raise
+        return False
+    return True

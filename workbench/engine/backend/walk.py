@@ -1,7 +1,9 @@
 """The one walk of a model, which placement, rollback and checkpoints share."""
 
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import mlx.nn as nn
@@ -17,16 +19,29 @@ class Node:
 
     Attributes:
         path: The name of its root, and then each key on the way down.
-        attribute: The attribute or variable that holds it, which is the node itself unless the
-            value lies in a plain container.
     """
 
-    __slots__ = ("attribute", "holder", "key", "parent", "path", "value")
+    __slots__ = ("_attribute", "holder", "key", "parent", "path", "value")
 
     def __init__(self, holder: Any, key: Any, parent: "Node | None" = None) -> None:
         self.holder, self.key, self.parent, self.value = holder, key, parent, holder[key]
         self.path: tuple[Any, ...] = (*parent.path, key) if parent else (key,)
-        self.attribute: Node = parent.attribute if parent and is_container(parent.value) else self
+        self._attribute = parent.attribute if parent and is_container(parent.value) else None
+
+    def release(self) -> None:
+        """Stop holding the value, which would keep old weights in memory. It is then read anew."""
+        del self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "value":
+            raise AttributeError(name)
+        with suppress(LookupError, TypeError):  # It may be gone.
+            return self.holder[self.key]
+
+    @property
+    def attribute(self) -> "Node":
+        """The attribute or variable that holds it: itself, unless it lies in a plain container."""
+        return self._attribute or self
 
     @property
     def name(self) -> str:
@@ -38,6 +53,13 @@ class Node:
         """The layer or other object whose attribute holds the value. A root has none."""
         parent = self.attribute.parent
         return parent.value if parent else None
+
+    def assign(self, value: Any) -> None:
+        """Put `value` in this node's place. A class's namespace cannot be written directly."""
+        if isinstance(self.holder, types.MappingProxyType):
+            setattr(self.owner, self.key, value)
+        else:
+            self.holder[self.key] = value
 
     def ancestors(self) -> Iterator["Node"]:
         node = self.parent

@@ -14,7 +14,9 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import host_view
 from workbench.engine.backend.walk import Node, walk_model
+from workbench.engine.checkpoints.carried import Carried
 
 
 @dataclass
@@ -24,12 +26,14 @@ class Contents:
     Attributes:
         masters: The float32 master weights by parameter path, where there are any.
         overwritten: The paths of frozen arrays that training is known to have changed.
+        carried: The Python values and the arrays outside the model that a step carries.
     """
 
     model: nn.Module
     optimizer: Optimizer
     masters: dict[str, mx.array] = field(default_factory=dict)
     overwritten: set[str] = field(default_factory=set)
+    carried: Carried | None = None
 
 
 class Slot(NamedTuple):
@@ -79,11 +83,7 @@ def on_cpu() -> Iterator[None]:
 
 
 def fingerprint(array: mx.array) -> str:
-    return hashlib.sha256(np.ascontiguousarray(_memory(array)).data).hexdigest()[:32]
-
-
-def _memory(array: mx.array) -> np.ndarray:
-    return np.asarray(mx.view(array, mx.uint16) if array.dtype == mx.bfloat16 else array)
+    return hashlib.sha256(np.ascontiguousarray(host_view(array)).data).hexdigest()[:32]
 
 
 class FrozenArrays:
@@ -106,7 +106,7 @@ class FrozenArrays:
         if slot.frozen and path in self._pinned:
             pinned, now = self._pinned[path], slot.value
             if (pinned.dtype, pinned.shape) == (now.dtype, now.shape) and (
-                _memory(pinned).__array_interface__ == _memory(now).__array_interface__
+                host_view(pinned).__array_interface__ == host_view(now).__array_interface__
                 or fingerprint(now) == self._fingerprints[path]
             ):
                 self._pinned[path] = copy.copy(now)

@@ -52,10 +52,13 @@ class Checkpoint:
     overwritten: set[str]
     optimizer_type: str
     optimizer_state: dict[str, Any]
+    carried: dict[str, Any] | None
 
     def restore(self, contents: Contents, check: Check) -> None:
         self._require_fit(contents)
         check(self.extras)
+        if contents.carried and self.carried:  # It may change which arrays the model has.
+            contents.carried.restore(self.carried)
         slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
         for path, array in {**self.weights, **self.private}.items():
             owner, _, name = path.rpartition(".")
@@ -63,7 +66,7 @@ class Checkpoint:
                 slots[path].holder[slots[path].key] = array
             elif owner in layers:  # A private buffer that the layer makes on first use.
                 setattr(layers[owner], name, array)
-        _set_state(contents.optimizer, self.optimizer_state)
+        _set_state(contents.optimizer, _with_keys_of(contents.model, self.optimizer_state))
         contents.masters.clear()
         contents.masters.update(self.masters)
         contents.overwritten.update(self.overwritten)
@@ -81,7 +84,8 @@ class Checkpoint:
                 differences.append(f"{path} is only in the model")
                 continue
             (shape, dtype), own = stored[path], type_name(array.dtype)
-            if shape != array.shape or (dtype != own and not ("float" in dtype and "float" in own)):
+            # An optimizer such as Adam makes floats of an integer table that is not frozen.
+            if shape != array.shape or (dtype != own and "float" not in dtype):
                 differences.append(
                     f"{path} is {dtype} {shape} in the checkpoint but {own} {array.shape} here"
                 )
@@ -112,6 +116,17 @@ class Checkpoint:
 
 def _some(items: list[str], most: int = 12) -> str:
     return "; ".join(items[:most]) + (f"; and {len(items) - most} more" if items[most:] else "")
+
+
+def _with_keys_of(model: Any, state: Any) -> Any:
+    """JSON's keys are text, and a model may keep layers under others, such as integers."""
+    if isinstance(state, dict) and isinstance(model, dict):
+        keys = {str(key): key for key in model}
+        pairs = ((keys.get(name, name), item) for name, item in state.items())
+        return {key: _with_keys_of(model.get(key), item) for key, item in pairs}
+    if isinstance(state, list) and isinstance(model, list):
+        return [*map(_with_keys_of, model, state), *state[len(model) :]]
+    return state
 
 
 def _set_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -207,6 +222,7 @@ def read(folder: Path) -> Checkpoint:
             overwritten=set(manifest["overwritten"]),
             optimizer_type=manifest["optimizer"]["type"],
             optimizer_state=dict(_with_arrays(manifest["optimizer"]["state"], state)),
+            carried=_with_arrays(manifest.get("carried"), state),  # Format 1 has none.
         )
 
 

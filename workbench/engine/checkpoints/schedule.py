@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +19,8 @@ from workbench.records.logs import FallbackLog
 from workbench.records.record import RunRecord
 from workbench.records.store import RunWriter
 from workbench.records.store.curves import Epochs, Steps
-from workbench.records.store.files import as_path
-from workbench.records.store.lock import still_running
+from workbench.records.store.files import Damaged, as_path
+from workbench.records.store.lock import is_held, still_running
 from workbench.records.store.reader import is_run, read_record
 
 CHECKPOINT_SECONDS = 120
@@ -136,17 +137,18 @@ def reopen(
     """Restore `contents` as `checkpoints.load` does, to go on training.
 
     Returns:
-        The run as it stood at the checkpoint, or `None` for one that `save` wrote, and the
-        checkpoint's extras. The record has no `path`, and so gets a new folder, where going on in
-        the old one would lose a whole later checkpoint or is not allowed.
+        The run as it stood at the checkpoint, and the checkpoint's extras. The record keeps the
+        run's last status, and is `None` for a checkpoint that `save` wrote. It has no `path`, and
+        so gets a new folder, where going on in the old one would lose a whole later checkpoint or
+        is not allowed.
     """
     given = as_path(path)
     record = _ended_run(given) if is_run(given) else None
     checkpoint = find(given)
     run = checkpoint.folder.parent.parent
-    if record is None and checkpoint.folder.parent.name == layout.CHECKPOINTS and is_run(run):
+    if not is_run(given) and checkpoint.folder.parent.name == layout.CHECKPOINTS and is_run(run):
         record = _ended_run(run)
-        if layout.checkpoints_in(run)[:1] != [checkpoint.folder]:
+        if record and layout.checkpoints_in(run)[:1] != [checkpoint.folder]:
             record.path = None
     if record is not None:
         if not os.access(run, os.W_OK):
@@ -156,8 +158,16 @@ def reopen(
     return record, checkpoint.extras
 
 
-def _ended_run(folder: Path) -> RunRecord:
-    record = read_record(folder)
+def _ended_run(folder: Path) -> RunRecord | None:
+    try:
+        record = read_record(folder, needs_curves=False)
+    except Damaged as problem:
+        if is_held(folder):
+            raise still_running(folder) from None
+        warnings.warn(
+            f"{problem} A new run goes on from the checkpoint.", RuntimeWarning, stacklevel=2
+        )
+        return None
     if record.live:
         raise still_running(folder)
     return record
@@ -177,4 +187,3 @@ def _cut_back(record: RunRecord, step: int, epochs: int) -> None:
             if row.first_step <= step
         ]
     )
-    record.status, record.error = "running", ""

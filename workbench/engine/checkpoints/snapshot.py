@@ -64,11 +64,13 @@ class Snapshot:
                     self._weights[path] = copy.copy(value)
             self._keep(contents.masters, "masters")
             state = self._keep(contents.optimizer.state, "optimizer")
+            carried = self._keep(contents.carried and contents.carried.take(), "carried")
         self._manifest = {
             **header("checkpoint"),
             "score": score,
             "extras": copy.deepcopy(extras),
             "optimizer": {"type": optimizer_name(contents.optimizer), "state": state},
+            "carried": carried,
             "frozen": fingerprints,
             "overwritten": sorted(contents.overwritten),
         }

@@ -1,5 +1,6 @@
 """Batches cut from arrays: their order, and the split for validation."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,8 +62,15 @@ class ArrayFeed:
         column = target_column(self.parts)
         return column.whole_range if column else None
 
+    @property
+    def fingerprint(self) -> str:
+        checksums = [column.checksum() for column in columns_in(self.parts)]
+        return (
+            f"{self.samples} samples with the checksum {zlib.crc32(repr(checksums).encode()):08x}"
+        )
+
     def batches(self, epoch: int, skip: int = 0) -> Iterator[Batch]:
-        order = self.rows
+        order, columns = self.rows, columns_in(self.parts)
         if self.seed is not None:
             order = random_stream(self.seed, epoch).permutation(
                 self.samples if order is None else order
@@ -71,7 +79,7 @@ class ArrayFeed:
             stop = min(start + self.batch_size, self.samples)
             rows = np.arange(start, stop) if order is None else order[start:stop]
             index = slice(start, stop) if order is None else rows  # A slice needs no gather.
-            yield batch_of(self.parts, index, len(rows), rows)
+            yield batch_of(self.parts, index, len(rows), rows, columns)
 
     def split(self, fraction: float, seed: int) -> tuple["ArrayFeed", "ArrayFeed"]:
         """Feeds for training and validation.

@@ -1,7 +1,8 @@
 """One of the user's arrays, served by rows in a type that every device takes."""
 
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,13 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from workbench.engine.data.batch import Batch, TargetRange
+from workbench.engine.backend.trees import like
+from workbench.engine.data.batch import IGNORED, Batch, TargetRange
 from workbench.engine.data.views import is_array, view_of
 
 # Beyond this many values an array may be larger than memory, and is looked at by batch only.
 SCAN_LIMIT = 2**27
-_SCAN_CHUNK = 2**17
+_SCAN_CHUNK = _CHECKSUM_VALUES = 2**17
 _INT32 = np.iinfo(np.int32)
 
 
@@ -48,6 +50,17 @@ class Column:
     def range(self, rows: Any) -> TargetRange:
         return _range_of(self._view.read(rows))
 
+    def checksum(self) -> int:
+        """A checksum of the shape and the values. Of a large array it takes evenly spaced rows."""
+        size = math.prod(self.shape)
+        rows: Any = ...
+        if size > _CHECKSUM_VALUES:
+            count = max(_CHECKSUM_VALUES * self.shape[0] // size, 1)
+            rows = np.linspace(0, self.shape[0] - 1, count).astype(int)
+        with np.errstate(over="ignore"):
+            values = np.ascontiguousarray(self._view.read(rows).real, np.float32)
+        return zlib.crc32(values.tobytes(), zlib.crc32(repr(tuple(self.shape)).encode()))
+
     @cached_property
     def whole_range(self) -> TargetRange | None:
         """The range of every value, unless there are too many to read in advance."""
@@ -58,10 +71,15 @@ class Column:
             return self.range(...)
         stride = max(_SCAN_CHUNK * self.shape[0] // size, 1)
         chunks = [self.range(slice(at, at + stride)) for at in range(0, self.shape[0], stride)]
+        low = float(np.fmin.reduce([chunk.low for chunk in chunks]))
+        labels = (
+            chunk.low if chunk.lowest_label is None else chunk.lowest_label for chunk in chunks
+        )
         return TargetRange(
-            float(np.fmin.reduce([chunk.low for chunk in chunks])),
+            low,
             float(np.fmax.reduce([chunk.high for chunk in chunks])),
             all(chunk.whole for chunk in chunks),
+            min(labels) if low == IGNORED else None,
         )
 
     @cached_property
@@ -92,7 +110,8 @@ def _range_of(block: np.ndarray) -> TargetRange:
     whole = block.dtype.kind in "biu" or (
         math.isfinite(high - low) and bool((np.floor(real) == block).all())
     )
-    return TargetRange(low, high, whole)
+    lowest_label = float(real[real != IGNORED].min(initial=0)) if low == IGNORED else None
+    return TargetRange(low, high, whole, lowest_label)
 
 
 def is_number(value: object) -> bool:
@@ -115,10 +134,8 @@ def columns_of(value: Any, name: str, lone: bool = True, collated: bool = False)
     if isinstance(value, Mapping):
         return {key: columns_of(value[key], f"{name}[{key!r}]", False, collated) for key in value}
     if is_group(value) or (collated and isinstance(value, list) and _starts_with_array(value)):
-        return tuple(
-            columns_of(item, f"{name}[{index}]", False, collated)
-            for index, item in enumerate(value)
-        )
+        items = (columns_of(item, f"{name}[{n}]", False, collated) for n, item in enumerate(value))
+        return like(value, items) if isinstance(value, tuple) else tuple(items)
     return Column(value, name, lone)
 
 
@@ -136,8 +153,14 @@ def target_column(parts: tuple[Any, ...]) -> Column | None:
     return parts[-1] if len(parts) > 1 and isinstance(parts[-1], Column) else None
 
 
-def batch_of(parts: tuple[Any, ...], index: Any, size: int, rows: np.ndarray | None) -> Batch:
-    """The samples at `index` in each column of `parts`. `size` and `rows` are as in `Batch`."""
+def batch_of(
+    parts: tuple[Any, ...],
+    index: Any,
+    size: int,
+    rows: np.ndarray | None,
+    columns: Sequence[Column] = (),
+) -> Batch:
+    """The samples at `index` in each column of `parts`. The other arguments are as in `Batch`."""
     target = target_column(parts)
     targets = (target.whole_range or target.range(index)) if target else None
-    return Batch(tree_map(lambda column: column.take(index), parts), size, rows, targets)
+    return Batch(tree_map(lambda column: column.take(index), parts), size, rows, targets, columns)

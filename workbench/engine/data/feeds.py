@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -69,12 +69,30 @@ def prediction_feed(x: Any, batch_size: Any) -> Feed:
     return ArrayFeed(parts, count_samples(parts), batch_size)
 
 
-def single_batch(x: Any, y: Any) -> Batch:
-    """All of the arrays as one batch, or the first batch of an iterable."""
-    feed = _feed(x, y, batch_size=1)
-    if isinstance(feed, ArrayFeed):
-        feed = replace(feed, batch_size=feed.samples)
-    return next(feed.batches(1))
+def single_batch(x: Any, y: Any, takes: Callable[[int], bool] = lambda parts: True) -> Batch:
+    """All of the arrays as one batch, the first batch of an iterable, or one item of an iterable.
+
+    Args:
+        takes: Says whether the objective can take a batch of that many parts.
+    """
+    own_batch = IterableFeed([x if y is None else (x, y)], "the batch given")
+    try:
+        feed = _feed(x, y, batch_size=1)
+        if isinstance(feed, ArrayFeed):
+            feed = replace(feed, batch_size=feed.samples)
+        batch = next(feed.batches(1))
+    except DataError as error:
+        # An iterable's batch may hold arrays of several lengths, as a graph does.
+        if not (isinstance(x, tuple | list | Mapping) or is_array(x)):
+            raise
+        try:
+            return next(own_batch.batches(1))
+        except DataError:
+            raise error from None
+    # A DataLoader gives a batch as a list, which looks like a list of batches.
+    if isinstance(x, list) and y is None and not takes(len(batch.parts)) and takes(len(x)):
+        return next(own_batch.batches(1))
+    return batch
 
 
 def _batch_size(value: Any) -> int:

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ class NoData:
 
     length = None
     targets = None
+    fingerprint = None
 
     def batches(self, epoch: int, skip: int = 0) -> Iterator[Batch]:
         return itertools.repeat(Batch((), 1))
@@ -57,6 +59,17 @@ class IterableFeed:
             raise self._empty()
         if not isinstance(source, Iterable):
             _require_no_arguments(source, name)
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Only a list can be read in advance. Anything else might lose a batch, or shuffle."""
+        if self.length is None:
+            return None
+        if not isinstance(self._source, list):
+            return f"{self.length} batches"
+        columns = columns_in(self._parts(self._source[0], f"batch 1 of {self._name}"))
+        checksum = zlib.crc32(repr([column.checksum() for column in columns]).encode())
+        return f"{self.length} batches with the checksum {checksum:08x}"
 
     def batches(self, epoch: int, skip: int = 0) -> Iterator[Batch]:
         number = 0
@@ -91,14 +104,16 @@ class IterableFeed:
             self._first = []
 
     def _batch(self, item: Any, name: str) -> Batch:
-        if _has_parts(item):
-            parts = tuple(
-                columns_of(part, f"Part {index + 1} of {name}", lone=index == 0, collated=True)
-                for index, part in enumerate(item[:1] if self._inputs_only else item)
-            )
-        else:
-            parts = (columns_of(item, name[0].upper() + name[1:], collated=True),)
+        parts = self._parts(item, name)
         return batch_of(parts, ..., _batch_size(parts, name), None)
+
+    def _parts(self, item: Any, name: str) -> tuple[Any, ...]:
+        if not _has_parts(item):
+            return (columns_of(item, name[0].upper() + name[1:], collated=True),)
+        return tuple(
+            columns_of(part, f"Part {index + 1} of {name}", lone=index == 0, collated=True)
+            for index, part in enumerate(item[:1] if self._inputs_only else item)
+        )
 
     def _empty(self) -> DataError:
         return DataError(

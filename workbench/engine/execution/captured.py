@@ -1,276 +1,191 @@
 """Everything that a step can read: its arrays, and the Python values around them.
 
 The arrays become the compiled step's inputs. Compilation freezes the Python values, so they are
-recorded as facts, and a step is traced again when one changes.
+recorded as facts, and a step is traced again when one changes. This is the guard's quick first
+line. `signature` is the second, which catches what no walk can reach.
 """
 
-import enum
-import functools
-import inspect
-import random
-import sys
-import sysconfig
+import copy
+import itertools
 import types
 from collections.abc import Hashable
-from contextlib import suppress
+from operator import attrgetter, getitem, is_
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-from mlx.optimizers import Optimizer
 
-from workbench.engine.backend.hooks import layer_methods
-from workbench.engine.backend.source_lines import is_library
-from workbench.engine.backend.walk import Node, is_container, members, walk
-from workbench.engine.execution.bytecode import Names, names_in
+from workbench.engine.backend.code import names_in
+from workbench.engine.backend.mlx_errors import is_failed_factorisation
+from workbench.engine.backend.random_state import GENERATORS
+from workbench.engine.backend.source_lines import shown_name
+from workbench.engine.backend.trees import host_view
+from workbench.engine.backend.walk import Node, is_container, walk
+from workbench.engine.execution.reach import MAX_ITEMS, PLAIN, Reach, is_in_state
+from workbench.records.run import Run
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), mx.Dtype, enum.Enum, np.generic, range)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+KeyPath = tuple[Any, ...]
 
-# Beyond these, a value is known by its identity or its length alone, to keep the walk quick.
-_MAX_ITEMS = 1024
 _MAX_MLX_ITEMS = 16
-_MAX_OBJECT_DEPTH = 3
-
-ARRAY_OUTSIDE = "array outside the model"
+FORM = attrgetter("shape", "dtype")
 
 
 class Same:
-    """Equal only to the very same object, which it keeps alive so that its `id` is not reused."""
+    """Equal where `key` is. It keeps `value` alive, so that an address in `key` is not reused."""
 
-    __slots__ = ("value",)
+    __slots__ = ("key", "value")
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, key: Hashable = None) -> None:
+        self.value, self.key = value, key or id(value)
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
-
-
-class _Attribute:
-    """Lets one attribute of an object be read and set like an item of a dict, under any key."""
-
-    def __init__(self, owner: object, name: str) -> None:
-        self._owner, self._name = owner, name
-
-    def __getitem__(self, key: Any) -> Any:
-        return getattr(self._owner, self._name, None)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        object.__setattr__(self._owner, self._name, value)
+        return isinstance(other, Same) and other.key == self.key
 
 
 class Captured:
     """One walk from the named `roots`.
 
     Attributes:
-        slots: The holder and key of every array of a layer or an optimizer.
-        facts: By path, the shape and type of those arrays, and every Python value in reach.
-        nodes: By path, where each of those was found.
-        containers: The dicts and lists in reach, which a rollback restores.
-        variables: The global and enclosed variables in reach, which it restores too.
-        generators: NumPy's and Python's random generators in reach.
-        functions: The code in reach, and in `names` what it reads and updates.
+        nodes: Every value in reach, by its path.
+        facts: By path, what must stay the same for a compiled step to stay right.
+        slots: The arrays of layers and optimizers, which a step takes in and gives back.
+        buffers: The other arrays and the sets, which code can change in place.
+        generators: NumPy's and Python's random generators.
+        restless: What may change at each step and cannot be compared: iterators, and a live run.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.slots: list[tuple[Any, Any]] = []
-        self.facts: dict[tuple[Any, ...], Hashable] = {}
-        self.nodes: dict[tuple[Any, ...], Node] = {}
-        self.generators: list[Any] = []
-        self.functions: list[types.FunctionType] = []
-        self.variables: list[Node] = []
-        self._containers: list[tuple[Node, Any]] = []
-        self._forms: list[tuple[tuple[int, ...], mx.Dtype]] = []
-        self._found: list[tuple[Any, Any, Any]] = []
-        self._changeable: list[tuple[Any, Hashable]] = []
-        self._seen: set[int] = set()
+        self.reach = reach = Reach()
+        self.nodes: dict[KeyPath, Node] = {}
+        self.facts: dict[KeyPath, Hashable] = {}
+        self.slots: list[Node] = []
+        self.buffers: list[Node] = []
+        self.generators: list[Node] = []
+        self._plain: list[Node] = []
+        self._tuples: list[Node] = []
         for name in roots:
-            for node in walk(Node(roots, name), self._members):
+            for node in walk(Node(roots, name), reach.members):
                 self._note(node)
-        self.has_float64 = any(dtype == mx.float64 for _, dtype in self._forms)
-        self._lengths = [(container, len(container)) for _, container in self._containers]
+        names = {name for function in reach.functions for name in names_in(function.__code__).lines}
+        self.restless = [node for node in self._plain if _is_restless(node, names)]
 
-        self.names = _names_of(tuple(Same(function.__code__) for function in self.functions))
-        # A counter or a log that the code never reads cannot change what it computes.
-        unread = self.names.updated - self.names.read.keys()
-        for path, node in self.nodes.items():
-            if node.attribute.key in unread and not _is_slot(node):
-                self.facts.pop(path, None)
-        self.variables = [node for node in self.variables if node.key not in unread]
-        self.containers = [
-            container
-            for node, container in self._containers
-            if not isinstance(container, tuple)
-            if _is_in_state(node)
-            or (node.attribute.key not in unread and len(container) <= _MAX_ITEMS)
-        ]
+        # The same in flat lists, which `still_holds` can compare without a Python loop.
+        self._slot_places, self._places = _places(self.slots), _places(self._plain)
+        self._forms = [FORM(node.value) for node in self.slots]
+        self._values = [node.value for node in self._plain]
+        self._lengths = list(map(len, reach.containers))
+        self._sets = [node.value for node in self.buffers if _is_small_set(node.value)]
+        self._set_items = list(map(frozenset, self._sets))
+        self._arrays = [node for node in self.buffers if not _is_small_set(node.value)]
+        self.has_float64 = any(dtype == mx.float64 for _, dtype in self._forms)
+        for node in (*self.slots, *self._tuples):
+            node.release()
+
+    def read(self) -> list[mx.array]:
+        return list(map(getitem, *self._slot_places))
+
+    def write(self, arrays: list[mx.array]) -> None:
+        for holder, key, array in zip(*self._slot_places, arrays, strict=True):
+            holder[key] = array
 
     def still_holds(self) -> bool:
         """Whether a new walk would find the same. This is many times quicker than one."""
         try:
-            arrays = [holder[key] for holder, key in self.slots]
+            arrays = self.read()
             return (
-                all(holder[key] is value for holder, key, value in self._found)
-                and all(len(container) == length for container, length in self._lengths)
-                and all(_contents(value) == contents for value, contents in self._changeable)
-                and [(a.shape, a.dtype) for a in arrays if type(a) is mx.array] == self._forms
+                all(map(is_, map(getitem, *self._places), self._values))
+                and list(map(len, self.reach.containers)) == self._lengths
+                and set(map(type, arrays)) <= {mx.array}
+                and list(map(FORM, arrays)) == self._forms
+                and self._sets == self._set_items
+                and not any(map(self.has_changed, self._arrays))
+                and all(_shape_of(n.holder[n.key]) == self.facts[n.path] for n in self._tuples)
             )
         except (LookupError, TypeError, ValueError):  # something has gone
             return False
 
+    def has_changed(self, buffer: Node) -> bool:
+        return _contents(buffer.value) != self.facts[buffer.path]
+
+    def changes_since(self, before: "Captured") -> list[Node]:
+        """The nodes that are new or gone, or whose fact differs."""
+        old, new, nodes = before.facts, self.facts, before.nodes | self.nodes
+        return [node for path, node in nodes.items() if old.get(path) != new.get(path)]
+
+    def line_of(self, *names: str) -> str:
+        """The user's last line that has one of `names`, in the first function that does."""
+        for name, function in itertools.product(names, self.reach.functions):
+            if line := names_in(function.__code__).lines.get(name):
+                return f"{shown_name(function.__code__.co_filename)}:{line}"
+        return ""
+
     def _note(self, node: Node) -> None:
         value, path = node.value, node.path
         self.nodes[path] = node
-        if _is_slot(node):
-            self.slots.append((node.holder, node.key))
-            self._forms.append((value.shape, value.dtype))
-            self.facts[path] = (len(self.slots), *self._forms[-1])
+        if is_slot(node):
+            self.slots.append(node)
+            self.facts[path] = (len(self.slots), *FORM(value))
             return
-        self._found.append((node.holder, node.key, value))
-        if isinstance(value, _PLAIN):
+        # Writing an array of a tuple makes a new tuple, so its identity says nothing.
+        is_rebuilt = isinstance(value, tuple) and is_in_state(node)
+        (self._tuples if is_rebuilt else self._plain).append(node)
+        if isinstance(value, PLAIN):
             self.facts[path] = repr(value)
         elif isinstance(value, mx.array | np.ndarray | set | frozenset):
             self.facts[path] = _contents(value)
-            self._changeable.append((value, self.facts[path]))
-        elif isinstance(value, _GENERATORS):
-            self.generators.append(value)
-        elif not is_container(value):
-            # A bound method is a new object at each access.
-            self.facts[path] = Same(getattr(value, "__func__", value) if callable(value) else value)
-
-    def _members(self, node: Node) -> list[Node]:
-        value = node.value
-        if isinstance(value, (*_PLAIN, *_GENERATORS, mx.array)) or id(value) in self._seen:
-            return []
-        if not isinstance(value, tuple):
-            self._seen.add(id(value))
-        if is_container(value):
-            return self._items(node)
-        if isinstance(value, types.FunctionType):
-            return self._variables(node)
-        if isinstance(value, types.MethodType):
-            return [Node(_Attribute(value, name), name, node) for name in ("__func__", "__self__")]
-        if isinstance(value, functools.partial):
-            return [
-                Node(_Attribute(value, name), name, node) for name in ("func", "args", "keywords")
-            ]
-        return self._methods(node) if isinstance(value, type) else self._attributes(node)
-
-    def _items(self, node: Node) -> list[Node]:
-        items = node.value
-        self._containers.append((node, items))
-        if len(items) > _MAX_ITEMS:
-            first = next(iter(items.values() if isinstance(items, dict) else items))
-            if not _is_in_state(node) or isinstance(first, _PLAIN):
-                self.facts[node.path] = len(items)
-                return []
-        return members(node)
-
-    def _attributes(self, node: Node) -> list[Node]:
-        value, kind = node.value, Node(_Attribute(node.value, "__class__"), "__class__", node)
-        if isinstance(value, nn.Module | Optimizer):
-            self._containers += [(node, c) for c in (value, vars(value)) if isinstance(c, dict)]
-            return [*members(node), kind]
-        if _object_depth(node) >= _MAX_OBJECT_DEPTH or not _is_users_object(value):
-            return []
-        attributes = getattr(value, "__dict__", {})
-        self._containers.append((node, attributes))
-        slots = [Node(_Attribute(value, name), name, node) for name in _filled_slots(value)]
-        self.variables += slots
-        return [*(Node(attributes, name, node) for name in attributes), *slots, kind]
-
-    def _methods(self, node: Node) -> list[Node]:
-        kind = node.value
-        methods = {name: method for _, name, method in layer_methods(kind)}
-        if kind.__module__.startswith("mlx."):
-            self.functions += map(
-                inspect.unwrap, methods.values() if issubclass(kind, nn.Module) else ()
-            )
-            return []
-        plain = [n for n, v in vars(kind).items() if isinstance(v, _PLAIN) and n[:2] != "__"]
-        found = [
-            Node({(owner, name): method}, (owner, name), node)
-            for owner, name, method in layer_methods(kind)
-        ]
-        return found + [Node(vars(kind), name, node) for name in plain]
-
-    def _variables(self, node: Node) -> list[Node]:
-        function, code = node.value, node.value.__code__
-        is_of_a_layer = isinstance(node.owner, type) and issubclass(node.owner, nn.Module)
-        if code.co_filename.startswith(_INSTALLED) and node.owner is not None and not is_of_a_layer:
-            return []
-        self.functions.append(function)
-        if is_library(code.co_filename):
-            return []
-        names = sorted(names_in(code, code.co_filename).globals & function.__globals__.keys())
-        found = [Node(function.__globals__, name, node) for name in names]
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable is not assigned yet.
-                found.append(Node(_Attribute(cell, "cell_contents"), name, node))
-        self.variables += found
-        return found
+            self.buffers.append(node)
+        elif is_container(value):
+            self.facts[path] = _shape_of(value)
+        elif isinstance(value, types.MethodType):  # It is a new object at each access.
+            self.facts[path] = Same(value, (id(value.__func__), id(value.__self__)))
+        else:
+            self.facts[path] = Same(value)
+            if isinstance(value, GENERATORS):
+                self.generators.append(node)
 
 
-def _is_in_state(node: Node) -> bool:
-    """Whether `node` is a layer, an optimizer or a root, or is held by one."""
-    kinds = (nn.Module, Optimizer)
-    return node.owner is None or isinstance(node.owner, kinds) or isinstance(node.value, kinds)
+def is_slot(node: Node) -> bool:
+    return isinstance(node.value, mx.array) and is_in_state(node)
 
 
-def _is_slot(node: Node) -> bool:
-    return isinstance(node.value, mx.array) and _is_in_state(node)
+def _places(nodes: list[Node]) -> tuple[list[Any], list[Any]]:
+    return [node.holder for node in nodes], [node.key for node in nodes]
 
 
-def _object_depth(node: Node) -> int:
-    """How many plain objects lie between `node` and the nearest layer, class or function."""
-    if _is_in_state(node) or isinstance(node.owner, type | types.FunctionType):
-        return 0
-    assert node.attribute.parent
-    return _object_depth(node.attribute.parent) + 1
+def _is_restless(node: Node, names: set[str]) -> bool:
+    if type(node.value).__module__.startswith(("workbench.engine", "workbench.records")):
+        return "step" in names and ("run" in names or isinstance(node.value, Run))
+    is_named = node.attribute.key in names or isinstance(node.owner, types.FunctionType)
+    return is_named and hasattr(type(node.value), "__next__")
 
 
-@functools.lru_cache(maxsize=16)
-def _names_of(codes: tuple[Same, ...]) -> Names:
-    names = Names()
-    for code in sorted((same.value for same in codes), key=lambda c: is_library(c.co_filename)):
-        names.merge(names_in(code, code.co_filename))
-    return names
+def _is_small_set(value: object) -> bool:
+    return isinstance(value, set | frozenset) and len(value) <= MAX_ITEMS
 
 
-def _filled_slots(value: object) -> list[str]:
-    """The attributes that an object keeps in `__slots__`, unless its class is a library's."""
-    kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
-    own = [kind for kind in kinds if not _is_installed(kind)]
-    members = (n for k in own for n, m in vars(k).items() if inspect.ismemberdescriptor(m))
-    return [name for name in members if hasattr(value, name)]
-
-
-def _is_installed(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return file.startswith(_INSTALLED)
-
-
-def _is_users_object(value: object) -> bool:
-    """Whether `value` may be settings of the user's, and not a module, a logger or a trainer."""
-    if isinstance(value, types.ModuleType) or not isinstance(getattr(value, "__dict__", {}), dict):
-        return False
-    home = type(value).__module__
-    return not home.startswith(("workbench.engine", "workbench.records", "logging", "pandas"))
+def _shape_of(container: Any) -> Hashable:
+    """The fact for a container. The walk does not go through a large one of plain values."""
+    if len(container) > MAX_ITEMS:
+        return Same(container, (id(container), len(container)))
+    return type(container), len(container)  # type: ignore[return-value]
 
 
 def _contents(value: Any) -> Hashable:
     """The fact for an array or a set, which can be changed in place."""
     if isinstance(value, set | frozenset):
-        return frozenset(value) if len(value) <= _MAX_ITEMS else len(value)
+        return frozenset(value) if _is_small_set(value) else len(value)
     if isinstance(value, np.ndarray):
-        return value.tobytes() if value.size <= _MAX_ITEMS else Same(value)
-    with suppress(ValueError, RuntimeError):  # An array left over from a trace has no value.
-        if value.size <= _MAX_MLX_ITEMS:
-            return ARRAY_OUTSIDE, repr(value.tolist())
-    return ARRAY_OUTSIDE, Same(value)
+        return (value.shape, value.tobytes()) if value.size <= MAX_ITEMS else Same(value)
+    try:
+        memory = host_view(value)
+    except (ValueError, RuntimeError) as error:  # An array left over from a trace has no value.
+        if is_failed_factorisation(error):
+            raise  # MLX reports that only once.
+        return Same(value)
+    if value.size <= _MAX_MLX_ITEMS:
+        return *FORM(value), memory.tobytes()
+    # MLX never writes to memory that another handle holds, so the address stands for the values.
+    return Same(copy.copy(value), (*FORM(value), memory.ctypes.data, memory.strides))

@@ -1,30 +1,38 @@
-"""Builds a task's graph: from a compiled program where that is safe, or else from its Python."""
+"""Builds a task's graph from a compiled program, and checks that program against the user's code.
 
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+A *look* traces the task anew in place of one call, and compares what it builds with what was
+compiled. The new graph is always the one that runs, so the Python runs at most once for a call.
+"""
+
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
+from contextlib import nullcontext
+from time import perf_counter
+from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend.code import Calls
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.random_state import HostRandomState
-from workbench.engine.backend.trees import arrays_in, map_arrays
-from workbench.engine.data.batch import TargetRange
+from workbench.engine.backend.random_state import GLOBAL_GENERATORS, HostRandomState
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.captured import Captured
+from workbench.engine.execution.guard import MAX_CHANGES_IN_A_ROW, Guard
+from workbench.engine.execution.program import Program
 from workbench.engine.execution.transaction import State
+from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
-from workbench.engine.tracing.double_softmax import DoubleSoftmax
-from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.tracing.compile_mode import compile_is_enabled
 from workbench.records.logs import Fallback, Finding
 
 # Compiled graphs that are kept. Each set of input shapes needs its own.
 MAX_PROGRAMS = 32
-# A task whose Python values change before this many calls in a row stops being compiled.
-MAX_CHANGES_IN_A_ROW = 3
-_RECENT_CALLS, _TOO_MANY_COMPILATIONS = 16, 14
+# The share of the time that looks may take, beside those that are asked for.
+LOOKING_SHARE = 0.015
+# The looks that follow a difference, and the calm calls before a task is compiled again.
+_LOOKS_ON_PROBATION = 3
+PATIENCE, _PATIENCE_FOR_UNSEEN = 8, 32
 
 _RECOMPILING = Finding(
     "recompiling",
@@ -35,168 +43,188 @@ _RECOMPILING = Finding(
 )
 
 
-@dataclass(frozen=True)
-class Work:
-    """One call of a task. `task(tracer, *args)` gives a tree of arrays.
+class Compiler:
+    """Keeps the programs of one model's tasks, and knows which tasks cannot be compiled.
 
     Attributes:
-        step: The training step under way, for messages.
-        targets: The ranges of the targets, which are checked against the loss.
-        observers: Kinds of observer that change what the task computes.
-        approve: A function that sees the trace before anything is evaluated, and may raise.
+        has_seen_a_difference: Whether a look has found a change that no walk could see.
+        programs_made: How many programs were added to those kept, each of which takes memory.
     """
 
-    task: Function
-    args: tuple[Any, ...]
-    step: int | None = None
-    targets: Sequence[TargetRange] = ()
-    observers: tuple[type[Observer], ...] = ()
-    approve: Callable[[Trace], object] = lambda trace: None
-
-    def tracer(self, routing: Routing, compiled: bool = False) -> Tracer:
-        tracer = Tracer(routing, compiled=compiled, step=self.step, targets=self.targets)
-        tracer.attach(DoubleSoftmax)
-        for kind in self.observers:
-            tracer.attach(kind)
-        return tracer
-
-
-class Graph(NamedTuple):
-    """What a task built and nothing has evaluated yet: its result, and the state's new arrays."""
-
-    result: Any
-    arrays: list[mx.array]
-    trace: Trace
-    may_have_float64: bool = True
-
-
-@dataclass
-class _History:
-    """What a task's earlier calls say about compiling it."""
-
-    uncompiled: Fallback | None = None
-    captured: Captured | None = None
-    identity: object = None
-    changes_in_a_row: int = 0
-    compilations: deque[bool] = field(default_factory=lambda: deque(maxlen=_RECENT_CALLS))
-
-
-class _Program:
-    """A task compiled for one placement, one set of shapes and one state of the Python around it.
-
-    MLX would silently reuse a stale graph for the same function, so each program is a new closure.
-    """
-
-    def __init__(self, work: Work, state: State, routing: Routing) -> None:
-        self.trace = trace = Trace()
-        work = replace(work, args=())  # A program must not keep its first batch alive.
-
-        def function(arrays: list[mx.array], args: tuple[Any, ...]) -> Any:
-            # This runs at every call where the user has turned MLX's compilation off.
-            tracer = work.tracer(routing, compiled=True)
-            result = _run_python(work.task, args, arrays, state, tracer)
-            vars(trace).update(vars(tracer.trace))
-            return result, state.read()
-
-        random_state = [mx.random.state]
-        self.call = mx.compile(function, inputs=random_state, outputs=random_state)
-        self.has_float64 = True
-
-
-def _run_python(task: Function, args: Any, arrays: Any, state: State, tracer: Tracer) -> Any:
-    state.before_python()
-    state.write(arrays)
-    result = tracer.run(task, args, state.captured.functions)
-    state.scan()
-    return result
-
-
-def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
-    """Build the graph of `work` uncompiled."""
-    # The user's code can change an array in place, so it gets new handles on the same data.
-    args, arrays = map_arrays(mx.array.__copy__, (work.args, state.read()))
-    return Graph(_run_python(work.task, args, arrays, state, tracer), state.read(), tracer.trace)
-
-
-class Compiler:
-    """Keeps the programs of one model's tasks, and knows which tasks cannot be compiled."""
-
-    def __init__(self, routing: Routing, state: State, enabled: bool) -> None:
-        self.enabled = enabled
-        self._routing, self._state = routing, state
-        self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
+    def __init__(self, routing: Routing, state: State, enabled: bool, looks: bool = True) -> None:
+        self.enabled, self.has_seen_a_difference, self.programs_made = enabled, False, 0
+        self._routing, self._state, self._looks = routing, state, looks
+        self._programs: OrderedDict[tuple[Any, ...], Program] = OrderedDict()
         self._compiled_for: tuple[object, ...] = ()
-        self._histories: defaultdict[Function, _History] = defaultdict(_History)
+        self._guards: defaultdict[Function, Guard] = defaultdict(Guard)
+        self._looked_at: set[Function] = set()
+        self._next_look = math.inf
+        self._mlx_compiles = compile_is_enabled()
 
     def fork(self, routing: Routing, enabled: bool) -> "Compiler":
-        compiler = Compiler(routing, self._state, enabled)
-        for task, history in self._histories.items():
-            compiler.give_up(task, history.uncompiled)
+        """A compiler for a dry run. It takes no looks, which would spoil a timing."""
+        compiler = Compiler(routing, self._state, enabled, looks=False)
+        for task, guard in self._guards.items():
+            if guard.uncompiled:
+                compiler.give_up(task, guard.uncompiled, math.inf)
         return compiler
 
     def compiles(self, task: Function) -> bool:
-        return self.enabled and self._histories[task].uncompiled is None
+        return self.enabled and self._mlx_compiles and self._guards[task].uncompiled is None
 
-    def give_up(self, task: Function, reason: Fallback | None) -> None:
-        self._histories[task].uncompiled = reason
+    def give_up(self, task: Function, reason: Fallback, patience: float | None = None) -> None:
+        """Stop compiling `task`: for `patience` calm calls, or else until its Python changes."""
+        failed_for = self._state.identity if patience is None else None
+        self._guards[task].give_up(reason, patience or PATIENCE, failed_for)
+
+    def begin_run(self) -> None:
+        """Give every task a new chance to be compiled."""
+        self._guards.clear()
+        self._programs.clear()
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Make the next call of each program a look."""
+        self._mlx_compiles = compile_is_enabled()
+        self._looked_at.clear()
+        for (_, trains, *_), program in self._programs.items():
+            program.looks_due = max(program.looks_due, 1)
+            if not trains:  # An evaluation that is over is not to blame for a change since.
+                program.unchecked = None
 
     def build(self, work: Work) -> Graph:
-        """The graph of `work`. Raises `Retry` if it turns out that it cannot be compiled."""
-        state, history = self._state, self._histories[work.task]
+        """The graph of `work`. Raises `Retry` if it must be built in the other way."""
+        state, guard = self._state, self._guards[work.task]
+        if guard.uncompiled and guard.has_settled(state):
+            guard.uncompiled = None
+            raise Retry
+        before, changed = guard.captured, guard.see(state)
         if not self.compiles(work.task):
-            graph = interpret(work, state, work.tracer(self._routing))
-            if history.uncompiled:
-                graph.trace.add(history.uncompiled)
-            return graph
+            return self._interpret(work, guard)
+        key = self._key(work)
+        program = self._programs.get(key)
+        guard.count(compiled=program is None, changed=changed)
+        if program is None:
+            self._refuse_to_freeze(work, guard, before)
+        elif not (self._looks and (program.looks_due or perf_counter() > self._next_look)):
+            self._programs.move_to_end(key)
+            step = work.step or 0
+            program.unchecked = (program.unchecked or (step,))[0], step
+            return program(work, state)
+        return self._look(work, key, program)
+
+    def check_last(self, work: Work) -> None:
+        """Look at `work` without running it, if the steps before it were not checked."""
+        key = self._key(work)
+        if (program := self._programs.get(key)) and program.unchecked:
+            self._look(work, key, program)
+
+    def _key(self, work: Work) -> tuple[Any, ...]:
         compiled_for = (self._routing.placement, len(self._routing.refused))
         if compiled_for != self._compiled_for:
             self._programs.clear()
             self._compiled_for = compiled_for
-        forms = [(array.shape, array.dtype) for array in arrays_in(work.args)]
-        key = (work.task, work.observers, state.identity, *forms)
-        program = self._programs.get(key)
-        if program is None:
-            return self._compile(work, key)
-        self._programs.move_to_end(key)
-        history.compilations.append(False)
-        history.captured, history.identity = state.captured, state.identity
-        history.changes_in_a_row = 0
-        result, arrays = program.call(state.read(), work.args)
-        return Graph(result, arrays, program.trace, program.has_float64)
+        ignores = any(targets.has_ignored for targets in work.targets)
+        return (
+            work.task,
+            work.trains,
+            work.observers,
+            ignores,
+            self._state.identity,
+            _form(work.args),
+        )
 
-    def _compile(self, work: Work, key: Hashable) -> Graph:
-        state, history, routing = self._state, self._histories[work.task], self._routing
-        captured, identity = state.captured, state.identity
-        changed = history.captured is not None and history.identity != identity
-        history.changes_in_a_row = history.changes_in_a_row + 1 if changed else 0
-        if history.captured and history.changes_in_a_row >= MAX_CHANGES_IN_A_ROW:
-            history.uncompiled = why_uncompiled.for_changing_values(
-                history.captured, captured, routing
-            )
-            raise Retry
-        history.captured, history.identity = captured, identity
+    def _interpret(self, work: Work, guard: Guard) -> Graph:
+        thorough = work.task not in self._looked_at
+        self._looked_at.add(work.task)
+        graph = interpret(work, self._state, work.tracer(self._routing, thorough=thorough))
+        if guard.uncompiled:
+            graph.trace.add(guard.uncompiled)
+        return graph
 
-        host_random = HostRandomState(captured.generators)
-        program = _Program(work, state, routing)
-        with host_random.noticing_new_generators():
-            result, arrays = program.call(state.read(), work.args)
-        if host_random.was_drawn_from():
-            history.uncompiled = why_uncompiled.for_random_draws(captured, routing)
-        elif why_uncompiled.stores_arrays_outside(captured, state.captured):
-            history.uncompiled = why_uncompiled.for_changing_values(
-                captured, state.captured, routing
-            )
-        if history.uncompiled:
+    def _refuse_to_freeze(self, work: Work, guard: Guard, before: Captured | None) -> None:
+        """Raise `Retry`, before any Python runs, where a new program would soon be stale."""
+        captured, routing = self._state.captured, self._routing
+        if captured.restless:
+            self.give_up(work.task, why_uncompiled.for_a_restless_value(captured, routing))
+        elif before and guard.keeps_changing:
+            reason = why_uncompiled.for_changing_values(before, captured, routing)
+            self.give_up(work.task, reason, PATIENCE)
+        if guard.uncompiled:
             raise Retry
 
-        program.has_float64 = any(a.dtype == mx.float64 for a in arrays_in((result, arrays)))
-        # A trace that changed the Python around it would not do the same again.
-        if state.identity == identity:
-            self._programs[key] = program
+    def _look(self, work: Work, key: tuple[Any, ...], old: Program | None) -> Graph:
+        state, routing, began = self._state, self._routing, perf_counter()
+        before, identity = state.captured, state.identity
+        host_random = HostRandomState([node.value for node in before.generators])
+        program, calls = Program(work, state, routing), Calls()
+        # Following the calls slows the trace, so it is done only where they may be new.
+        with (
+            host_random.noticing_new_generators(),
+            nullcontext() if old and not old.differences else calls,
+        ):
+            graph = program(work, state)
+        if calls.caught:
+            self._start_again(
+                work, identity, why_uncompiled.for_a_caught_read(*calls.caught, routing)
+            )
+        if why_uncompiled.stores_arrays_outside(before, state.captured):
+            reason = why_uncompiled.for_changing_values(before, state.captured, routing)
+            self._start_again(work, identity, reason)
+
+        state.write(graph.arrays)
+        self._programs.pop(key, None)
+        is_pure = state.identity == identity  # Otherwise the Python would not do the same again.
+        state.follow(calls.users_functions(state.captured.reach.functions))
+        in_reach = [node.value for node in state.captured.generators]
+        if host_random.was_drawn_from([*in_reach, *GLOBAL_GENERATORS * calls.a_library_may_draw]):
+            self.give_up(work.task, why_uncompiled.for_random_draws(state.captured, routing))
+        elif old and old.signature != program.signature:
+            self._distrust(work, old, program)
+        elif old:
+            program.trace, program.looks_due = old.trace, max(old.looks_due - 1, 0)
+            program.differences = old.differences if program.looks_due else 0
+        guard = self._guards[work.task]
+        if guard.uncompiled:
+            program.trace.add(guard.uncompiled)
+        elif is_pure and state.identity == identity:
+            self._keep(key, program, guard)
+            self.programs_made += old is None
+        self._next_look = (now := perf_counter()) + (now - began) / LOOKING_SHARE
+        return graph._replace(trace=program.trace, arrays=state.read())
+
+    def _start_again(self, work: Work, identity: object, reason: Fallback) -> None:
+        self._guards[work.task].give_up(reason, PATIENCE, identity)
+        raise Retry
+
+    def _keep(self, key: tuple[Any, ...], program: Program, guard: Guard) -> None:
+        self._programs[key] = program
         if len(self._programs) > MAX_PROGRAMS:
             self._programs.popitem(last=False)
             mx.clear_cache()
-        history.compilations.append(not changed)
-        if sum(history.compilations) >= _TOO_MANY_COMPILATIONS and len(self._programs) > 8:
+        if guard.keeps_recompiling and len(self._programs) > 8:
             program.trace.findings.append(_RECOMPILING)
-        return Graph(result, arrays, program.trace, program.has_float64)
+
+    def _distrust(self, work: Work, old: Program, new: Program) -> None:
+        """The Python has built another graph, though every value in reach is as it was."""
+        assert old.signature and new.signature
+        op = new.signature.first_difference(old.signature)
+        self.has_seen_a_difference = True
+        new.looks_due, new.differences = _LOOKS_ON_PROBATION, old.differences + 1
+        for program in self._programs.values():
+            program.looks_due = max(program.looks_due, 1)
+        if old.unchecked:
+            work.report(why_uncompiled.stale_graph(op, old.unchecked, work.trains))
+        if old.unchecked or new.differences >= MAX_CHANGES_IN_A_ROW:
+            # A change that has once slipped between two looks could do so again.
+            patience = math.inf if old.unchecked else _PATIENCE_FOR_UNSEEN
+            self.give_up(work.task, why_uncompiled.for_a_difference(op, self._routing), patience)
+
+
+def _form(tree: Any) -> Hashable:
+    """All about a task's arguments that a program depends on."""
+    if isinstance(tree, mx.array):
+        return tree.shape, tree.dtype
+    if isinstance(tree, dict):
+        return tuple(tree), *map(_form, tree.values())
+    return (type(tree), *map(_form, tree)) if isinstance(tree, tuple | list) else tree

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
@@ -10,14 +11,15 @@ from workbench.engine.backend.mlx_errors import is_refusal, reads_a_value
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
 from workbench.engine.execution import why_uncompiled
-from workbench.engine.execution.compiler import Compiler, Graph, Work, interpret
+from workbench.engine.execution.compiler import PATIENCE, Compiler
 from workbench.engine.execution.transaction import State, Transaction
+from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
 from workbench.engine.tracing.error_notes import annotate, raise_if_incurable
 from workbench.engine.tracing.find_refusal import find_refusal
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
-from workbench.errors import DeviceError
+from workbench.errors import DeviceError, WorkbenchError
 
 T = TypeVar("T")
 
@@ -54,6 +56,7 @@ class Executor:
             is_first = transaction is launch.transaction
             graph = (launch if is_first else self._launch(launch.work, transaction)).graph
             self._evaluate(graph, wait=True)
+            self._judge(launch.work, graph, before=False)
             return graph.result, graph.trace
 
         return self._retrying(launch.work, attempt, launch.transaction)
@@ -67,6 +70,11 @@ class Executor:
         `observe` attaches observers to the tracer, and what it returns is returned.
         """
         return self._retrying(work, lambda _: self._rehearse(work, observe), rehearsing=True)
+
+    def check_last(self, work: Work) -> None:
+        """At the end of a run, make sure that its last steps did not run on a stale graph."""
+        with suppress(Exception, Retry), self.state.borrowed(), use_stream(self._base_stream()):
+            self.compiler.check_last(work)
 
     def _retrying(
         self,
@@ -89,14 +97,15 @@ class Executor:
                     continue
                 except Exception as error:
                     raise_if_incurable(error, routing.devices, work.step)
-                    if compiled and reads_a_value(error):
-                        reason = why_uncompiled.for_reading_a_value(error, routing)
-                        self.compiler.give_up(work.task, reason)
-                        continue
                     from_mlx = type(error) in (ValueError, RuntimeError)
                     if not (is_refusal(error) or (self._is_evaluating and from_mlx)):
                         annotate(error, "", "", work.args, work.step)
-                        raise
+                        if not compiled or self._is_evaluating or isinstance(error, WorkbenchError):
+                            raise
+                        # If the fault is the user's own, the uncompiled pass raises it again.
+                        transaction.undo(python_too=True)
+                        self._try_uncompiled(work, error)
+                        continue
                     failure = error
             if self._find_refusal(work):
                 continue
@@ -111,6 +120,11 @@ class Executor:
                 ) from failure
             unexplained = not compiled
 
+    def _try_uncompiled(self, work: Work, error: Exception) -> None:
+        # A penalty towards the first weights can be compiled once the weights have moved on.
+        patience = None if reads_a_value(error) else PATIENCE
+        self.compiler.give_up(work.task, why_uncompiled.for_an_error(error, self.routing), patience)
+
     def _find_refusal(self, work: Work) -> bool:
         try:
             return find_refusal(self.routing, functools.partial(self._rehearse, work))
@@ -124,8 +138,17 @@ class Executor:
         graph.trace.require_fit(work.targets)
         work.approve(graph.trace)
         self.state.write(graph.arrays)
+        self._judge(work, graph, before=True)
         self._evaluate(graph, wait=False)
         return Launch(work, graph, transaction)
+
+    def _judge(self, work: Work, graph: Graph, *, before: bool) -> None:
+        """Go through the assertions in order, since an index may come from an earlier gather."""
+        for assertion, array in graph.assertions:
+            if assertion.before == before:
+                self._is_evaluating = True
+                with self.routing.devices.evaluating():
+                    work.report(assertion.check(array, work.columns))
 
     def _rehearse(self, work: Work, observe: Callable[[Tracer], T]) -> T:
         observers = observe(tracer := work.tracer(self.routing))

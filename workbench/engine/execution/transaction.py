@@ -1,17 +1,25 @@
 """Everything that a step changes, and how to put it back."""
 
-from collections.abc import Iterator
+import copy
+import operator
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from workbench.engine.backend.random_state import HostRandomState, set_key
 from workbench.engine.backend.trees import arrays_in
-from workbench.engine.execution.captured import Captured
+from workbench.engine.backend.walk import Node
+from workbench.engine.execution.captured import FORM, Captured
+from workbench.engine.execution.reach import MAX_ITEMS
 
-_MAX_IDENTITIES = 32
+_MAX_ITEMS_SAVED = 100_000
 _ABSENT = object()
 
 
@@ -23,8 +31,8 @@ class State:
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self._roots = roots
-        self._identities: dict[frozenset[Any], frozenset[Any]] = {}
+        self._roots: dict[str, Any] = roots | {"called": {}}
+        self._identities = weakref.WeakValueDictionary[int, frozenset[Any]]()
         self._open: list[Transaction] = []
         self._walk()
 
@@ -36,17 +44,25 @@ class State:
     def _walk(self) -> None:
         self.captured = Captured(self._roots)
         identity = frozenset(self.captured.facts.items())
-        if len(self._identities) > _MAX_IDENTITIES:
-            self._identities.clear()
-        # Reusing the equal set makes the comparison at each step one of identity.
-        self.identity = self._identities.setdefault(identity, identity)
+        # Reusing an equal set that is still in use makes each step's comparison one of identity.
+        known = self._identities.setdefault(hash(identity), identity)
+        self.identity = known if known == identity else identity
+
+    def follow(self, functions: list[types.FunctionType]) -> None:
+        """From now on, also watch what these `functions` can read."""
+        if functions:
+            found = {
+                f"{f.__module__}.{f.__code__.co_qualname}:{f.__code__.co_firstlineno}": f
+                for f in functions
+            }
+            self._roots["called"] = self._roots["called"] | found
+            self._walk()
 
     def read(self) -> list[mx.array]:
-        return [container[key] for container, key in self.captured.slots]
+        return self.captured.read()
 
     def write(self, arrays: list[mx.array]) -> None:
-        for (container, key), array in zip(self.captured.slots, arrays, strict=True):
-            container[key] = array
+        self.captured.write(arrays)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -59,6 +75,11 @@ class State:
                 transaction.undo(python_too=True)
                 transaction.keep()
 
+    def undo_open_transactions(self) -> None:
+        """For a process that is about to end in the middle of an evaluation or a dry run."""
+        if self._open:
+            self._open[0].undo(python_too=True)
+
     def before_python(self) -> None:
         """Call before the user's code runs. Unlike a compiled step, that can change anything."""
         unprepared = [transaction for transaction in self._open if transaction.python is None]
@@ -69,46 +90,91 @@ class State:
 
 
 class _PythonSnapshot:
+    """The Python values in reach at one moment, to put back before the code runs again."""
+
     def __init__(self, captured: Captured) -> None:
+        self._captured = captured
         self._containers: list[tuple[Any, Any]] = [
-            (c, dict(c) if isinstance(c, dict) else list(c)) for c in captured.containers
+            (c, dict(c) if isinstance(c, dict) else list(c))
+            for c in captured.reach.containers
+            if isinstance(c, dict | list | deque) and len(c) <= _MAX_ITEMS_SAVED
         ]
-        self._variables = captured.variables
-        self.random = HostRandomState(captured.generators)
+        self._variables = [(node, _value_at(node)) for node in captured.reach.variables]
+        self._buffers = [
+            (node, copy.copy(node.value))
+            for node in captured.buffers
+            if not isinstance(node.value, np.ndarray) or node.value.size <= MAX_ITEMS
+        ]
+        self._random = HostRandomState([node.value for node in captured.generators])
 
-    def restore_all(self) -> None:
-        for container, saved in self._containers:
-            _refill(container, saved)
-        for node in self._variables:
-            node.holder[node.key] = node.value
-        self.random.restore()
+    def restore(self, *, arrays_only: bool) -> None:
+        """With `arrays_only`, take out the arrays that a failed pass stored, and keep the rest."""
 
-    def restore_arrays(self) -> None:
-        """Take out what a failed trace stored, whose arrays have no values. Keep plain values."""
+        def matters(*values: Any) -> bool:
+            return not arrays_only or _holds_arrays(values)
+
         for container, saved in self._containers:
             if not isinstance(container, dict):
-                if _holds_arrays([*container, *saved]):
-                    _refill(container, saved)
-                continue
-            for key in {*container, *saved}:
-                now, before = dict.get(container, key, _ABSENT), saved.get(key, _ABSENT)
-                if now is not before and _holds_arrays([now, before]):
+                if matters(*container, *saved):
+                    refill(container, saved)
+            elif not arrays_only:
+                refill(container, saved)
+            else:
+                for key in {*container, *saved}:
+                    now, before = dict.get(container, key, _ABSENT), saved.get(key, _ABSENT)
+                    if now is before or not matters(now, before):
+                        continue
                     if before is _ABSENT:
                         del container[key]
                     else:
-                        container[key] = before
+                        dict.__setitem__(container, key, before)
+        for node, before in self._variables:
+            now = _value_at(node)
+            if before is not _ABSENT and now is not before and matters(now, before):
+                node.assign(before)
+        for node, saved in self._buffers:
+            if matters(saved) and self._captured.has_changed(node):
+                overwrite(node, saved)
+        if not arrays_only:
+            self._random.restore()
 
 
-def _refill(container: Any, saved: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in saved.items():
-            container[key] = value
+def _value_at(node: Node) -> Any:
+    try:
+        return node.holder[node.key]
+    except KeyError:
+        return _ABSENT
+
+
+def overwrite(node: Node, value: Any) -> None:
+    """Give `node` this value: in place where that is possible, since others may refer to it."""
+    old = node.value
+    if type(old) is not type(value):
+        node.assign(value)
+    elif isinstance(old, dict | list | deque | set):
+        refill(old, value)
+    elif isinstance(old, mx.array | np.ndarray) and FORM(old) == FORM(value):
+        with mx.stream(mx.cpu):
+            old[...] = value
     else:
-        container.extend(saved)
+        node.assign(value)
 
 
-def _holds_arrays(values: list[Any]) -> bool:
+def refill(container: Any, saved: Any) -> None:
+    """Another thread may be using a container that the step left alone, so that is not touched."""
+    if isinstance(container, dict):
+        if list(container) != list(saved) or any(
+            map(operator.is_not, dict.values(container), saved.values())
+        ):
+            container.clear()
+            for key, value in saved.items():
+                container[key] = value
+    elif len(container) != len(saved) or any(map(operator.is_not, container, saved)):
+        container.clear()
+        container.update(saved) if isinstance(container, set) else container.extend(saved)
+
+
+def _holds_arrays(values: Iterable[Any]) -> bool:
     return bool(arrays_in([value for value in values if not isinstance(value, nn.Module)]))
 
 
@@ -147,13 +213,11 @@ class Transaction:
             python_too: Also restore plain Python values, because the code will run again. After
                 a final error they stay, as they would in a plain loop.
         """
-        if self.python and python_too:
-            self.python.restore_all()
-        elif self.python:
-            self.python.restore_arrays()
+        if self.python:
+            self.python.restore(arrays_only=not python_too)
         state = self._state
         state.captured, state.identity = self._captured, self._identity
         state.write(self.arrays)
         set_key(self._key.tolist())
-        if self.python and not python_too:
+        if self.python:
             state.scan()

@@ -1,12 +1,23 @@
-"""The log rows that say why a step runs uncompiled."""
+"""The log rows that say why a step runs uncompiled, and the finding for a stale graph."""
 
-from typing import Any
+import functools
 
-from workbench.engine.backend.source_lines import is_library, shown_name
-from workbench.engine.execution.captured import ARRAY_OUTSIDE, Captured
+import mlx.core as mx
+
+from workbench.engine.backend.calls import layer_name
+from workbench.engine.backend.mlx_errors import reads_a_value
+from workbench.engine.backend.walk import Node
+from workbench.engine.execution.captured import Captured, is_slot
+from workbench.engine.execution.signature import Op
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.error_notes import origin_of
-from workbench.records.logs import Fallback
+from workbench.records.logs import Fallback, Finding
+from workbench.records.plan import LOSS
+
+_KEEP_IN_ARRAYS = (
+    "To compile it, keep values in arrays: use mx.where for an `if`, and no .item() or NumPy."
+)
+_MAKE_IT_VISIBLE = "To compile it, keep the value that changes as an attribute of a layer."
 
 
 def _row(routing: Routing, layer: str, source: str, message: str, remedy: str) -> Fallback:
@@ -15,13 +26,23 @@ def _row(routing: Routing, layer: str, source: str, message: str, remedy: str) -
     return Fallback(layer, "compile", "compile", device, device, message, remedy, source)
 
 
-def for_reading_a_value(error: Exception, routing: Routing) -> Fallback:
+def for_an_error(error: Exception, routing: Routing) -> Fallback:
+    """The row for a step that raised while it was compiled, and then works uncompiled."""
     origin = origin_of(error)
     layer, source = (origin.layer, origin.source) if origin else ("", "")
-    remedy = (
-        "To compile it, keep values in arrays: use mx.where for an `if`, and no .item() or NumPy."
-    )
-    return _row(routing, layer, source, str(error), remedy)
+    if reads_a_value(error):
+        return _row(routing, layer, source, str(error), _KEEP_IN_ARRAYS)
+    remedy = "To compile it, change the line that this error comes from."
+    if "uncaptured inputs" in str(error):
+        remedy = (
+            "It reads one of the model's arrays from a variable outside the model. To compile it "
+            "from the first step, keep a copy there, as in `array * 1`."
+        )
+    return _row(routing, layer, source, f"{type(error).__name__}: {error}", remedy)
+
+
+def for_a_caught_read(error: BaseException, source: str, routing: Routing) -> Fallback:
+    return _row(routing, "", source, str(error), _KEEP_IN_ARRAYS)
 
 
 def for_a_fused_kernel(error: Exception, routing: Routing) -> Fallback:
@@ -31,37 +52,68 @@ def for_a_fused_kernel(error: Exception, routing: Routing) -> Fallback:
 
 def for_random_draws(captured: Captured, routing: Routing) -> Fallback:
     words = ("default_rng", "rand", "randn", "random", "normal", "uniform", "integers", "choice")
-    source = next(filter(None, (_users_line(captured, word) for word in words)), "")
     message = (
         "The step draws from NumPy's or Python's generator; compiled, it would draw only once."
     )
-    return _row(routing, "", source, message, "To compile it, draw with mx.random.")
+    return _row(
+        routing, "", captured.line_of(*words), message, "To compile it, draw with mx.random."
+    )
 
 
 def for_changing_values(before: Captured, after: Captured, routing: Routing) -> Fallback:
-    node = next(((before.nodes | after.nodes)[path] for path in _changes(before, after)), None)
-    name = node.attribute.key if node else ""
-    paths = (
-        routing.placement.layers.paths_of(above.value)
-        for above in (node.ancestors() if node else ())
+    changes = after.changes_since(before)
+    # A new array shifts the places of those after it, which are not to blame.
+    node = next((node for node in changes if not is_slot(node)), changes[0])
+    remedy = (
+        "To compile it, keep the value as a frozen mx.array attribute of a layer, or do the "
+        "counting and logging in a callback."
     )
-    layer = next(filter(None, paths), [""])[0]
-    message = f"The Python value {name!r} changes from step to step; compiled, it would be frozen."
-    remedy = "To compile it, keep the value as a frozen mx.array attribute of a layer."
-    return _row(routing, layer, _users_line(after, name), message, remedy)
+    return _about(node, "changes from step to step", remedy, after, routing)
+
+
+def for_a_restless_value(captured: Captured, routing: Routing) -> Fallback:
+    remedy = "To compile it, pass what it gives in the batch, or set an array from a callback."
+    return _about(captured.restless[0], "can advance at every step", remedy, captured, routing)
+
+
+def _about(node: Node, fault: str, remedy: str, captured: Captured, routing: Routing) -> Fallback:
+    # A partial's arguments are named by their own keys.
+    name = str(node.key if isinstance(node.owner, functools.partial) else node.attribute.key)
+    paths = (routing.placement.layers.paths_of(above.value) for above in node.ancestors())
+    layer = next(filter(None, paths), [LOSS if node.path[0] == "objective" else ""])[0]
+    message = f"The Python value {name!r} {fault}; compiled, it would be frozen."
+    return _row(routing, layer, captured.line_of(name), message, remedy)
+
+
+def for_a_difference(op: Op | None, routing: Routing) -> Fallback:
+    message = (
+        f"The step's Python builds another graph from one step to the next, first at {_place(op)}; "
+        "compiled, it would be frozen."
+    )
+    layer, source = (op.layer, op.source) if op else ("", "")
+    return _row(routing, layer, source, message, _MAKE_IT_VISIBLE)
+
+
+def stale_graph(op: Op | None, steps: tuple[int, int], trains: bool) -> Finding:
+    first, last = steps
+    which = f"Step {first}" if first == last else f"Steps {first} to {last}"
+    message = (
+        f"{which if trains else 'Some batches of an evaluation'} may have run on a stale compiled "
+        f"graph: the Python now builds another one, first at {_place(op)}. Something changed that "
+        "the trainer cannot watch, such as a clock or an item of a large container. From here on "
+        "the step runs uncompiled. For the plain loop's weights, train again with compile=False. "
+        + _MAKE_IT_VISIBLE
+    )
+    return Finding("stale-graph", op.layer if op else "", 0, message)
+
+
+def _place(op: Op | None) -> str:
+    if op is None:
+        return "an op that no hook sees"
+    return f"{op.op} in {layer_name(op.layer)}" + (f" ({op.source})" if op.source else "")
 
 
 def stores_arrays_outside(before: Captured, after: Captured) -> bool:
     """Whether a trace left an array where a compiled step could not deliver its value."""
-    facts = (after.facts.get(where) for where in _changes(before, after))
-    return any(isinstance(fact, tuple) and fact[0] == ARRAY_OUTSIDE for fact in facts)
-
-
-def _changes(before: Captured, after: Captured) -> list[tuple[Any, ...]]:
-    old, new = before.facts, after.facts
-    return [where for where in new | old if old.get(where) != new.get(where)]
-
-
-def _users_line(captured: Captured, name: str) -> str:
-    file, _, line = captured.names.read.get(name, "").rpartition(":")
-    return f"{shown_name(file)}:{line}" if file and not is_library(file) else ""
+    changes = () if after is before else after.changes_since(before)
+    return any(isinstance(node.value, mx.array) and not is_slot(node) for node in changes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -11,11 +11,11 @@ import numpy as np
 from workbench.engine.backend.calls import Call, layer_name
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
-from workbench.engine.backend.trees import arrays_in, map_arrays, tap
+from workbench.engine.backend.trees import arrays_in, evaluate_if_allowed, map_arrays, tap
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Device, streams, use_stream
 from workbench.engine.step.tasks import Outcome, Step, Tasks
-from workbench.engine.tracing.find_refusal import Probe, evaluate_if_allowed
+from workbench.engine.tracing.find_refusal import Probe
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Finding
 from workbench.records.plan import OPTIMIZER
@@ -134,6 +134,19 @@ def explain(tasks: Tasks, step: Step, outcome: Outcome) -> Finding:
                     "set clip_norm.",
                 )
     return finding("", f"the loss became {outcome.values['loss']}. Lower the learning rate.")
+
+
+def in_validation(values: Mapping[str, float], step: int) -> Finding | None:
+    """The finding for a validation figure that is NaN or infinite."""
+    name = next((name for name, value in values.items() if not math.isfinite(value)), None)
+    if name is None:
+        return None
+    message = (
+        f"val_{name} is {values[name]} after step {step}, so early stopping and the best "
+        "checkpoint cannot go by it. Look for NaN or infinity in the validation data, and for "
+        "layers that behave differently in evaluation, such as BatchNorm."
+    )
+    return Finding("non-finite-validation", "", step, message)
 
 
 def _bad_rows(batch: Batch) -> list[int]:

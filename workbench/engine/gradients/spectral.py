@@ -13,6 +13,7 @@ from workbench.engine.gradients.rules import identity, onto_triangle, transposed
 
 # Values closer than this many roundings of the largest one count as equal.
 _TIE_ROUNDINGS = 16
+_UNDETERMINED_SHARE = 1e-3
 
 
 def eigh(a: mx.array, UPLO: str = "L") -> tuple[mx.array, mx.array]:
@@ -115,6 +116,36 @@ def _tie_slopes(tied: mx.array, for_values: mx.array, mixing: mx.array) -> mx.ar
     through_origin = _divide(mean(x * y), size, size > negligible)
     fitted = _divide(mean(centred * (y - mean(y))), spread, spread > negligible)
     return mx.where(spread > negligible, fitted, through_origin)
+
+
+def is_undetermined(outputs: Any, cotangents: Any) -> mx.array:
+    """Whether equal values of `eigh` or `svd` leave a part of the gradient unknown.
+
+    That is so where the loss tells the vectors of equal values apart, and where it is a matrix
+    function that is zero there, as the logarithm is at the identity.
+    """
+    if len(outputs) == 2:
+        (values, vectors), (for_values, for_vectors) = outputs, cotangents
+        mixing = transposed(vectors) @ for_vectors
+    else:
+        (u, values, vt), (for_u, for_values, for_vt) = outputs, cotangents
+        rank = values.shape[-1]
+        mixing = transposed(u[..., :rank]) @ for_u[..., :rank]
+        mixing = mixing + vt[..., :rank, :] @ transposed(for_vt[..., :rank, :])
+    tied = mx.abs(values[..., None, :] - values[..., :, None]) <= _noise(values)
+    pairs = tied & ~identity(values)
+
+    def largest(terms: mx.array, where: Any = True) -> mx.array:
+        return mx.where(where, mx.abs(terms), 0).max(-1, keepdims=True)
+
+    # Each figure below has one value for each row, which stands for that row's set of ties.
+    scale = largest(mixing).max(-2, keepdims=True)
+    turns = largest(mixing - transposed(mixing), pairs) > _UNDETERMINED_SHARE * scale
+    vanishes = largest(transposed(largest(mixing, tied)), tied) <= _TIE_ROUNDINGS * 1e-7 * scale
+    spread = largest(for_values[..., None, :] - for_values[..., :, None], pairs)
+    differ = spread > _UNDETERMINED_SHARE * largest(for_values[..., None, :])
+    blank = (scale == 0) & tied.all(-1, keepdims=True) & pairs.any(-1, keepdims=True)
+    return (turns | (vanishes & differ) | blank).any()
 
 
 def _noise(values: mx.array) -> mx.array:

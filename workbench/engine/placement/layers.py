@@ -1,5 +1,7 @@
 """The layers of a model, by path and by identity."""
 
+from collections import deque
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -76,12 +78,13 @@ def lineage(path: str) -> list[str]:
 
 
 def _own_parameters(module: nn.Module) -> tuple[int, int]:
-    nodes = walk(Node([module], 0), lambda node: [] if _is_child(node) else members(node))
+    nodes = walk(Node([module], 0), lambda node: [] if _is_apart(node) else members(node))
     arrays = [(n.attribute.key, n.value.size) for n in nodes if isinstance(n.value, mx.array)]
     sizes = [(name, size) for name, size in arrays if not name.startswith("_")]
     frozen = frozen_keys(module)
     return sum(n for _, n in sizes), sum(n for name, n in sizes if name not in frozen)
 
 
-def _is_child(node: Node) -> bool:
-    return node.parent is not None and isinstance(node.value, nn.Module)
+def _is_apart(node: Node) -> bool:
+    """Whether `node` is a child layer, or a deque, in which MLX does not look for parameters."""
+    return node.parent is not None and isinstance(node.value, nn.Module | deque)

@@ -77,6 +77,18 @@ class Placement:
         added = [] if name == "auto" else [Rule(selector, op_name, name) for selector in selectors]
         return Placement(self.layers, kept + added)
 
+    def with_changes(self, before: tuple[Rule, ...], after: "Placement") -> "Placement":
+        """This placement, with the rules added and removed that make `after` of `before`."""
+        added = [rule for rule in after.rules if rule not in before]
+        gone = {
+            (rule.layers, rule.op)
+            for rule in (*added, *before)
+            if rule in added or rule not in after.rules
+        }
+        return Placement(
+            self.layers, [r for r in self.rules if (r.layers, r.op) not in gone] + added
+        )
+
     def changes_since(self, before: tuple[Rule, ...]) -> str:
         """A few words on the rules that were added, or else on those that were removed."""
         changes = [str(rule) for rule in self.rules if rule not in before] or [

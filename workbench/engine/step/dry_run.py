@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.data.batch import Batch
-from workbench.engine.execution.compiler import Work
 from workbench.engine.execution.executor import Executor
+from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.error_notes import raise_if_incurable

@@ -1,34 +1,82 @@
 """Evaluation and prediction over all of some data."""
 
-from collections.abc import Callable
+import enum
+import numbers
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten
 
-from workbench.engine.backend.trees import map_arrays
-from workbench.engine.data.batch import Feed
-from workbench.engine.step.tasks import Means, Tasks
+from workbench.engine.backend.trees import fields_of, map_leaves
+from workbench.engine.data.batch import Batch, Feed
+from workbench.engine.step.means import Means
+from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
 
+_PLAIN = (np.ndarray, numbers.Number, str, bytes, enum.Enum, type(None))
+
 
 def evaluate(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
-    means = Means()
-    for batch in feed.batches(1):
-        values, trace = tasks.evaluate(batch)
+    means = Means(tasks.objective.roots)
+    for batch in _batches(tasks, feed):
+        values, weight, trace = tasks.evaluate(batch)
         note(trace)
-        means.add(values, batch.size)
+        means.add(values, weight)
     return means.values()
 
 
 def predict(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> Any:
-    outputs = []
-    for batch in feed.batches(1):
+    outputs, sizes = [], []
+    for batch in _batches(tasks, feed):
         output, trace = tasks.predict(batch)
         note(trace)
-        outputs.append(map_arrays(np.array, output))
-    return tree_map(_joined, *outputs)
+        outputs.append(map_leaves(_on_host, output))
+        sizes.append(batch.size)
+    forms = [
+        map_leaves(lambda leaf: None if isinstance(leaf, np.ndarray) else leaf, o) for o in outputs
+    ]
+    if len(set(map(repr, forms))) > 1 or (
+        outputs[1:] and _has_a_list_of_rows(outputs[0], sizes[0])
+    ):
+        raise DataError(
+            "The model's output holds lists or Python values that belong to one batch, so the "
+            "batches cannot be joined. Return arrays with one row for each sample, or call predict "
+            "on each batch."
+        )
+    return map_leaves(_joined, *outputs)
+
+
+def _batches(tasks: Tasks, feed: Feed) -> Iterator[Batch]:
+    tasks.executor.compiler.look_again()
+    for batch in feed.batches(1):
+        if batch.rows is None:  # The user's iterator ran, and may have changed the model.
+            tasks.refresh()
+        yield batch
+
+
+def _on_host(leaf: Any) -> Any:
+    if isinstance(leaf, mx.array):
+        return np.array(leaf)
+    if not isinstance(leaf, (*_PLAIN, np.generic)):
+        raise DataError(
+            f"The model's output holds a {type(leaf).__name__}, which predict cannot take apart. "
+            "Return arrays, or a tuple, dict or dataclass of them."
+        )
+    return leaf
+
+
+def _has_a_list_of_rows(output: Any, samples: int) -> bool:
+    """Whether `output` has a list with one Python value for each sample, as `tolist` gives."""
+    fields = output if isinstance(output, dict) else fields_of(output)
+    items = list(fields.values()) if fields else output
+    if not isinstance(items, tuple | list):
+        return False
+    if isinstance(output, list) and len(output) == samples > 1:
+        return not any(isinstance(item[1], np.ndarray) for item in tree_flatten(output))
+    return any(_has_a_list_of_rows(item, samples) for item in items)
 
 
 def _joined(*outputs: Any) -> Any:

@@ -7,14 +7,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from workbench.engine.backend.trees import is_float
-from workbench.engine.data.batch import TargetRange
+from workbench.engine.backend.trees import fields_of, is_float
+from workbench.engine.data.batch import IGNORED, TargetRange
 from workbench.errors import DataError, WorkbenchError, suggest
 
 Measure = Callable[[Any, Any], Any]
-
-# Reported as a root, and so averaged over an epoch as a square.
-ROOT_METRIC = "rmse"
 
 
 def matched(output: Any, target: Any) -> Any:
@@ -67,6 +64,27 @@ def _cross_entropy(logits: mx.array, target: mx.array) -> mx.array:
     return nn.losses.cross_entropy(logits, target, reduction="mean")
 
 
+def kept_labels(loss: object, output: Any, target: Any, ignoring: bool) -> tuple[Any, Any]:
+    """For the named cross-entropy: which labels count if some are `IGNORED`, and how many do."""
+    arrays = isinstance(output, mx.array) and isinstance(target, mx.array)
+    if loss != "cross_entropy" or not arrays or _is_one_hot(output, target):
+        return None, None
+    labels = _labels(output, target)
+    if ignoring:
+        return (kept := labels != IGNORED), kept.sum()
+    return None, labels.size if labels.ndim > 1 else None
+
+
+def mean_where_kept(measure: str, kept: mx.array, logits: mx.array, target: mx.array) -> mx.array:
+    """The "cross_entropy" or the "accuracy" over the `kept` labels. With none, it is zero."""
+    logits, labels = widened(logits), mx.maximum(_labels(logits, target), 0)
+    if measure == "accuracy":
+        each = mx.argmax(logits, axis=-1) == labels
+    else:
+        each = nn.losses.cross_entropy(logits, labels)
+    return mx.where(kept, each, 0).astype(mx.float32).sum() / mx.maximum(kept.sum(), 1)
+
+
 def _binary_cross_entropy(logits: mx.array, target: mx.array) -> mx.array:
     return nn.losses.binary_cross_entropy(logits, _elementwise(logits, target), reduction="mean")
 
@@ -108,15 +126,21 @@ _LOSSES = {
     "mse": _mse,
     "mae": _mae,
 }
-_METRICS = {"accuracy": _accuracy, "mae": _mae, ROOT_METRIC: _rmse}
+_METRICS = {"accuracy": _accuracy, "mae": _mae, "rmse": _rmse}
 
 
 def _pairs(output: Any, target: Any) -> list[tuple[mx.array, mx.array]]:
     """Each output of a model that has several, with its target."""
     if isinstance(output, mx.array) and isinstance(target, mx.array):
         return [(output, target)]
-    if isinstance(output, dict) and isinstance(target, dict) and target.keys() <= output.keys():
-        return [pair for key in target for pair in _pairs(output[key], target[key])]
+    fields = output._asdict() if hasattr(output, "_fields") else fields_of(output) or output
+    if isinstance(fields, dict) and isinstance(target, dict) and target.keys() <= fields.keys():
+        return [pair for key in target for pair in _pairs(fields[key], target[key])]
+    if fields_of(output) or (hasattr(output, "_fields") and isinstance(target, mx.array)):
+        given = [value for value in fields.values() if value is not None]
+        return _pairs(
+            given[0] if len(given) == 1 and isinstance(target, mx.array) else given, target
+        )
     sequences = isinstance(output, tuple | list) and isinstance(target, tuple | list)
     if sequences and len(output) == len(target):
         return [pair for parts in zip(output, target, strict=True) for pair in _pairs(*parts)]
@@ -171,10 +195,17 @@ def resolve_metrics(metrics: Any, loss: object) -> dict[str, Measure]:
     resolved: dict[str, Measure] = {}
     for metric in as_list(metrics):
         name = base = metric if isinstance(metric, str) else function_name(metric)
+        number = len(resolved)
         while name in resolved:
-            name = f"{base}_{len(resolved) + 1}"
+            name = f"{base}_{(number := number + 1)}"
         resolved[name] = _resolve("metric", metric, named)
     return resolved
+
+
+def built_in_name(metric: Measure) -> str:
+    """The name by which the user asked for a resolved metric, or "" for their own function."""
+    function = metric.args[0]  # type: ignore[attr-defined]
+    return next((name for name, known in _METRICS.items() if known is function), "")
 
 
 def as_list(values: Any) -> list[Any]:
@@ -198,23 +229,24 @@ def target_check(loss: object, output: Any, target: Any) -> Callable[[TargetRang
         return None
     if loss == "cross_entropy" or loss is nn.losses.cross_entropy:
         if not _is_one_hot(output, target):
-            return functools.partial(_check_labels, output.shape[-1])
+            return functools.partial(_check_labels, output.shape[-1], isinstance(loss, str))
     elif loss != "binary_cross_entropy":
         return None
     return functools.partial(_check_probabilities, function_name(loss) if callable(loss) else loss)
 
 
-def _check_labels(classes: int, targets: TargetRange) -> None:
+def _check_labels(classes: int, can_ignore: bool, targets: TargetRange) -> None:
     if not targets.whole:
         raise DataError(
             f"The labels, from {targets.low:g} to {targets.high:g}, are not all whole numbers, as "
             "class labels must be. For a quantity, use loss='mse'."
         )
-    if targets.low < 0 or targets.high >= classes:
+    low = targets.lowest_label if can_ignore and targets.has_ignored else targets.low
+    if (low or 0) < 0 or targets.high >= classes:
         raise DataError(
-            f"The labels run from {targets.low:.0f} to {targets.high:.0f}, and a model with "
+            f"The labels run from {low:.0f} to {targets.high:.0f}, and a model with "
             f"{classes} outputs takes 0 to {classes - 1}. Number the classes from 0, or give the "
-            "last layer one output for each class."
+            "last layer one output for each class. loss='cross_entropy' leaves out labels of -100."
         )
 
 

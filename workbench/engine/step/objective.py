@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map, tree_map_with_path
 
 from workbench.engine.backend.calls import LayerCall
 from workbench.engine.backend.hooks import Function
@@ -22,12 +23,16 @@ from workbench.records.plan import LOSS
 
 Values = dict[str, mx.array]
 
+# Among the values, the weight of the batch, where that is not its number of samples.
+COUNT = "<count>"
+
 
 class Objective:
     """What is minimised and what is measured.
 
     Attributes:
         code: The user's functions that it calls.
+        roots: The metrics that are a root of a mean, and so are averaged as squares.
     """
 
     def __init__(
@@ -46,26 +51,28 @@ class Objective:
         self.model = model
         self.name = loss if isinstance(loss, str) else losses.function_name(loss or objective)
         self.metrics = losses.resolve_metrics(metrics, loss)
+        self.roots = {
+            name for name, m in self.metrics.items() if "rmse" in (name, losses.built_in_name(m))
+        }
         self._given_loss, self._objective, self._bfloat16 = loss, objective, bfloat16
         self._loss = None if loss is None else losses.resolve_loss(loss)
         given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
         self.code = tuple(function for function in given if callable(function))
 
-    @property
-    def needs_data(self) -> bool:
-        """Whether it must be given a batch. An objective may draw its own."""
+    def takes(self, parts: int) -> bool:
+        """Whether it can be called on a batch of that many parts. With none, it draws its own."""
         if self._loss is not None:
-            return True
+            return parts > 1
         try:
-            inspect.signature(self._objective).bind(self.model)
+            inspect.signature(self._objective).bind(self.model, *range(parts))
         except TypeError:
-            return True
+            return False
         except ValueError:  # it has no signature to read
             pass
-        return False
+        return True
 
     def values(self, tracer: Tracer, parts: tuple[Any, ...]) -> Values:
-        """The "loss", each named term and each metric, as scalars."""
+        """The "loss", each named term, each metric and any `COUNT`, as scalars."""
         return tracer.call_layer(LayerCall(LOSS, functools.partial(self._values, tracer), parts))
 
     def output(self, tracer: Tracer, x: Any) -> Any:
@@ -74,17 +81,23 @@ class Objective:
             return _call_model(self.model, x)
 
     def _values(self, tracer: Tracer, *parts: Any) -> Values:
+        kept = count = None
         with self._in_working_precision(tracer) as outputs:
             if self._loss is None:
                 terms = self._objective(self.model, *parts)
             else:
                 x, target = _input_and_target(parts)
-                outputs[:] = [_call_model(self.model, x)]
-                tracer.trace.check_targets = losses.target_check(
-                    self._given_loss, outputs[0], target
-                )
+                outputs[:] = [output := _call_model(self.model, x)]
+                tracer.trace.check_targets = losses.target_check(self._given_loss, output, target)
                 tracer.trace.require_fit(tracer.targets)
-                terms = self._loss(outputs[0], target)
+                ignoring = any(targets.has_ignored for targets in tracer.targets)
+                kept, count = losses.kept_labels(self._given_loss, output, target, ignoring)
+                if kept is None:
+                    terms = self._loss(output, target)
+                else:
+                    terms = losses.mean_where_kept("cross_entropy", kept, output, target)
+        if count is None:
+            terms, count = _split_off_count(terms)
         values = _with_total(terms)
         if self.metrics and (not outputs or len(parts) < 2):
             raise WorkbenchError(
@@ -94,8 +107,10 @@ class Objective:
         for name, metric in self.metrics.items():
             if name in values:
                 raise WorkbenchError(f"A term and a metric are both named {name!r}. Rename one.")
+            if kept is not None and losses.built_in_name(metric) == "accuracy":
+                metric = functools.partial(losses.mean_where_kept, "accuracy", kept)
             values[name] = _scalar(f"The metric {name!r}", metric(outputs[0], parts[-1]))
-        return values
+        return values if count is None else values | {COUNT: mx.array(count)}
 
     @contextmanager
     def _in_working_precision(self, tracer: Tracer) -> Iterator[list[Any]]:
@@ -103,21 +118,43 @@ class Objective:
         observer = tracer.attach(lambda tracer: _ModelOutputs(tracer, self._bfloat16))
         weights = self.model.trainable_parameters() if self._bfloat16 else {}
         with tracer.unobserved("", weights):
-            self.model.update(cast(weights, (mx.float32,), mx.bfloat16))
+            narrow = tree_map_with_path(_narrowed, weights)
+        self.model.update(narrow)
+
+        def widened(weight: mx.array, given: mx.array, now: mx.array) -> mx.array:
+            is_written = now is not given or id(now) in observer.overwritten
+            return now.astype(weight.dtype) if is_written else weight
+
         try:
             yield observer.outputs
         finally:
             tracer.detach(observer)
-            self.model.update(weights)
+        with tracer.unobserved("", weights):
+            self.model.update(tree_map(widened, weights, narrow, self.model))
+
+
+def _narrowed(path: str, weight: mx.array) -> mx.array:
+    """BatchNorm's statistics count as trainable after `unfreeze`, and would stall in bfloat16."""
+    is_statistic = path.rpartition(".")[2] in ("running_mean", "running_var")
+    return weight if is_statistic else cast(weight, (mx.float32,), mx.bfloat16)
 
 
 class _ModelOutputs(Observer):
-    """Collects what the model returns. With `bfloat16`, it casts on the way in and back out."""
+    """Collects what the model returns. With `bfloat16`, it casts on the way in and back out.
+
+    Attributes:
+        overwritten: The arrays that were changed in place, by `id`.
+    """
 
     def __init__(self, tracer: Tracer, bfloat16: bool) -> None:
         super().__init__(tracer)
         self.outputs: list[Any] = []
+        self.overwritten: set[int] = set()
         self._bfloat16 = bfloat16
+
+    def overwrite(self, proceed: Function, array: mx.array, value: mx.array) -> None:
+        self.overwritten.add(id(array))
+        proceed(array, value)
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         def collected(*args: Any, **kwargs: Any) -> Any:
@@ -146,6 +183,21 @@ def _input_and_target(parts: tuple[Any, ...]) -> tuple[Any, Any]:
             "yield (x, y) batches, or give the trainer objective=fn(model, *batch) instead."
         )
     return parts[0] if len(parts) == 2 else parts[:-1], parts[-1]
+
+
+def _split_off_count(result: Any) -> tuple[Any, Any]:
+    """The loss or the terms, and the count if there is one. `lora.objective` attaches its own."""
+    if not isinstance(result, tuple):
+        return result, getattr(result, "count", None) if isinstance(result, mx.array) else None
+    count = result[1] if len(result) == 2 else None
+    if isinstance(count, numbers.Real):
+        return result[0], float(count)
+    if not (isinstance(count, mx.array) and count.size == 1):
+        raise WorkbenchError(
+            f"The objective gave a tuple of {len(result)} that is not (loss, count), where the "
+            "count is one number, such as the tokens in the batch. Return several terms as a dict."
+        )
+    return result[0], mx.stop_gradient(count).reshape(())
 
 
 def _with_total(terms: Any) -> Values:

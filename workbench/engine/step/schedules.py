@@ -1,6 +1,8 @@
 """Learning rates: reading one, and letting the user's take over from a schedule."""
 
+import copy
 from contextlib import suppress
+from typing import Any
 
 from mlx.optimizers import Optimizer
 
@@ -22,16 +24,17 @@ def learning_rate_of(optimizer: Optimizer) -> float | None:
 
 
 class Schedules:
-    """Lets a learning rate that the user sets take over from a schedule, which would overwrite it.
-
-    Attributes:
-        dropped: The positions of the optimizers whose schedule has ended that way.
-    """
+    """Ends a schedule when the user sets the learning rate, which it would otherwise overwrite."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizers = parts_of(optimizer)
-        self.dropped: list[int] = []
+        self._ended: dict[int, Any] = {}
         self.remember()
+
+    @property
+    def dropped(self) -> list[int]:
+        """The positions of the optimizers whose schedule has ended that way."""
+        return sorted(self._ended)
 
     @property
     def active(self) -> bool:
@@ -39,28 +42,33 @@ class Schedules:
 
     def remember(self) -> None:
         """Note the rates as the schedules, or a checkpoint, left them."""
+        # A rate can be changed in place, so its value needs a handle of our own.
         self._rates = {
-            index: (optimizer.learning_rate, optimizer.step)
+            index: (optimizer.learning_rate, copy.copy(optimizer.learning_rate), optimizer.step)
             for index, optimizer in enumerate(self._optimizers)
             if "learning_rate" in schedules_of(optimizer)
         }
 
     def yield_to_user(self) -> None:
-        for index, (rate, step) in self._rates.items():
+        for index, (handle, value, step) in self._rates.items():
             optimizer = self._optimizers[index]
+            rate = optimizer.learning_rate
             # With another step count, the optimizer was used or loaded elsewhere.
-            if (
-                optimizer.learning_rate.item() != rate.item()
-                and optimizer.step.item() == step.item()
+            if (rate is not handle and optimizer.step is step) or (
+                rate.item() != value.item() and optimizer.step.item() == step.item()
             ):
                 logger.warning(
-                    "The learning rate was set to %g, which ends its schedule.",
-                    optimizer.learning_rate.item(),
+                    "The learning rate was set to %g, which ends its schedule.", rate.item()
                 )
-                self.drop([index])
+                self._ended[index] = schedules_of(optimizer).pop("learning_rate")
         self.remember()
 
-    def drop(self, indices: list[int]) -> None:
-        for index in indices:
-            schedules_of(self._optimizers[index]).pop("learning_rate", None)
-        self.dropped = sorted({*self.dropped, *indices})
+    def restore(self, dropped: list[int]) -> None:
+        """End just the schedules that had ended at a checkpoint."""
+        for index, optimizer in enumerate(self._optimizers):
+            schedules = schedules_of(optimizer)
+            if index in dropped:
+                self._ended.setdefault(index, schedules.pop("learning_rate", None))
+            elif schedule := self._ended.pop(index, None):
+                schedules["learning_rate"] = schedule
+        self.remember()

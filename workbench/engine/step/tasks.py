@@ -16,50 +16,36 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.trees import HALF_TYPES, cast, evaluate, map_arrays
 from workbench.engine.data.batch import Batch, TargetRange
 from workbench.engine.devices.device import streams, use_stream
-from workbench.engine.execution.compiler import Compiler, Work
+from workbench.engine.execution.compiler import Compiler
 from workbench.engine.execution.executor import Executor, Launch
 from workbench.engine.execution.transaction import State
+from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.losses import ROOT_METRIC
-from workbench.engine.step.objective import Objective, Values, in_mode
+from workbench.engine.step.means import Means
+from workbench.engine.step.objective import COUNT, Objective, Values, in_mode
 from workbench.engine.step.schedules import Schedules
 from workbench.engine.step.update import Update, read_report
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.errors import WorkbenchError
+from workbench.records.logs import Finding
 from workbench.records.plan import OPTIMIZER
 
+Figures = dict[str, float]
 
-class Means:
-    """Named values averaged over batches, each weighted by its samples."""
-
-    _WEIGHT = ""
-
-    def __init__(self, sums: dict[str, float] | None = None) -> None:
-        self.sums = {} if sums is None else sums
-
-    def add(self, values: dict[str, float], weight: float) -> None:
-        for name, value in values.items():
-            value = value * value if name == ROOT_METRIC else value
-            self.sums[name] = self.sums.get(name, 0.0) + value * weight
-        self.sums[self._WEIGHT] = self.weight + weight
-
-    @property
-    def weight(self) -> float:
-        return self.sums.get(self._WEIGHT, 0.0)
-
-    def values(self) -> dict[str, float]:
-        means = {name: total / self.weight for name, total in self.sums.items() if name}
-        if ROOT_METRIC in means:
-            means[ROOT_METRIC] = math.sqrt(means[ROOT_METRIC])
-        return means
+_FRACTION = (
+    "The objective gave (loss, {:.3g}), and the second item is taken as a count that weights the "
+    "batch. If it is a figure such as an accuracy, pass it in metrics= instead."
+)
 
 
 @dataclass(slots=True)
 class Outcome:
     """A training step's figures. The lists have one value for each trainable parameter."""
 
-    values: dict[str, float]
+    values: Figures
+    weight: float  # in the epoch's means
     gradient_squares: list[float]
     weight_squares: list[float]
     learning_rate: float | None
@@ -99,6 +85,7 @@ class Tasks:
     Args:
         accumulate: How many batches make one step.
         approve: A function that sees each trace before it is evaluated, and may raise.
+        notify: A function that receives each finding.
 
     Attributes:
         latest: The training step that was launched last.
@@ -112,6 +99,7 @@ class Tasks:
         compile: bool,
         accumulate: int,
         approve: Callable[[Trace], object],
+        notify: Callable[[Finding], object],
     ) -> None:
         self.model, self.objective, self.update = objective.model, objective, update
         self.schedules, self.accumulate = Schedules(update.optimizer), accumulate
@@ -119,12 +107,17 @@ class Tasks:
         self.state = State(roots | {"objective": objective.code})
         self.executor = Executor(routing, self.state, Compiler(routing, self.state, compile))
         self.latest: Step | None = None
-        self._approve = approve
+        self._approve, self._notify = approve, notify
+        self._last_work: Work | None = None
         self._prepared_for: object = None
 
-    def prepare(self) -> None:
-        """Get the scanned state ready to train."""
+    def refresh(self) -> None:
+        """Take in whatever the user's code has changed since the last call."""
         self.schedules.yield_to_user()
+        self.state.scan()
+
+    def prepare(self) -> None:
+        """Get the refreshed state ready to train."""
         if self.state.identity is not self._prepared_for:
             self._prepare_update()
             self._prepared_for = self.state.identity
@@ -146,54 +139,115 @@ class Tasks:
 
     def work_for(self, step: Step, batch: Batch) -> Work:
         """A whole training step on `batch`. Its result is the values and the update's report."""
-        targets = [known for known in (batch.targets, step.held_out) if known]
         observers = (_LoneRow,) if step.batch_size > 1 else ()
-        return Work(self._train, batch.parts, step.number, targets, observers, self._approve)
+        return self._work(
+            self._train, batch, step.number, step.held_out, trains=True, observers=observers
+        )
 
     def launch(self, step: Step, ranks: Ranks) -> Callable[[], Outcome]:
         """Start one update, as if on all of the step's batches. The result waits for its end."""
         self.latest, batches, executor = step, step.batches, self.executor
         if len(batches) == 1 and ranks.size == 1:
+            self._last_work = self.work_for(step, batches[0])
             return functools.partial(
-                self._outcome, executor.launch(self.work_for(step, batches[0]))
+                self._outcome, executor.launch(self._last_work), batches[0].size
             )
         samples = sum(batch.size if batch.parts else ranks.size for batch in batches)
-        means, traces, gradients = Means(), [], None
+        means, traces, gradients = Means(self.objective.roots), [], None
         for shard in map(ranks.shard, batches):
             if shard.size:
-                args = (gradients, mx.array(ranks.size * shard.size / samples), *shard.parts)
+                shares = mx.array(ranks.size * shard.size / samples), mx.array(ranks.size / samples)
+                args = (gradients, *shares, *shard.parts)
                 work = replace(self.work_for(step, shard), task=self._accumulate, args=args)
                 (values, gradients), trace = executor.run(work)
-                means.add(_floats(values), shard.size)
+                means.add(*self._figures(values, shard.size))
                 traces.append(trace)
+                # The first is kept, since the later ones hold a copy of the gradients.
+                self._last_work = self._last_work if traces[1:] else work
         if gradients is None:
             weights = self.model.trainable_parameters()
             with use_stream(streams.cpu):
                 gradients = map_arrays(mx.zeros_like, cast(weights, HALF_TYPES, mx.float32))
-        values = Means(ranks.total_of_values(means.sums)).values()
-        work = Work(self._apply, (ranks.mean(gradients),), step.number, approve=self._approve)
-        return functools.partial(self._outcome, executor.launch(work), values, traces)
+        means = means.over(ranks)
+        count = means.weights["loss"]
+        # The shares were of the samples, as the total of the counts was not known yet.
+        scale = None if count in (samples, 0) else mx.array(samples / count)
+        work = Work(
+            self._apply,
+            (ranks.mean(gradients), scale),
+            step.number,
+            True,
+            approve=self._approve,
+            notify=self._notify,
+        )
+        return functools.partial(
+            self._outcome, executor.launch(work), count, means.values(empty=0.0), traces
+        )
 
     def _outcome(
-        self, launch: Launch, means: dict[str, float] | None = None, traces: Sequence[Trace] = ()
+        self,
+        launch: Launch,
+        weight: float,
+        means: Figures | None = None,
+        traces: Sequence[Trace] = (),
     ) -> Outcome:
         (values, report), trace = self.executor.finish(launch)
-        return Outcome(means or _floats(values), *read_report(report), [*traces, trace])
+        if not means:
+            means, weight = self._figures(values, weight)
+        return Outcome(means, weight, *read_report(report), [*traces, trace])
 
-    def evaluate(self, batch: Batch, step: int | None = None) -> tuple[dict[str, float], Trace]:
-        targets = [batch.targets] if batch.targets else []
-        work = Work(self._evaluate, batch.parts, step, targets, approve=self._approve)
-        values, trace = self.executor.run(work)
-        return _floats(values), trace
+    def check_last_steps(self) -> None:
+        """After a run, find out whether its last steps ran on a stale graph."""
+        if self._last_work:
+            self.refresh()
+            self.executor.check_last(self._last_work)
+            self._last_work = None
+
+    def evaluate(self, batch: Batch, step: int | None = None) -> tuple[Figures, float, Trace]:
+        """The values on `batch`, its weight in a mean, and the trace."""
+        values, trace = self._run(self._work(self._evaluate, batch, step))
+        return *self._figures(values, batch.size), trace
 
     def predict(self, batch: Batch) -> tuple[Any, Trace]:
-        return self.executor.run(Work(self._predict, batch.parts[:1], approve=self._approve))
+        return self._run(self._work(self._predict, batch, None))
+
+    def _run(self, work: Work) -> tuple[Any, Trace]:
+        result = self.executor.run(work)
+        self.schedules.remember()  # Every array of the state has a new handle now.
+        return result
+
+    def _work(
+        self,
+        task: Function,
+        batch: Batch,
+        step: int | None,
+        *others: TargetRange | None,
+        **options: Any,
+    ) -> Work:
+        targets = [known for known in (batch.targets, *others) if known]
+        hooks: dict[str, Any] = {"approve": self._approve, "notify": self._notify}
+        return Work(
+            task, batch.parts, step, targets=targets, columns=batch.columns, **hooks, **options
+        )
+
+    def _figures(self, values: Values, samples: float) -> tuple[Figures, float]:
+        """The values as numbers, and the weight of their batch."""
+        figures = {name: float(value.item()) for name, value in values.items()}  # type: ignore[arg-type]
+        count = figures.pop(COUNT, samples)
+        if not 0 <= count < math.inf:
+            raise WorkbenchError(
+                f"The objective gave (loss, count) with a count of {count}, which must be zero or "
+                "more. It weights the batch, as a number of tokens does."
+            )
+        if 0 < count < 1:
+            step = (self.latest.number if self.latest else None) or 0
+            self._notify(Finding("fractional-count", "", step, _FRACTION.format(count)))
+        return figures, count
 
     # The tasks, which run while a tracer observes.
 
     def differentiate(self, tracer: Tracer, *parts: Any) -> tuple[Values, Any]:
         """The values on one batch in training mode, and the gradient of the loss."""
-        weights = self.model.trainable_parameters()
 
         def loss_and_values() -> tuple[mx.array, Values]:
             values = self.objective.values(tracer, parts)
@@ -201,20 +255,32 @@ class Tasks:
 
         with in_mode(self.model, training=True):
             (_, values), gradients = nn.value_and_grad(self.model, loss_and_values)()
-        self.model.update(weights)
         return values, gradients
 
     def _train(self, tracer: Tracer, *parts: Any) -> tuple[Values, Values]:
         values, gradients = self.differentiate(tracer, *parts)
         return values, self.update.apply(tracer, gradients)
 
-    def _apply(self, tracer: Tracer, gradients: Any) -> tuple[Values, Values]:
+    def _apply(
+        self, tracer: Tracer, gradients: Any, scale: mx.array | None
+    ) -> tuple[Values, Values]:
+        if scale is not None:
+            with tracer.unobserved(OPTIMIZER, gradients):
+                gradients = map_arrays(lambda gradient: gradient * scale, gradients)
         return {}, self.update.apply(tracer, gradients)
 
-    def _accumulate(self, tracer: Tracer, total: Any, share: mx.array, *parts: Any) -> Any:
+    def _accumulate(
+        self, tracer: Tracer, total: Any, share: mx.array, unit: mx.array, *parts: Any
+    ) -> Any:
+        """Add a batch's gradients to `total`, weighted by `share`, or by `unit` for each count."""
         values, gradients = self.differentiate(tracer, *parts)
         with tracer.unobserved(OPTIMIZER, gradients):
-            gradients = map_arrays(lambda gradient: gradient * share, gradients)
+            if (count := values.get(COUNT)) is None:
+                gradients = map_arrays(lambda gradient: gradient * share, gradients)
+            else:
+                gradients = map_arrays(
+                    lambda g: mx.where(count > 0, g * (count * unit), 0), gradients
+                )
             if total is not None:
                 gradients = tree_map(mx.add, gradients, total)
         return values, gradients
@@ -228,7 +294,3 @@ class Tasks:
             output = self.objective.output(tracer, x)
         with tracer.unobserved("", output):
             return cast(output, (mx.bfloat16,), mx.float32)  # NumPy has no bfloat16
-
-
-def _floats(values: Values) -> dict[str, float]:
-    return {name: float(value.item()) for name, value in values.items()}  # type: ignore[arg-type]

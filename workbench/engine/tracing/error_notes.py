@@ -3,7 +3,7 @@
 import functools
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
@@ -11,7 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, layer_name, type_name
-from workbench.engine.backend.mlx_errors import is_incurable, is_out_of_memory
+from workbench.engine.backend.mlx_errors import (
+    is_failed_factorisation,
+    is_incurable,
+    is_out_of_memory,
+)
 from workbench.engine.backend.source_lines import is_engine, last_user_line
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices, logger
@@ -32,6 +36,10 @@ class Origin:
 
 class ChannelsFirstError(DataError, ValueError):
     """Also a `ValueError`, as MLX's own error for it is."""
+
+
+class FactorisationError(WorkbenchError, RuntimeError):
+    """Also a `RuntimeError`, as MLX's own error for it is."""
 
 
 def origin_of(error: BaseException) -> Origin | None:
@@ -100,6 +108,25 @@ def check_image_layout(call: Call, error: Exception) -> None:
         ) from error
     if images.ndim == weight.ndim - 1 and channels == 1:
         error.add_note("MLX's convolutions need a last axis of channels. Pass x[..., None].")
+
+
+def check_factorisation(
+    error: Exception, places: Iterable[tuple[str, ...]], step: int | None
+) -> None:
+    """Explain `error` if it is LAPACK's, by the linear algebra among the `Call.place`s given."""
+    if not is_failed_factorisation(error):
+        return
+    ops = [
+        f"{op} in {layer_name(layer)} ({rest[1] or rest[0]})"
+        for layer, op, *rest in places
+        if op.startswith("linalg.")
+    ]
+    raise FactorisationError(
+        f"{' or '.join(ops[:4]) or 'A factorisation'} failed{f' at step {step}' if step else ''}, "
+        f"because its matrix is singular or not finite. MLX says: {error}\nAdd a small multiple of "
+        "the identity to the matrix, or use linalg.pinv. The weights are those of the last whole "
+        "step."
+    ) from error
 
 
 def raise_if_incurable(error: Exception, devices: Devices, step: int | None = None) -> None:

@@ -8,26 +8,13 @@ from typing import Any
 
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.mlx_errors import Refusal, is_incurable, is_refusal, reads_a_value
-from workbench.engine.backend.observer import observed_by
-from workbench.engine.backend.trees import evaluate, keeping_graphs
+from workbench.engine.backend.mlx_errors import Refusal, is_incurable, is_refusal
+from workbench.engine.backend.trees import evaluate_if_allowed
 from workbench.engine.devices.device import Device
 from workbench.engine.placement.routing import Place, Route, Routing, no_device_error
-from workbench.engine.tracing.error_notes import origin_of
+from workbench.engine.tracing.error_notes import check_factorisation, origin_of
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import DeviceError, WorkbenchError
-
-
-def evaluate_if_allowed(tree: Any) -> bool:
-    """Evaluate `tree`, unless this is inside `mx.vmap`, where MLX cannot."""
-    try:
-        with observed_by(None):
-            keeping_graphs(lambda: evaluate(tree))
-    except ValueError as error:
-        if not reads_a_value(error):
-            raise
-        return False
-    return True
 
 
 class Probe(Observer):
@@ -124,6 +111,7 @@ def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]]
     failure = failure_of()
     if failure is None:
         return len(routing.refused) > known
+    check_factorisation(failure, probes[0].visited, probes[0].tracer.step)
     origin = origin_of(failure)
     if origin and not is_refusal(failure):
         raise failure

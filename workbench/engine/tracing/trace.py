@@ -80,7 +80,7 @@ class Trace:
         self.add(Fallback(layer, op, kind, refusal.device, device, refusal.message, remedy, source))
 
     def gradient_supplied(self, call: Call, device: str, message: str) -> None:
-        remedy = "MLX has no gradient for this op, so the workbench supplies it. Nothing to change."
+        remedy = "MLX has no gradient for this op, so the workbench supplies it."
         self.add(
             Fallback(call.layer, call.op, "gradient", device, device, message, remedy, call.source)
         )

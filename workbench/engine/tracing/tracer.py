@@ -30,6 +30,7 @@ from workbench.engine.placement.routing import (
     routes_for,
 )
 from workbench.engine.tracing import error_notes
+from workbench.engine.tracing.assertions import Assertion
 from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
 from workbench.engine.tracing.trace import Trace
 from workbench.records.plan import LOSS, OPTIMIZER, PlannedOp
@@ -58,8 +59,7 @@ class Observer:
     Example:
         >>> class CountsOps(Observer):
         ...     count = 0
-        ...     @stage
-    def build(self, proceed, call, wanted, reason):
+        ...     def build(self, proceed, call, wanted, reason):
         ...         self.count += 1
         ...         return proceed(call, wanted, reason)
     """
@@ -112,7 +112,8 @@ class Tracer:
         self.routing, self.devices, self.targets = routing, routing.devices, targets
         self.trace = Trace()
         self.path = LOSS
-        self._step, self._compiled = step, compiled
+        self.step, self.compiled = step, compiled
+        self._assertions: list[tuple[Assertion, mx.array]] = []
         self._observers: list[Observer] = []
         self._code_stream: Any = None
         self._boundary: FrameType | None = None
@@ -124,9 +125,17 @@ class Tracer:
     def detach(self, observer: Observer) -> None:
         self._observers.remove(observer)
 
+    def expect(self, assertion: Assertion, array: mx.array) -> None:
+        """Leave an assertion for the executor to judge."""
+        self._assertions.append((assertion, array.__copy__()))
+
+    def take_assertions(self) -> list[tuple[Assertion, mx.array]]:
+        assertions, self._assertions = self._assertions, []
+        return assertions
+
     def restart(self, trace: Trace, step: int | None) -> Trace:
         """Go on in a new `trace`, as a watched loop does at each step. Returns the old one."""
-        earlier, self.trace, self._step = self.trace, trace, step
+        earlier, self.trace, self.step = self.trace, trace, step
         return earlier
 
     @stage
@@ -161,7 +170,7 @@ class Tracer:
                 result = call.function(*call.args, **call.kwargs)
         except Exception as error:
             inputs = (call.args, call.kwargs)
-            error_notes.annotate(error, call.path, device.name, inputs, self._step)
+            error_notes.annotate(error, call.path, device.name, inputs, self.step)
             raise
         finally:
             self.path = outer
@@ -249,10 +258,11 @@ class Tracer:
         if args and isinstance(args[-1], _STREAM_TYPES):
             args, stream = args[:-1], args[-1]
         site, source = callers(self._boundary)
-        call = Call(self.path, name, function, args, kwargs, source, site, self._compiled)
+        call = Call(self.path, name, function, args, kwargs, source, site, self.compiled)
         device, reason = self._wanted(self.path, name, stream or self._code_stream)
         return self.build(call, device, reason)
 
+    @stage
     def overwrite(self, array: mx.array, value: mx.array) -> None:
         with self.unobserved(self.path, value):
             array[...] = value
@@ -279,6 +289,7 @@ class Tracer:
             except Exception as error:
                 if not may_be_refusal(error, route):
                     error_notes.check_image_layout(call, error)
+                    error_notes.check_factorisation(error, [call.place], self.step)
                     raise
                 refused.append(Refusal.of(error, route.device.name))
                 if evaluating or call.op.startswith("random."):

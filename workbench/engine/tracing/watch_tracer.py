@@ -15,6 +15,7 @@ from workbench.engine.devices.device import Device, streams, use_stream
 from workbench.engine.placement.routing import Place
 from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
 from workbench.engine.tracing.double_softmax import DoubleSoftmax
+from workbench.engine.tracing.indices import Indices
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Fallback
@@ -22,6 +23,8 @@ from workbench.records.plan import LOSS
 
 # A loop that never logs would otherwise collect ops for ever.
 _MAX_OPS = 50_000
+# Checking indices makes the loop wait for the device, so only the first steps pay for it.
+_STEPS_CHECKED = 4
 
 
 class WatchedLoop(Observer):
@@ -38,14 +41,16 @@ class WatchedLoop(Observer):
         self.samples = 0
         self._on_fallback = on_fallback
         self._tried: set[tuple[Place, str]] = set()
-        self._softmax = tracer.attach(DoubleSoftmax)
+        self._of_this_step: list[Observer] = []
         self.take_trace(1)
 
     def take_trace(self, next_step: int) -> Trace:
         """What has run since the last call."""
-        self._step = next_step
-        self.tracer.detach(self._softmax)
-        self._softmax = self.tracer.attach(DoubleSoftmax)
+        for observer in self._of_this_step:
+            self.tracer.detach(observer)
+        self._of_this_step = [self.tracer.attach(DoubleSoftmax)]
+        if next_step <= _STEPS_CHECKED:
+            self._of_this_step.append(self.tracer.attach(lambda tracer: Indices(tracer, True)))
         return self.tracer.restart(Trace(on_fallback=self._on_fallback), next_step)
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
@@ -59,7 +64,7 @@ class WatchedLoop(Observer):
 
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         if len(self.tracer.trace.ops) > _MAX_OPS:
-            self.take_trace(self._step)
+            self.take_trace(self.tracer.step or 1)
         key = (call.place, wanted.name)
         if key not in self._tried:
             self._tried.add(key)

@@ -71,5 +71,6 @@ def catch_up(callbacks: Sequence[object], history: Mapping[str, Sequence[float]]
     """Show each `EarlyStopping` the epochs of a resumed run, so that it counts on from there."""
     for epoch, row in enumerate(zip(*history.values(), strict=True), 1):
         for callback in callbacks:
-            if isinstance(callback, EarlyStopping):
+            # An epoch with no value at all was lost from a damaged file.
+            if isinstance(callback, EarlyStopping) and not all(map(math.isnan, row)):
                 callback(EpochFinished(epoch, dict(zip(history, row, strict=True))))

@@ -11,6 +11,7 @@ from workbench.engine.backend.random_state import RandomStream, set_key
 from workbench.engine.devices.device import logger
 from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.training.front import Front
+from workbench.engine.training.interrupts import process_end
 from workbench.engine.training.loop import Loop
 from workbench.errors import StopTraining, WorkbenchError
 
@@ -27,7 +28,8 @@ class LoopControls:
 
     def __init__(self, loop: Loop, random: RandomStream, front: Front, in_background: bool) -> None:
         self.takes_clicks, self.leads = in_background, loop.ranks.rank == 0
-        self._front = weakref.ref(front)
+        # The run keeps its trainer alive only while it trains.
+        self._front, self._kept_front = weakref.ref(front), front
         self._thread = threading.get_ident()
         self._loop, self._record, self._random = loop, loop.record, random
         self._task: asyncio.Task[None] | None = None
@@ -42,6 +44,7 @@ class LoopControls:
         return self._front()
 
     def run(self, show: Callable[[], object]) -> None:
+        process_end.add(self._end_with_process)
         with self._loop.interrupts.installed():
             try:
                 with self._random.in_use():
@@ -53,6 +56,7 @@ class LoopControls:
                 self._end(None)
 
     def start(self) -> None:
+        process_end.add(self._end_with_process)
         self._task = asyncio.get_running_loop().create_task(self._run_in_slices())
         _tasks.add(self._task)
         self._task.add_done_callback(self._task_done)
@@ -67,7 +71,8 @@ class LoopControls:
                 await asyncio.sleep(_YIELD_SECONDS)
                 paused_at = perf_counter()
                 await self._unpaused.wait()
-                log.leave_out(perf_counter() - paused_at)
+                if self._record.live:  # Otherwise the log may be timing the trainer's next run.
+                    log.leave_out(perf_counter() - paused_at)
         except (Exception, KeyboardInterrupt) as error:
             # An interrupt that left the task would end the event loop, and the kernel with it.
             self._error = error
@@ -102,12 +107,21 @@ class LoopControls:
 
     def _end(self, cause: BaseException | None) -> None:
         try:
-            self._loop.end(cause)
+            with self._loop.interrupts.installed():
+                self._loop.end(cause)
         finally:
+            process_end.remove(self._end_with_process)
             if self._shares_mlx_state and self._random.key is not None:
                 set_key(self._random.key)
                 self._random.key = None
-            del self._loop  # A Run that is kept for its curves must not keep the model's memory.
+            # A Run that is kept for its curves must not keep the model's memory.
+            del self._loop, self._kept_front
+
+    def _end_with_process(self, cause: BaseException) -> None:
+        # A run on another thread is in the middle of a step, and only that thread may use MLX.
+        if self._record.live and threading.get_ident() == self._thread:
+            self._loop.undo_unfinished_work()
+            self._end(cause)
 
     def pause(self) -> None:
         if not self.takes_clicks:

@@ -1,36 +1,50 @@
-"""Keeps Ctrl-C from landing between a step's weights and its record."""
+"""Ends a run between two steps when Ctrl-C comes, or when the process is told to end."""
 
+import atexit
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
+from typing import Any
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
+
+class Terminated(SystemExit):
+    """The process is ending, by a signal or an orderly exit."""
 
 
 class Interrupts:
     """Inside `installed()`, an interrupt that comes during `held()` waits for its end."""
 
     def __init__(self) -> None:
-        self._holding = self._pending = False
+        self._holding = False
+        self._pending: BaseException | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        if not _on_main_thread():
             yield
             return
-        signal.signal(signal.SIGINT, self._handle)
-        try:
+        with ExitStack() as stack:
+            stack.enter_context(process_end.unwinding(self))
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, self._on_ctrl_c)
+                stack.callback(
+                    _swap_handler, signal.SIGINT, self._on_ctrl_c, signal.default_int_handler
+                )
             yield
-        finally:
-            if signal.getsignal(signal.SIGINT) == self._handle:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # A second Ctrl-C goes through, in case what is being held has hung.
+    def _on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
+        self.interrupt(KeyboardInterrupt())
+
+    def interrupt(self, cause: BaseException) -> None:
+        # A second one goes through, in case what is being held has hung.
         if not self._holding or self._pending:
-            raise KeyboardInterrupt
-        self._pending = True
+            raise cause
+        self._pending = cause
 
     def held(self) -> "Interrupts":
         return self
@@ -39,6 +53,83 @@ class Interrupts:
         self._holding = True
 
     def __exit__(self, *exception: object) -> None:
-        pending, self._holding, self._pending = self._pending, False, False
+        pending, self._holding, self._pending = self._pending, False, None
         if pending:
-            raise KeyboardInterrupt
+            raise pending
+
+
+class _ProcessEnd:
+    """Closes every live run before the process ends, and then lets it end as it would have.
+
+    A signal for which the user has a handler of their own is left to that.
+    """
+
+    def __init__(self) -> None:
+        self._runs: list[Callable[[BaseException], object]] = []
+        self._running: list[Interrupts] = []
+        self._signal: int | None = None
+        atexit.register(self._close_runs)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def add(self, end_run: Callable[[BaseException], object]) -> None:
+        self._runs.append(end_run)
+        for number in _ENDING_SIGNALS if _on_main_thread() else ():
+            _swap_handler(number, signal.SIG_DFL, self._on_signal)
+
+    def remove(self, end_run: Callable[[BaseException], object]) -> None:
+        self._runs = [other for other in self._runs if other != end_run]
+        if not self._runs:
+            self._uninstall()
+
+    @contextmanager
+    def unwinding(self, interrupts: Interrupts) -> Iterator[None]:
+        """Within a loop, a signal becomes an exception, so that the step under way is undone."""
+        self._running.append(interrupts)
+        try:
+            yield
+        finally:
+            self._running.pop()
+            if self._signal and not self._running:
+                self._die(self._signal)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signal = number
+        self._uninstall()  # A second signal ends the process at once.
+        if self._running:
+            self._running[-1].interrupt(Terminated(128 + number))
+        else:
+            self._die(number)
+
+    def _die(self, number: int) -> None:
+        self._signal = None
+        try:
+            self._close_runs()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _close_runs(self) -> None:
+        while self._runs:
+            with suppress(Terminated):
+                self._runs.pop()(Terminated())
+
+    def _uninstall(self) -> None:
+        for number in _ENDING_SIGNALS if _on_main_thread() else ():
+            _swap_handler(number, self._on_signal, signal.SIG_DFL)
+
+    def _forget(self) -> None:
+        """A forked data loader must not write its parent's checkpoint."""
+        self._runs, self._running = [], []
+        self._uninstall()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _swap_handler(number: int, expected: Any, handler: Any) -> None:
+    if signal.getsignal(number) == expected:
+        signal.signal(number, handler)
+
+
+process_end = _ProcessEnd()

@@ -1,13 +1,14 @@
 """From the arguments of `fit` to a run that has begun."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.engine import data
 from workbench.engine.arguments import whole_number
 from workbench.engine.data.batch import Feed
 from workbench.engine.data.iterable_feed import NoData
+from workbench.engine.devices.device import logger
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.losses import as_list
 from workbench.engine.step.schedules import learning_rate_of
@@ -15,9 +16,11 @@ from workbench.engine.step.tasks import Tasks
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
 from workbench.engine.training.loop import Job, Loop
-from workbench.engine.training.resume import Progress
+from workbench.engine.training.resume import Progress, Terms
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import DataError, WorkbenchError
+from workbench.records.record import RunRecord
+from workbench.records.store.reader import read_record
 
 
 @dataclass(frozen=True)
@@ -75,27 +78,71 @@ class Launcher:
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
         batch_size = whole_number("batch_size", request.batch_size, error=DataError)
         settings = self._settings | {
-            "epochs": job.epochs,
-            "steps": job.steps,
             "batch_size": batch_size,
             "shuffle": bool(request.shuffle),
             "validation_split": float(request.validation[1]),
             "processes": ranks.size,
-            "learning_rate": learning_rate_of(self._tasks.update.optimizer),
         }
-        record = self._log.new_record(self._name, settings)
+        rate = {"learning_rate": learning_rate_of(self._tasks.update.optimizer)}
+        record = self._log.new_record(self._name, settings | {"epochs": None, "steps": None} | rate)
+        fresh, fingerprint = record, job.train.fingerprint
         if request.resume is None:
-            progress.begin(batch_size)
+            progress.start_afresh(batch_size)
         else:
-            record, cursor = progress.resume(request.resume, record, ranks), progress.cursor
-            if request.y is not None:
-                cursor.batches = cursor.batches * cursor.batch_size // batch_size
-            cursor.batch_size = batch_size
+            record, stored = progress.resume(request.resume, fresh, ranks), progress.terms
+            if request.epochs is None and request.steps is None:
+                request = replace(request, epochs=stored.epochs, steps=stored.steps)
         if ranks.size > 1:
             progress.join(ranks)
-        if progress.shuffle_seed != seed:
+        if request.resume is not None or progress.shuffle_seed != seed:
             job = self._job(request)
+        if request.resume is not None:
+            if ranks.from_leader(self._is_over(job, record)):
+                record = read_record(record.path, needs_curves=False) if record.path else record
+                job = replace(job, is_over=True)
+            else:
+                self._follow_data(request, record, fingerprint, batch_size)
+                record.hardware = fresh.hardware
+                record.settings |= {k: v for k, v in fresh.settings.items() if k not in rate}
+            record.status, record.error = "running", ""
+        if not job.is_over:
+            record.settings |= {"epochs": job.epochs, "steps": job.steps}
+            progress.begin(Terms(job.epochs, job.steps, fingerprint))
         return Loop(self._log, self._tasks, progress, job, record, ranks)
+
+    def _is_over(self, job: Job, record: RunRecord) -> bool:
+        """Whether a resumed run has nothing left to do. If so, the user is told."""
+        cursor = self.progress.cursor
+        done = (cursor.step, 0) if job.steps else (cursor.epochs_done, cursor.batches)
+        wanted = (job.steps or job.epochs or 0, 0)
+        if done < wanted or (done == wanted and record.status != "finished"):
+            return False
+        unit = "steps" if job.steps else "epochs"
+        logger.warning(
+            "Nothing was trained: the run has already done %d %s, and %s=%d is the total. The "
+            "model has the run's weights. To go on, give a larger total.",
+            *(done[0], unit, unit, wanted[0]),
+        )
+        return True
+
+    def _follow_data(
+        self, request: Request, record: RunRecord, data: str | None, batch_size: int
+    ) -> None:
+        """Find a resumed run's place in the data that it is given now."""
+        cursor, stored = self.progress.cursor, self.progress.terms.data
+        if None not in (stored, data) and stored != data:
+            logger.warning(
+                "The run was trained on other data (%s, and now %s). A new run goes on from its "
+                "checkpoint at the start of an epoch, and the old one is left as it is.",
+                *(stored, data),
+            )
+            record.path, cursor.batches, cursor.sums, cursor.weights = None, 0, {}, {}
+        elif request.y is not None and cursor.batch_size != batch_size:
+            logger.warning(
+                "The run had batch_size=%d, and goes on with %d.", cursor.batch_size, batch_size
+            )
+            cursor.batches = cursor.batches * cursor.batch_size // batch_size
+        cursor.batch_size = batch_size
 
     def _job(self, request: Request) -> Job:
         if request.epochs is not None and request.steps is not None:
@@ -116,7 +163,7 @@ class Launcher:
                     f"{callback!r} is not a callback. Pass functions that take one event, or "
                     "instances such as wb.EarlyStopping()."
                 )
-        if request.x is None and self._tasks.objective.needs_data:
+        if request.x is None and not self._tasks.objective.takes(0):
             raise DataError("No x given, and this trainer's loss needs data. Call fit(x, y).")
         train: Feed
         train, validation = data.training_feeds(

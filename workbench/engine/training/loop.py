@@ -1,26 +1,31 @@
 """One run, a step at a time. `fit` and `start` both drive it."""
 
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
+import mlx.core as mx
+
 from workbench.engine.backend.random_state import RandomStream, current_key
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
+from workbench.engine.data.iterable_feed import IterableFeed
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
-from workbench.engine.findings.monitors import IdleLayers
+from workbench.engine.findings.weights import IdleLayers, RoundedUpdates
 from workbench.engine.kernels import BufferCache
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.tasks import Means, Outcome, Step, Tasks
+from workbench.engine.step.means import Means
+from workbench.engine.step.tasks import Outcome, Step, Tasks
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.training.callbacks import catch_up
+from workbench.engine.training.callbacks import EarlyStopping, catch_up
 from workbench.engine.training.interrupts import Interrupts
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
@@ -29,10 +34,16 @@ from workbench.records.events import Callback, EpochFinished, StepFinished
 from workbench.records.record import RunRecord
 from workbench.records.run import Controls, Run
 
+_FIRST_LOOKS, _FIRST_EPOCHS = 4, 3
+
 
 @dataclass(frozen=True)
 class Job:
-    """What `fit` was asked for. `epochs` and `steps` are totals; at least one is set."""
+    """What `fit` was asked for. `epochs` and `steps` are totals; at least one is set.
+
+    Attributes:
+        is_over: Whether the run that it resumes has already reached that length.
+    """
 
     train: Feed
     validation: Feed | None
@@ -40,8 +51,13 @@ class Job:
     steps: int | None
     accumulate: int
     callbacks: Sequence[Callback]
+    is_over: bool = False
 
-    @property
+    @functools.cached_property
+    def has_users_callbacks(self) -> bool:
+        return any(type(callback) is not EarlyStopping for callback in self.callbacks)
+
+    @functools.cached_property
     def total_steps(self) -> int | None:
         if self.steps is not None or self.epochs is None or self.train.length is None:
             return self.steps
@@ -91,15 +107,20 @@ class Loop:
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
         self._buffers = BufferCache(log.placed.routing.cpu_kernels)
-        self._idle = IdleLayers([], log.placed.routing.placement.layers)
+        self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
         self._traces: list[Trace] = []
-        self._stopping = False
+        self._rounded = RoundedUpdates(tasks.update, log.placed.routing.placement.layers)
+        self._compiler, self._programs_made = tasks.executor.compiler, 0
+        self._first_step, self._first_epoch = self._cursor.step, self._cursor.epochs_done
+        self._stopping = self._has_last_checkpoint = False
         self._user_code_ran = True  # and may have changed the model
 
     def begin(self, controls: Controls, runs_dir: str | os.PathLike[str] | None) -> None:
         record, progress = self.record, self._progress
-        record.total_steps = self._job.total_steps
         self.log.begin(Run(record, controls))
+        if self._job.is_over:  # Its folder stays as it is.
+            return
+        record.total_steps = self._job.total_steps
         if runs_dir is None:
             record.path = None
         else:
@@ -116,35 +137,48 @@ class Loop:
         """Make `run` raise `StopTraining` before its next step."""
         self._stopping = True
 
+    def undo_unfinished_work(self) -> None:
+        """Put back what an evaluation or a dry run in another cell has changed so far."""
+        self._tasks.state.undo_open_transactions()
+
     def end(self, cause: BaseException | None) -> None:
         """Close the run, and raise the `cause` of its end again unless that was a plain stop."""
-        failed = status_after(cause) == "failed"
+        status = status_after(cause)
         try:
-            self.ranks.leave(failed=failed)
-            if not failed and self._idle.watching:  # The run was too short for their usual moment.
-                for finding in self._idle.first_findings(self.record.step):
+            self.ranks.leave(failed=status == "failed")
+            if status in ("finished", "stopped"):
+                self._tasks.check_last_steps()
+            if status != "failed":
+                for finding in self._idle.last_findings(self._cursor.step):
                     self.log.note_finding(finding)
+                self.log.note_finding(self._rounded.verdict(self._cursor.step))
         except WorkbenchError as error:  # another rank failed
             cause = error
         finally:
             self._buffers.release()
-            with ExitStack() as last_things:
+            with self.interrupts.held(), ExitStack() as last_things:
                 if self._checkpointer:
                     last_things.callback(self._checkpointer.close)
                 last_things.callback(self.log.end, cause)
+                last_things.callback(self._progress.end)
                 self._checkpoint("end")
         if cause is not None and not isinstance(cause, StopTraining):
             raise cause
 
     def _steps(self) -> Iterator[None]:
+        if self._job.is_over:
+            return
+        self._compiler.begin_run()
         self._refresh()
+        for finding in self.log.placed.take_ties():
+            self.log.note_finding(finding)
         if self.ranks.size > 1:
             state = self._tasks.state
             state.write(self.ranks.leaders_arrays(state.read()))
             self._tasks.schedules.remember()
         self._checkpoint("start")
         catch_up(self._job.callbacks, self.record.epochs.columns())  # type: ignore[arg-type]
-        while not self._done():
+        while not self._done() or self._cursor.sums:
             whole = yield from self._epoch()
             if self._cursor.sums:
                 yield from self._end_epoch(whole)
@@ -181,13 +215,38 @@ class Loop:
             return
         tasks, placed = self._tasks, self.log.placed
         known = tasks.state.identity
-        tasks.state.scan()
+        tasks.refresh()
         if tasks.state.identity is not known or not self._traces:
             placed.notice_new_layers()
         tasks.prepare()
-        if tasks.update.parameters is not self._idle.parameters:
-            self._idle = IdleLayers(tasks.update.parameters, placed.routing.placement.layers)
+        if (parameters := tasks.update.parameters) is not self._idle.parameters:
+            layers = placed.routing.placement.layers
+            self._idle = IdleLayers(parameters, tasks.update.weights(), layers)
+            self._rounded = RoundedUpdates(tasks.update, layers)
         self._user_code_ran = False
+
+    def _needs_a_look(self) -> bool:
+        """Whether this step must run its Python, whatever that costs. See `execution.compiler`."""
+        job, cursor, number = self._job, self._cursor, self._cursor.step + 1
+        if number <= self._first_step + _FIRST_LOOKS or (job.total_steps or math.inf) - number < 2:
+            return True
+        if not cursor.batches:
+            return self._may_have_changed()
+        # If the last steps of an epoch are known to be right, a change after it did no harm. The
+        # very last may have a shape of its own, so it takes two.
+        ends_epoch = (job.train.length or math.inf) - cursor.batches <= 2 * job.accumulate
+        suspects = (
+            cursor.epochs_done < self._first_epoch + _FIRST_EPOCHS
+            or self._compiler.has_seen_a_difference
+        )
+        return ends_epoch and suspects and job.has_users_callbacks
+
+    def _may_have_changed(self) -> bool:
+        """Between epochs with no code of the user's, only a thread or a clock changes anything."""
+        is_early = self._cursor.epochs_done <= self._first_epoch + _FIRST_EPOCHS
+        return (
+            is_early or self._job.has_users_callbacks or isinstance(self._job.train, IterableFeed)
+        )
 
     def _step(self, step: Step, groups: _Groups) -> None:
         tasks, first = self._tasks, step.batches[0]
@@ -195,12 +254,17 @@ class Loop:
         from_arrays = first.rows is not None
         self._user_code_ran |= not from_arrays and bool(first.parts)
         self._refresh()
+        if self._needs_a_look():
+            self._compiler.look_again()
         weights, values = tasks.update.weights() if self._idle.watching else [], None
         with Transaction(tasks.state) as transaction:
             finish = tasks.launch(step, self.ranks)
             if from_arrays:
                 groups.prefetch()
             outcome = finish()
+            del finish  # It holds the gradients.
+            if self._job.validation is not None:
+                _require_distinct_names(outcome.values)
             if non_finite.is_finite(outcome, transaction.arrays, tasks.state.read):
                 with self.interrupts.held():
                     transaction.keep()
@@ -211,21 +275,24 @@ class Loop:
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
-        # A schedule may hold the rate at zero for a while, and then nothing is meant to move.
-        if outcome.learning_rate or not tasks.schedules.active:
-            after = tasks.update.weights() if weights else []
-            for finding in self._idle.see(
-                self._cursor.step, outcome.gradient_squares, weights, after
-            ):
-                self.log.note_finding(finding)
+        self._watch_weights(outcome, weights)
         self._call_back(StepFinished(self._cursor.step, MappingProxyType(values)))
         self._checkpoint("step")
+
+    def _watch_weights(self, outcome: Outcome, before: list[mx.array]) -> None:
+        tasks, step = self._tasks, self._cursor.step
+        self.log.note_finding(self._rounded.see(step, outcome.learning_rate))
+        # A schedule may hold the rate at zero for a while, and then nothing is meant to move.
+        if outcome.learning_rate or not tasks.schedules.active:
+            after, trace = tasks.update.weights() if before else [], self.log.placed.trace
+            for finding in self._idle.see(step, outcome.gradient_squares, before, after, trace):
+                self.log.note_finding(finding)
 
     def _record_step(self, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
         cursor, samples = self._cursor, sum(batch.size for batch in batches)
         self._tasks.schedules.remember()
         cursor.step, cursor.batches = cursor.step + 1, cursor.batches + len(batches)
-        Means(cursor.sums).add(outcome.values, samples)
+        self._means().add(outcome.values, outcome.weight)
         if list(map(id, outcome.traces)) != list(map(id, self._traces)):
             self._traces = outcome.traces
             self.log.note_trace(Trace.joined(outcome.traces), cursor.step)
@@ -234,20 +301,26 @@ class Loop:
         values.setdefault("grad_norm", math.sqrt(sum(outcome.gradient_squares)))
         if outcome.learning_rate is not None:
             values.setdefault("learning_rate", outcome.learning_rate)
-        self.log.add_step(values, samples, has_data=bool(batches[0].parts))
+        known, self._programs_made = self._programs_made, self._compiler.programs_made
+        self.log.add_step(values, samples, bool(batches[0].parts), self._programs_made > known)
         return values
+
+    def _means(self) -> Means:
+        return Means(self._tasks.objective.roots, self._cursor.sums, self._cursor.weights)
 
     def _end_epoch(self, whole: bool) -> Iterator[None]:
         """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
-        cursor = self._cursor
-        values = Means(cursor.sums).values()
+        cursor, values = self._cursor, self._means().values()
+        if not whole:  # That run must not see what the validation and the callbacks below change.
+            self._checkpoint("end")
         if self._job.validation is not None:
             validation = yield from self._validate(self._job.validation)
             values |= {f"val_{name}": value for name, value in validation.items()}
+            self.log.note_finding(non_finite.in_validation(validation, cursor.step))
         epoch = cursor.epochs_done + 1
         with self.interrupts.held():
             if whole:
-                cursor.epochs_done, cursor.batches, cursor.sums = epoch, 0, {}
+                cursor.epochs_done, cursor.batches, cursor.sums, cursor.weights = epoch, 0, {}, {}
             self.record.add_epoch(values)
         try:
             self._call_back(EpochFinished(epoch, MappingProxyType(values)))
@@ -258,18 +331,21 @@ class Loop:
     def _validate(self, feed: Feed) -> Any:
         # A model that samples in evaluation must not shift the draws of the training after it.
         random = RandomStream(current_key())
-        means = Means()
+        means = Means(self._tasks.objective.roots)
+        if self._may_have_changed():
+            self._compiler.look_again()
         for batch in map(self.ranks.shard, feed.batches(1)):
             if self._stopping:
                 raise StopTraining
+            self._user_code_ran |= batch.rows is None
             self._refresh()
             if batch.size:
                 with random.in_use(privately=True):
-                    values, trace = self._tasks.evaluate(batch, self._cursor.step)
-                means.add(values, batch.size)
+                    values, weight, trace = self._tasks.evaluate(batch, self._cursor.step)
+                means.add(values, weight)
                 self.log.note_inference(trace)
             yield
-        return Means(self.ranks.total_of_values(means.sums)).values()
+        return means.over(self.ranks).values()
 
     def _call_back(self, event: StepFinished | EpochFinished) -> None:
         """Every callback sees the event, even after one of them has asked to stop."""
@@ -284,5 +360,15 @@ class Loop:
             raise stop
 
     def _checkpoint(self, moment: str) -> None:
-        if self._checkpointer:
+        if self._checkpointer and not self._has_last_checkpoint:
             self._checkpointer.checkpoint(moment)
+            self._has_last_checkpoint = moment == "end"
+
+
+def _require_distinct_names(values: Mapping[str, float]) -> None:
+    for name in values:
+        if f"val_{name}" in values:
+            raise WorkbenchError(
+                f"A term or a metric is named 'val_{name}', which is also the name of {name!r} on "
+                "the validation data. Rename it."
+            )

@@ -11,6 +11,7 @@ from workbench.engine.arguments import one_of
 from workbench.engine.backend.calls import layer_name
 from workbench.engine.backend.source_lines import callers
 from workbench.engine.devices.device import Device, Devices, device_name, logger
+from workbench.engine.findings.weights import tied_weights
 from workbench.engine.placement.layers import Layers
 from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
@@ -18,8 +19,10 @@ from workbench.engine.tracing.plan import plan_of
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import FallbackError, WorkbenchError
 from workbench.records.events import Signal
-from workbench.records.logs import Fallback
+from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import Plan
+
+_MOST_TIES = 4
 
 
 class PlacedModel:
@@ -50,12 +53,20 @@ class PlacedModel:
         self.trace = Trace()
         self.changed = Signal()
         self._plan: Plan | None = None
+        self._ties: dict[str, Finding] = {}
         self._caller = callers()[1]
 
     def refresh(self) -> None:
         """Take note of the user's present line, and of any layers that were added since."""
         self._caller = callers()[1]
         self.notice_new_layers()
+        # Any pass through the model gives its arrays new handles, and then a tie no longer shows.
+        self._ties |= {f.layer: f for f in tied_weights(self.model, self.routing.placement.layers)}
+
+    def take_ties(self) -> list[Finding]:
+        """The findings for tied weights that no run has reported yet."""
+        ties, self._ties = self._ties, {}
+        return list(ties.values())[:_MOST_TIES]
 
     def notice_new_layers(self) -> None:
         placement, layers = self.routing.placement, Layers(self.model)

@@ -2,18 +2,22 @@
 
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import mlx.nn as nn
 import msgspec
 
 from workbench.engine import checkpoints
 from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen
 from workbench.engine.devices.device import logger
-from workbench.engine.placement.rules import Placement
+from workbench.engine.execution.transaction import refill
+from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.schedules import learning_rate_of
 from workbench.engine.step.tasks import Tasks
@@ -31,7 +35,7 @@ class Cursor:
     Attributes:
         epochs_before: The epochs of this trainer's earlier runs, so that this one shuffles anew.
         batches: How many batches of the present epoch are done.
-        sums: The sums behind the present epoch's means.
+        sums: With `weights`, what the present epoch's means are made from.
     """
 
     step: Count
@@ -40,6 +44,24 @@ class Cursor:
     batches: Count
     batch_size: Count
     sums: dict[str, float]
+    weights: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Terms:
+    """The length that a run was asked for, and the fingerprint of its data."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    data: str | None = None
+
+
+@dataclass
+class _Freezing:
+    """Each layer's frozen attributes, when the run began and at the checkpoint."""
+
+    first: dict[str, list[str]]
+    now: dict[str, list[str]]
 
 
 @dataclass
@@ -50,22 +72,29 @@ class _Stored:
     shuffle_seed: Count | None
     ended_schedules: list[Count]
     placement: Any
+    freezing: _Freezing | None = None
+    terms: Terms = field(default_factory=Terms)
 
 
 class Progress:
-    """How far one trainer has come, and the random state that makes its runs repeatable."""
+    """How far one trainer has come, and the random state that makes its runs repeatable.
+
+    Attributes:
+        terms: Those of the latest run, or of the checkpoint that was restored since.
+    """
 
     def __init__(self, placed: PlacedModel, tasks: Tasks, seed: int | None) -> None:
+        self._carried, update = Carried(tasks.state), tasks.update
         self.contents = checkpoints.Contents(
-            tasks.model, tasks.update.optimizer, tasks.update.masters
+            tasks.model, update.optimizer, update.masters, carried=self._carried
         )
-        self.cursor, self.random = (
-            Cursor(0, 0, 0, 0, 1, {}),
-            RandomStream(None if seed is None else key_of_seed(seed)),
-        )
+        self.cursor, self.terms = Cursor(0, 0, 0, 0, 1, {}), Terms()
+        self.random = RandomStream(None if seed is None else key_of_seed(seed))
         self._placed, self._schedules = placed, tasks.schedules
         self._shuffle_seed = seed
         self._frozen_at_first: dict[str, list[str]] | None = None
+        self._frozen_at_end: dict[str, list[str]] | None = None
+        self._rules_at_end: tuple[Rule, ...] = ()
 
     @property
     def shuffle_seed(self) -> int:
@@ -74,12 +103,21 @@ class Progress:
             self._shuffle_seed = zlib.crc32(repr(self.random.peek()).encode())
         return self._shuffle_seed
 
-    def begin(self, batch_size: int) -> None:
-        """Start a new run from the present weights."""
+    def start_afresh(self, batch_size: int) -> None:
+        """Make the next run a new one, from the present weights."""
         last = self.cursor
         epochs_begun = last.epochs_before + last.epochs_done + bool(last.batches)
         self.cursor = Cursor(0, 0, epochs_begun, 0, batch_size, {})
         self._frozen_at_first = self._frozen_now()
+
+    def begin(self, terms: Terms) -> None:
+        self.terms = terms
+        self._carried.begin()
+
+    def end(self) -> None:
+        self._carried.end()
+        self._rules_at_end = self._placed.routing.placement.rules
+        self._frozen_at_end = self._frozen_now()
 
     def join(self, ranks: Ranks) -> None:
         """Shuffle as rank 0 does, and draw other random numbers than it does."""
@@ -96,26 +134,45 @@ class Progress:
             "shuffle_seed": self._shuffle_seed,
             "ended_schedules": self._schedules.dropped,
             "placement": self._placed.routing.placement.to_json(),
-            **({} if first in (None, now) else {"freezing": {"first": first, "now": now}}),
+            "freezing": {"first": now if first is None else first, "now": now},
+            "terms": vars(self.terms),
         }
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        self._restore(checkpoints.load(path, self.contents, self._parse))
+        stored = self._restore(checkpoints.load(path, self.contents, self._parse))
+        if stored.freezing:
+            before = self._frozen_now()
+            self._freeze_as(stored.freezing.now)
+            self._frozen_at_first = stored.freezing.first
+            if any(set(keys) - frozen_keys(self._layers()[path]) for path, keys in before.items()):
+                logger.warning(
+                    "The checkpoint has unfrozen layers that were frozen here. To keep them "
+                    "frozen, call freeze() after load()."
+                )
 
     def resume(self, path: Any, fresh: RunRecord, ranks: Ranks) -> RunRecord:
-        """Restore a checkpoint, and give the record to go on with in place of `fresh`.
+        """Restore a checkpoint, and give the stored record, or else `fresh`, to go on with.
 
         Rank 0 alone has the stored run. The others get its arrays before the first step.
         """
+        placement = self._placed.routing.placement
         record, extras = reopen(path, self.contents, self._parse) if ranks.rank == 0 else (None, {})
+        if record and "terms" not in extras:
+            extras["terms"] = {name: record.settings.get(name) for name in ("epochs", "steps")}
         history = Run(record).history if record and ranks.size > 1 else {}
-        extras, history = ranks.from_leader([extras, history])
-        self._restore(extras)
-        self._freeze_as(extras.get("freezing"))
+        if ranks.size > 1:
+            values = self._carried.take()["values"].items()
+            python = {name: value for name, value in values if not arrays_in(value)}
+            extras, history, python = ranks.from_leader([extras, history, python])
+            if ranks.rank:
+                self._carried.restore({"values": python, "lost": []})
+        stored = self._restore(extras, placement)
+        # Repeat what the run froze and unfroze, unless the user has since chosen otherwise.
+        self._frozen_at_first = stored.freezing.first if stored.freezing else self._frozen_now()
+        if stored.freezing and self._frozen_now() in (stored.freezing.first, self._frozen_at_end):
+            self._freeze_as(stored.freezing.now)
         if record is not None:
             self._warn_of_ignored_rate(fresh.settings.get("learning_rate"), record)
-            record.hardware = fresh.hardware
-            record.settings |= {k: v for k, v in fresh.settings.items() if k != "learning_rate"}
             return record
         # There are no stored curves here, so the earlier steps have no values.
         step, epochs = self.cursor.step, self.cursor.epochs_done
@@ -123,19 +180,18 @@ class Progress:
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
 
+    def _layers(self) -> dict[str, nn.Module]:
+        return self._placed.routing.placement.layers.by_path
+
     def _frozen_now(self) -> dict[str, list[str]]:
-        modules = self._placed.model.named_modules()
+        modules = self._layers().items()
         return {
             path: sorted(frozen_keys(module)) for path, module in modules if frozen_keys(module)
         }
 
-    def _freeze_as(self, freezing: dict[str, Any] | None) -> None:
-        """Repeat what the run froze and unfroze, unless the user has since chosen otherwise."""
-        self._frozen_at_first = freezing["first"] if freezing else self._frozen_now()
-        if freezing and self._frozen_now() == freezing["first"]:
-            for path, module in self._placed.model.named_modules():
-                frozen_keys(module).clear()
-                frozen_keys(module).update(freezing["now"].get(path, ()))
+    def _freeze_as(self, frozen: dict[str, list[str]]) -> None:
+        for path, module in self._layers().items():
+            refill(frozen_keys(module), frozen.get(path, []))
 
     def _warn_of_ignored_rate(self, given: float | None, record: RunRecord) -> None:
         rate = learning_rate_of(self.contents.optimizer)
@@ -165,12 +221,20 @@ class Progress:
                 f"The checkpoint's training state is damaged ({error}). Use another checkpoint."
             ) from None
 
-    def _restore(self, extras: dict[str, Any]) -> None:
+    def _restore(self, extras: dict[str, Any], users: Placement | None = None) -> _Stored:
+        """Take in `extras`. What the user has changed in the rules of `users` stands."""
         self.cursor, stored, placement = self._parse(extras)
+        if not self.cursor.weights:  # Format 1 has one weight for all names.
+            weight = self.cursor.sums.pop("", 0.0)
+            self.cursor.weights = dict.fromkeys(self.cursor.sums, weight)
+        self.terms = stored.terms
         if stored.shuffle_seed is not None:
             self._shuffle_seed = stored.shuffle_seed
         self.random.key = list(stored.random_key)
         set_key(self.random.key)
-        self._schedules.drop(stored.ended_schedules)
-        self._schedules.remember()
-        self._placed.set_placement(placement)
+        self._schedules.restore(stored.ended_schedules)
+        self._placed.set_placement(
+            placement.with_changes(self._rules_at_end, users) if users else placement
+        )
+        self._rules_at_end = placement.rules
+        return stored

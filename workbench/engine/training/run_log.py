@@ -43,6 +43,7 @@ class RunLog:
         self._fallbacks, self._earlier = FallbackLog(), list[Fallback]()
         self._rules = placed.routing.placement.rules
         self._unused_rules: set[object] = set()
+        self._said_outside_runs: set[tuple[str, str]] = set()
         placed.changed.connect(self._on_new_plan)
         self._note_missing_gpu()
 
@@ -94,7 +95,9 @@ class RunLog:
         if self.live:
             self._clock_start += seconds
 
-    def add_step(self, values: dict[str, float], samples: int, has_data: bool = True) -> None:
+    def add_step(
+        self, values: dict[str, float], samples: int, has_data: bool = True, compiled: bool = False
+    ) -> None:
         """Record a whole step, whose trace `note_trace` has been given."""
         record = self.live
         assert record
@@ -103,7 +106,7 @@ class RunLog:
         record.memory = mx.get_active_memory()
         if math.isfinite(loss):
             self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
-        self.note_finding(self._memory.see(step, record.memory))
+        self.note_finding(self._memory.see(step, record.memory, compiled))
         record.add_step(values, perf_counter() - self._clock_start, samples)
 
     def note_trace(self, trace: Trace, step: int) -> None:
@@ -128,7 +131,8 @@ class RunLog:
         """Log what falls back outside training. What training meets too is counted there."""
         known = self.placed.trace.fallbacks
         rows = [row for cause, row in trace.fallbacks.items() if cause not in known]
-        self.note_fallbacks(rows, record_of(self.run).step if self.run else 0)
+        step = record_of(self.run).step if self.run else 0
+        self.note_fallbacks(rows, step)
 
     def note_fallbacks(self, rows: Iterable[Fallback], step: int, count: int = 1) -> None:
         for row in self._fallbacks.add(map(self.placed.with_source, rows), step, count):
@@ -141,7 +145,12 @@ class RunLog:
 
     def note_finding(self, finding: Finding | None) -> None:
         """Report `finding`, unless this run already has."""
-        if finding is None or (record := self.live) is None:
+        if finding is None:
+            return
+        if (record := self.live) is None:  # It comes from `evaluate` or `predict`.
+            if (finding.code, finding.layer) not in self._said_outside_runs:
+                self._said_outside_runs.add((finding.code, finding.layer))
+                logger.warning("Finding (%s): %s", finding.code, finding.message)
             return
         known = [(other.code, other.layer) for other in record.findings]
         if finding.code == "unused-rule" or (finding.code, finding.layer) not in known:
@@ -179,7 +188,9 @@ def status_after(cause: BaseException | None) -> str:
     if isinstance(cause, StopTraining):
         return "stopped"
     return (
-        "interrupted" if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError) else "failed"
+        "interrupted"
+        if isinstance(cause, KeyboardInterrupt | SystemExit | asyncio.CancelledError)
+        else "failed"
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -119,12 +120,15 @@ def _holds_data(place: Path) -> bool:
 def _fetch(source: Download, place: Path) -> None:
     """Download beside `place` and rename, so that an interruption leaves no half of a data set."""
     place.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Downloading {source.url} to {place}", file=sys.stderr)
+    pooch.get_logger().setLevel("WARNING")  # Its notices name the temporary folder.
     with tempfile.TemporaryDirectory(dir=place.parent, prefix=".download-") as scratch:
-        file = Path(scratch, source.url.rpartition("/")[2])
+        file = Path(scratch, "download", source.url.rpartition("/")[2])
         unpack = next((kind for end, kind in _UNPACKERS.items() if file.name.endswith(end)), None)
         processor = unpack and unpack(extract_dir="unpacked")
         downloader: Any = pooch.HTTPDownloader(progressbar=True, timeout=15)
-        pooch.retrieve(source.url, source.checksum, file.name, scratch, processor, downloader)
+        pooch.retrieve(source.url, source.checksum, file.name, file.parent, processor, downloader)
+        file.chmod(file.parent.stat().st_mode & 0o666)  # It was a private temporary file.
         kept = file if Path(source.place).suffix else file.parent
         if unpack:
             kept = file.parent / "unpacked" / source.inner

@@ -12,7 +12,7 @@ from workbench.errors import CheckpointError
 from workbench.records.plain import plain
 from workbench.records.run import Run
 
-VERSION = 1
+VERSIONS = {"run": 1, "checkpoint": 2}
 _FLOAT = "$float"
 
 
@@ -60,7 +60,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def header(kind: str) -> dict[str, Any]:
-    return {"format": f"mlx-workbench {kind}", "version": VERSION}
+    return {"format": f"mlx-workbench {kind}", "version": VERSIONS[kind]}
 
 
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
@@ -69,10 +69,10 @@ def read_versioned(path: Path, kind: str) -> dict[str, Any]:
         content = read_json(path)
         if content.get("format") != header(kind)["format"]:
             raise ValueError(f"it does not describe an mlx-workbench {kind}")
-        if content["version"] > VERSION:
+        if content["version"] > VERSIONS[kind]:
             raise CheckpointError(
                 f"{path} has the newer format {content['version']}, and this mlx-workbench reads "
-                f"up to format {VERSION}. Upgrade mlx-workbench."
+                f"up to format {VERSIONS[kind]}. Upgrade mlx-workbench."
             )
     return content
 

@@ -40,12 +40,13 @@ def is_run(folder: Path) -> bool:
     return os.path.isfile(folder / documents.RUN)
 
 
-def read_record(folder: Path) -> RunRecord:
+def read_record(folder: Path, needs_curves: bool = True) -> RunRecord:
+    """Without `needs_curves`, a file of curves that cannot be read gives only a warning."""
     if folder.name == documents.RUN:
         folder = folder.parent
     if not is_run(folder):
         raise no_run(folder)
-    return _Reader(folder).record
+    return _Reader(folder, needs_curves).record
 
 
 def no_run(path: Path, wanted: str = "run") -> CheckpointError:
@@ -65,7 +66,8 @@ def no_run(path: Path, wanted: str = "run") -> CheckpointError:
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, needs_curves: bool) -> None:
+        self._needs_curves = needs_curves
         self.record = RunRecord("", Hardware(""), {})
         self.record.path = self._folder = folder
         self._curves = [CurveReader(kind(self.record), folder) for kind in (Steps, Epochs)]
@@ -107,8 +109,13 @@ class _Reader:
         for name in _SIDE_FILES:
             self._read_side_file(name)
         for curve in self._curves:
-            with reading(self._folder / curve.table.file):
-                curve.read(content.get("edition"))
+            try:
+                with reading(self._folder / curve.table.file):
+                    curve.read(content.get("edition"))
+            except Damaged as problem:
+                if self._needs_curves:
+                    raise
+                _warn(f"{problem} The run goes on without those curves.")
         if record.step < self._logged_step and not record.live:
             _warn(
                 f"{self._folder / Steps.file} is cut short: it has {record.step} of "

@@ -1,0 +1,86 @@
+"""One call of a task, and the graph that it builds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.trees import map_arrays
+from workbench.engine.data.batch import TargetRange
+from workbench.engine.data.columns import Column
+from workbench.engine.execution.transaction import State
+from workbench.engine.placement.routing import Routing
+from workbench.engine.tracing.assertions import Assertion
+from workbench.engine.tracing.double_softmax import DoubleSoftmax
+from workbench.engine.tracing.factorisations import Factorisations
+from workbench.engine.tracing.indices import Indices
+from workbench.engine.tracing.trace import Trace
+from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.records.logs import Finding
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of a task. `task(tracer, *args)` gives a tree of arrays.
+
+    Attributes:
+        step: The training step under way, for messages.
+        trains: Whether it is a part of that step, and not an evaluation after it.
+        targets: The ranges of the targets, which are checked against the loss.
+        columns: The user's whole arrays, from which the last arrays of `args` were cut.
+        observers: Kinds of observer that change what the task computes.
+        approve: A function that sees the trace before anything is evaluated, and may raise.
+        notify: A function that receives each finding.
+    """
+
+    task: Function
+    args: tuple[Any, ...]
+    step: int | None = None
+    trains: bool = False
+    targets: Sequence[TargetRange] = ()
+    columns: Sequence[Column] = ()
+    observers: tuple[type[Observer], ...] = ()
+    approve: Callable[[Trace], object] = lambda trace: None
+    notify: Callable[[Finding], object] = lambda finding: None
+
+    def tracer(self, routing: Routing, *, compiled: bool = False, thorough: bool = False) -> Tracer:
+        """With `thorough`, an uncompiled pass also checks the indices that the model computes."""
+        tracer = Tracer(routing, compiled=compiled, step=self.step, targets=self.targets)
+        tracer.attach(DoubleSoftmax)
+        tracer.attach(Factorisations)
+        tracer.attach(lambda tracer: Indices(tracer, thorough))
+        for kind in self.observers:
+            tracer.attach(kind)
+        return tracer
+
+    def report(self, finding: Finding | None) -> None:
+        if finding:
+            self.notify(replace(finding, step=self.step or 0))
+
+
+class Graph(NamedTuple):
+    """What a task built and nothing has evaluated yet.
+
+    Attributes:
+        arrays: The state's new arrays.
+        assertions: What must be checked in this call, each with the array that it judges.
+    """
+
+    result: Any
+    arrays: list[mx.array]
+    trace: Trace
+    assertions: Sequence[tuple[Assertion, mx.array]] = ()
+    may_have_float64: bool = True
+
+
+def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
+    """Run the Python of `work`, on the arrays that `state` holds."""
+    state.before_python()
+    # The user's code can change an array in place, so it gets new handles on the same data.
+    args, arrays = map_arrays(mx.array.__copy__, (work.args, state.read()))
+    state.write(arrays)
+    result = tracer.run(work.task, args, state.captured.reach.functions)
+    state.scan()
+    return Graph(result, state.read(), tracer.trace, tracer.take_assertions())
