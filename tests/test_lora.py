@@ -137,27 +137,17 @@ def test_a_run_learns_is_small_and_loads_into_mlx_lm(tmp_path):
     np.testing.assert_array_equal(adapters(fresh), adapters(model))
 
 
-def test_batches_of_many_lengths_compile_once_for_each_shape(miniature, tokenizer, tmp_path):
+def test_batches_of_many_lengths_have_few_shapes_to_compile(miniature, tokenizer, tmp_path):
     texts = [{"text": "Move the head" + " to the CPU" * count} for count in range(20)]
     examples = lora.tokenize(texts, tokenizer)
     shapes = {tokens.shape for tokens, _ in lora.batches(examples, 1)()}
     assert len({len(tokens) for tokens, _ in examples}) == 20 and 2 <= len(shapes) <= 3
     expected = train_with_mlx_lm(adapted(miniature)[0], examples, tmp_path, 20, batch_size=1)
 
-    def objective(model, tokens, spans):
-        print(tokens.shape, file=traced)
-        return lora.objective(model, tokens, spans)
-
-    with open(tmp_path / "traced", "w+") as traced:
-        trainer = wb.Trainer(
-            adapted(miniature)[0],
-            optim.Adam(1e-3),
-            objective=objective,
-            cpu_kernels="stock",
-            runs_dir=None,
-        )
-        run = trainer.fit(lora.batches(examples, 1), verbose=False)
-    assert sorted((tmp_path / "traced").read_text().splitlines()) == sorted(map(str, shapes))
+    options = {"objective": lora.objective, "cpu_kernels": "stock", "runs_dir": None}
+    trainer = wb.Trainer(adapted(miniature)[0], optim.Adam(1e-3), **options)
+    run = trainer.fit(lora.batches(examples, 1), verbose=False)
+    assert trainer._tasks.executor.compiler.programs_made == len(shapes)
     np.testing.assert_allclose(run.steps["loss"], expected, rtol=1e-5)
     assert not trainer.fallbacks and not run.findings
 

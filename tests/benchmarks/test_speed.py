@@ -14,7 +14,8 @@ def test_prints_a_row_for_each_system(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", arguments.split())
     monkeypatch.setattr(speed, "TURN_SECONDS", 0)
     speed.main()
-    *_, first, second = (line.split(" | ") for line in capsys.readouterr().out.splitlines())
+    lines = capsys.readouterr().out.splitlines()
+    first, second = (line.split(" | ") for line in lines if line.startswith("| MLP"))
     assert (first[:2], second[1], second[4]) == (["| MLP", "Workbench"], "MLX loop", "1.00")
     assert float(first[4]) == pytest.approx(float(first[2]) / float(second[2]), rel=0.05)
 

@@ -116,7 +116,7 @@ def test_a_numerical_failure_at_evaluation_names_its_layer(gpu):
     trainer = trainer_for(network(lambda x: x @ mx.linalg.inv(x[:4] * 0)), gpu=gpu)
     with pytest.raises(RuntimeError, match="LU factorization failed") as caught:
         fit(trainer)
-    assert "layers.1" in caught.value.__notes__[0]
+    assert f"linalg.inv in layer 'layers.1' ({__file__}:" in str(caught.value)
     assert_same(trainer.model, network(mx.abs), 0)
 
 

@@ -206,7 +206,7 @@ def test_bad_input_is_refused():
         wb.profile(mlp(), X, Y)
     with pytest.raises(wb.WorkbenchError, match="no batch"):
         wb.profile(trainer_of(mlp()))
-    with pytest.raises(wb.DataError, match="samples"):
+    with pytest.raises(wb.DataError, match=r"\(16, 1\) and the target \(3, 1\)"):
         wb.autoplace(trainer_of(mlp()), X, Y[:3])
 
 
@@ -237,13 +237,12 @@ def test_a_capture_says_what_it_lacks(tmp_path, monkeypatch):
         capture_step(trainer, path, X, Y)
 
 
-def test_a_capture_holds_exactly_one_step(tmp_path, monkeypatch):
-    events = []
+def test_a_capture_holds_exactly_one_step(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MTL_CAPTURE_ENABLED", "1")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    monkeypatch.setattr(mx.metal, "start_capture", lambda path: events.append(path))
-    monkeypatch.setattr(mx.metal, "stop_capture", lambda: events.append("stop"))
-    objective = lambda model, x, note=events.append: note("step") or model(x).sum()  # noqa: E731
+    monkeypatch.setattr(mx.metal, "start_capture", print)
+    monkeypatch.setattr(mx.metal, "stop_capture", lambda: print("stop"))
+    objective = lambda model, x: print("step") or model(x).sum()  # noqa: E731
     trainer = trainer_of(mlp(), objective, gpu=DescribedAsMetal("gpu"))
     path = capture_step(trainer, tmp_path / "step.gputrace", X)
-    assert events[-4:] == ["step", str(path), "step", "stop"]
+    assert capsys.readouterr().out.splitlines()[-4:] == ["step", str(path), "step", "stop"]

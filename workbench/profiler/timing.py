@@ -1,6 +1,6 @@
 """Times whole steps, and what it costs to go from one device to the other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.tracing.tracer import Attached, Observer, Tracer
 from workbench.engine.trainer import Trainer, dry_run
 from workbench.profiler.memory import buffers_kept
 from workbench.profiler.stopwatch import Stopwatch
@@ -72,7 +72,7 @@ class Timer:
 
     def time_each_op(self) -> Stopwatch:
         stopwatch = partial(Stopwatch, reads_values=self._reads_values)
-        return self.step.rehearse(lambda tracer: tracer.attach(stopwatch))
+        return self._rehearse(stopwatch)
 
     @cached_property
     def _reads_values(self) -> bool:
@@ -96,7 +96,11 @@ class Timer:
     def time_unfused(self) -> tuple[float, float]:
         """The seconds to build the uncompiled graph, and to evaluate it all at once."""
         whole = partial(_WholeGraph, state=self.step.executor.state)
-        return self.step.rehearse(lambda tracer: tracer.attach(whole)).seconds
+        return self._rehearse(whole).seconds
+
+    def _rehearse(self, make_observer: Callable[[Tracer], Attached]) -> Attached:
+        work = replace(self.step.work, checks_indices=False)  # The warm-up has checked them.
+        return self.step.executor.rehearse(work, lambda tracer: tracer.attach(make_observer))
 
 
 class _Traced(BaseException):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from workbench.engine.data import single_batch, training_feeds
+from workbench.engine.data import evaluation_feed, single_batch, training_feeds
 from workbench.errors import DataError
 
 X = np.arange(30, dtype=np.float32).reshape(10, 3)
@@ -109,4 +109,4 @@ def test_types_narrow_only_where_nothing_is_lost(values, dtype):
 )
 def test_what_is_not_numbers_names_its_cause(y, message):
     with pytest.raises(DataError, match=message):
-        single_batch(X[:2], y)
+        evaluation_feed(X[:2], y, 2)

@@ -186,12 +186,10 @@ def test_an_activation_stored_as_a_parameter_is_named():
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
-        self.traces = 0
         self._total = mx.array(0.0)
         self._pair = (mx.array(0.0), 2)
 
     def __call__(self, x):
-        self.traces += 1
         self._total += mx.stop_gradient(x.mean())
         self._pair = (self._pair[0] + 1, 2)
         self._latest = x
@@ -206,7 +204,7 @@ def test_arrays_that_a_layer_stores_advance_in_a_compiled_step():
     np.testing.assert_allclose(
         trainer.model.layers[1]._latest, expected.layers[1]._latest, atol=1e-5
     )
-    assert (rows(trainer), trainer.model.layers[1].traces) == ([], 2)
+    assert not rows(trainer)
 
 
 def test_an_array_stored_outside_the_model_keeps_its_value():

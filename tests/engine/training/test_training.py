@@ -24,6 +24,7 @@ from tests.engine.plain import (
     trained,
     trainer_for,
 )
+from workbench.engine.execution import compiler
 
 
 @pytest.mark.parametrize("compile", [True, False])
@@ -80,15 +81,11 @@ def test_unfreezing_between_runs_trains_the_layer():
     assert not np.allclose(arrays(trainer.model)["layers.0.weight"], before)
 
 
-def test_the_step_is_compiled_once_for_each_shape():
-    calls = []
-
-    def counted(x):
-        calls.append(x.shape)
-        return x
-
-    fit(trainer_for(network(counted)), epochs=4, callbacks=[lambda event: None])
-    assert calls == [(8, 4), (4, 4)]
+def test_most_steps_replay_a_compiled_graph(capsys, monkeypatch):
+    monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e-12)
+    run = fit(trainer_for(network(lambda x: print(len(x)) or x)), epochs=40)
+    traced = capsys.readouterr().out.split()
+    assert set(traced) == {"8", "4"} and len(traced) < run.step / 6 and not run.fallbacks
 
 
 def test_dropout_draws_anew_in_training_and_is_off_in_evaluation(gpu):

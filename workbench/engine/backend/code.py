@@ -81,7 +81,7 @@ class Calls:
     def users_functions(self, known: Iterable[types.FunctionType]) -> list[types.FunctionType]:
         """The functions of the user's own that ran, apart from those `known` and their parts."""
         seen = {id(code) for function in known for code in nested_code(function.__code__)}
-        ran = [pair for pair in self.code.values() if not is_installed(pair[0].co_filename)]
+        ran = [pair for pair in self.code.values() if _is_users(*pair)]
         seen |= {id(inner) for code, _ in ran for inner in list(nested_code(code))[1:]}
         return [_function_of(code, namespace) for code, namespace in ran if id(code) not in seen]
 
@@ -94,6 +94,14 @@ class Calls:
             if is_installed(code.co_filename) and "mx" not in namespace
             for name in code.co_names
         )
+
+
+def _is_users(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """What `eval` runs is no function, and dataclasses and named tuples generate their methods."""
+    is_generated = code.co_filename == "<string>" and (
+        "__create_fn__" in code.co_qualname or "_tuple_new" in namespace
+    )
+    return not (is_installed(code.co_filename) or is_generated or code.co_name == "<module>")
 
 
 def _function_of(code: CodeType, namespace: dict[str, Any]) -> types.FunctionType:

@@ -72,6 +72,11 @@ def has_no_value(error: BaseException) -> bool:
     return "[eval] Attempting to eval an array" in str(error)
 
 
+def is_left_from_a_trace(error: BaseException) -> bool:
+    """Whether a step used a placeholder that an earlier trace had stored somewhere."""
+    return has_no_value(error) and "without a primitive" in str(error)
+
+
 def is_failed_factorisation(error: BaseException) -> bool:
     return _says(error, _FACTORISATION_FAILED)
 

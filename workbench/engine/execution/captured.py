@@ -21,7 +21,7 @@ from workbench.engine.backend.random_state import GENERATORS
 from workbench.engine.backend.source_lines import shown_name
 from workbench.engine.backend.trees import host_view
 from workbench.engine.backend.walk import Node, is_container, walk
-from workbench.engine.execution.reach import MAX_ITEMS, PLAIN, Reach, is_in_state
+from workbench.engine.execution.reach import MAX_ITEMS, PLAIN, Reach, is_in_state, is_opaque
 from workbench.records.run import Run
 
 KeyPath = tuple[Any, ...]
@@ -156,8 +156,9 @@ def _places(nodes: list[Node]) -> tuple[list[Any], list[Any]]:
 
 
 def _is_restless(node: Node, names: set[str]) -> bool:
-    if type(node.value).__module__.startswith(("workbench.engine", "workbench.records")):
-        return "step" in names and ("run" in names or isinstance(node.value, Run))
+    if is_opaque(type(node.value)):
+        holds_a_run = "run" in names and hasattr(type(node.value), "fit")
+        return "step" in names and (holds_a_run or isinstance(node.value, Run))
     is_named = node.attribute.key in names or isinstance(node.owner, types.FunctionType)
     return is_named and hasattr(type(node.value), "__next__")
 

@@ -168,8 +168,7 @@ class Compiler:
             self._start_again(
                 work, identity, why_uncompiled.for_a_caught_read(*calls.caught, routing)
             )
-        if why_uncompiled.stores_arrays_outside(before, state.captured):
-            reason = why_uncompiled.for_changing_values(before, state.captured, routing)
+        if reason := why_uncompiled.for_an_array_stored_outside(before, state, routing):
             self._start_again(work, identity, reason)
 
         state.write(graph.arrays)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.backend.mlx_errors import is_refusal, reads_a_value
+from workbench.engine.backend.mlx_errors import is_left_from_a_trace, is_refusal, reads_a_value
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
 from workbench.engine.execution import why_uncompiled
@@ -22,6 +22,13 @@ from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import DeviceError, WorkbenchError
 
 T = TypeVar("T")
+
+_LOST_ARRAY = (
+    "The step uses an array that has no value. An earlier compiled step stored it in a place that "
+    "the trainer cannot watch, such as a library's object or a very large container. Make that "
+    "object anew, and pass compile=False or keep the array as an attribute of a layer. The "
+    "weights are those of the last whole step."
+)
 
 
 class Launch(NamedTuple):
@@ -97,6 +104,8 @@ class Executor:
                     continue
                 except Exception as error:
                     raise_if_incurable(error, routing.devices, work.step)
+                    if is_left_from_a_trace(error) and not compiled:
+                        raise WorkbenchError(_LOST_ARRAY) from error
                     from_mlx = type(error) in (ValueError, RuntimeError)
                     if not (is_refusal(error) or (self._is_evaluating and from_mlx)):
                         annotate(error, "", "", work.args, work.step)
@@ -130,6 +139,8 @@ class Executor:
             return find_refusal(self.routing, functools.partial(self._rehearse, work))
         except (ValueError, RuntimeError) as error:
             raise_if_incurable(error, self.routing.devices, work.step)
+            if is_left_from_a_trace(error):
+                raise WorkbenchError(_LOST_ARRAY) from error
             raise
 
     def _launch(self, work: Work, transaction: Transaction) -> Launch:
@@ -151,7 +162,7 @@ class Executor:
                     work.report(assertion.check(array, work.columns))
 
     def _rehearse(self, work: Work, observe: Callable[[Tracer], T]) -> T:
-        observers = observe(tracer := work.tracer(self.routing))
+        observers = observe(tracer := work.tracer(self.routing, thorough=True))
         with (
             self.state.borrowed(),
             use_stream(self._base_stream()),

@@ -136,7 +136,7 @@ class Reach:
         value, kind = node.value, type(node.value)
         namespace = getattr(value, "__dict__", None)
         deepest = _MAX_DEPTH_IN_LIBRARIES if _is_librarys(kind) else _MAX_DEPTH
-        if kind.__module__.startswith(_OPAQUE_HOMES) or _depth(node) >= deepest:
+        if is_opaque(kind) or _depth(node) >= deepest:
             return []
         slots = [
             name
@@ -222,6 +222,11 @@ def is_in_state(node: Node) -> bool:
     return node.owner is None or isinstance(node.owner, nn.Module | Optimizer)
 
 
+def is_opaque(kind: type) -> bool:
+    """Whether objects of this class change all the time, in ways that are nothing to a step."""
+    return str(kind.__module__).startswith(_OPAQUE_HOMES)
+
+
 def _attributes(node: Node, *names: str) -> list[Node]:
     return [Node(_Attribute(node.value, name), name, node) for name in names]
 
@@ -242,7 +247,7 @@ def _is_librarys(kind: type) -> bool:
     if kind is types.SimpleNamespace:
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_native = not kind.__flags__ & _HEAP_TYPE or kind.__module__.startswith("mlx.")
+    is_native = not kind.__flags__ & _HEAP_TYPE or str(kind.__module__).startswith("mlx.")
     return is_native or bool(file and is_installed(file))
 
 

@@ -50,12 +50,14 @@ class State:
 
     def follow(self, functions: list[types.FunctionType]) -> None:
         """From now on, also watch what these `functions` can read."""
+        called = dict(self._roots["called"])
+        for function in functions:
+            # A checkpoint uses the name, so it must be the same in another process.
+            code = function.__code__
+            name = f"{function.__module__}.{code.co_qualname}:{code.co_firstlineno}"
+            called[f"{name}:{sum(other.startswith(name) for other in called)}"] = function
         if functions:
-            found = {
-                f"{f.__module__}.{f.__code__.co_qualname}:{f.__code__.co_firstlineno}": f
-                for f in functions
-            }
-            self._roots["called"] = self._roots["called"] | found
+            self._roots["called"] = called
             self._walk()
 
     def read(self) -> list[mx.array]:
@@ -79,6 +81,11 @@ class State:
         """For a process that is about to end in the middle of an evaluation or a dry run."""
         if self._open:
             self._open[0].undo(python_too=True)
+
+    def large_containers_given_arrays(self) -> list[Any]:
+        """Of the containers too large to walk, those in which the latest pass stored an array."""
+        python = self._open[-1].python
+        return python.large_containers_given_arrays() if python else []
 
     def before_python(self) -> None:
         """Call before the user's code runs. Unlike a compiled step, that can change anything."""
@@ -106,6 +113,17 @@ class _PythonSnapshot:
             if not isinstance(node.value, np.ndarray) or node.value.size <= MAX_ITEMS
         ]
         self._random = HostRandomState([node.value for node in captured.generators])
+
+    def large_containers_given_arrays(self) -> list[Any]:
+        found = []
+        for container, saved in self._containers:
+            now, before = (c.values() if isinstance(c, dict) else c for c in (container, saved))
+            if len(now) > MAX_ITEMS and not (
+                len(now) == len(before) and all(map(operator.is_, now, before))
+            ):
+                known = set(map(id, before))
+                found += [container] * _holds_arrays(v for v in now if id(v) not in known)
+        return found
 
     def restore(self, *, arrays_only: bool) -> None:
         """With `arrays_only`, take out the arrays that a failed pass stored, and keep the rest."""

@@ -9,6 +9,7 @@ from workbench.engine.backend.mlx_errors import reads_a_value
 from workbench.engine.backend.walk import Node
 from workbench.engine.execution.captured import Captured, is_slot
 from workbench.engine.execution.signature import Op
+from workbench.engine.execution.transaction import State
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.error_notes import origin_of
 from workbench.records.logs import Fallback, Finding
@@ -16,6 +17,11 @@ from workbench.records.plan import LOSS
 
 _KEEP_IN_ARRAYS = (
     "To compile it, keep values in arrays: use mx.where for an `if`, and no .item() or NumPy."
+)
+_CHANGES = "changes from step to step"
+_KEEP_IN_A_LAYER = (
+    "To compile it, keep the value as a frozen mx.array attribute of a layer, or do the counting "
+    "and logging in a callback."
 )
 _MAKE_IT_VISIBLE = "To compile it, keep the value that changes as an attribute of a layer."
 
@@ -64,11 +70,7 @@ def for_changing_values(before: Captured, after: Captured, routing: Routing) -> 
     changes = after.changes_since(before)
     # A new array shifts the places of those after it, which are not to blame.
     node = next((node for node in changes if not is_slot(node)), changes[0])
-    remedy = (
-        "To compile it, keep the value as a frozen mx.array attribute of a layer, or do the "
-        "counting and logging in a callback."
-    )
-    return _about(node, "changes from step to step", remedy, after, routing)
+    return _about(node, _CHANGES, _KEEP_IN_A_LAYER, after, routing)
 
 
 def for_a_restless_value(captured: Captured, routing: Routing) -> Fallback:
@@ -113,7 +115,13 @@ def _place(op: Op | None) -> str:
     return f"{op.op} in {layer_name(op.layer)}" + (f" ({op.source})" if op.source else "")
 
 
-def stores_arrays_outside(before: Captured, after: Captured) -> bool:
-    """Whether a trace left an array where a compiled step could not deliver its value."""
-    changes = () if after is before else after.changes_since(before)
-    return any(isinstance(node.value, mx.array) and not is_slot(node) for node in changes)
+def for_an_array_stored_outside(
+    before: Captured, state: State, routing: Routing
+) -> Fallback | None:
+    """The row for a trace that left an array where a compiled step could not deliver its value."""
+    after, large = state.captured, set(map(id, state.large_containers_given_arrays()))
+    nodes = [] if after is before else after.changes_since(before)
+    nodes = [node for node in nodes if isinstance(node.value, mx.array) and not is_slot(node)]
+    if large := large - {id(slot.holder) for slot in after.slots}:
+        nodes += [node for node in after.nodes.values() if id(node.value) in large]
+    return _about(nodes[0], _CHANGES, _KEEP_IN_A_LAYER, after, routing) if nodes else None

@@ -31,6 +31,7 @@ class Work:
         targets: The ranges of the targets, which are checked against the loss.
         columns: The user's whole arrays, from which the last arrays of `args` were cut.
         observers: Kinds of observer that change what the task computes.
+        checks_indices: False for a timing of single ops, which a check would evaluate early.
         approve: A function that sees the trace before anything is evaluated, and may raise.
         notify: A function that receives each finding.
     """
@@ -42,6 +43,7 @@ class Work:
     targets: Sequence[TargetRange] = ()
     columns: Sequence[Column] = ()
     observers: tuple[type[Observer], ...] = ()
+    checks_indices: bool = True
     approve: Callable[[Trace], object] = lambda trace: None
     notify: Callable[[Finding], object] = lambda finding: None
 
@@ -50,7 +52,8 @@ class Work:
         tracer = Tracer(routing, compiled=compiled, step=self.step, targets=self.targets)
         tracer.attach(DoubleSoftmax)
         tracer.attach(Factorisations)
-        tracer.attach(lambda tracer: Indices(tracer, thorough))
+        if self.checks_indices:
+            tracer.attach(lambda tracer: Indices(tracer, thorough))
         for kind in self.observers:
             tracer.attach(kind)
         return tracer

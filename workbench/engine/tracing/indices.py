@@ -47,12 +47,13 @@ class IndexRangeError(DataError, IndexError):
 
 
 class _Origin(NamedTuple):
-    """How an array came from the batch, without passing through the model's weights."""
+    """How an array came from the batch. It `is_direct` if the model had no part in it."""
 
     array: mx.array  # It is held so that its `id` is not reused.
     sources: frozenset[int] = frozenset()
     is_whole: bool = False
     narrowed_to: str = ""
+    is_direct: bool = True
 
 
 class Indices(Observer):
@@ -111,7 +112,7 @@ class Indices(Observer):
             judge = functools.partial(_with_note_on_rounding, judge, origin.narrowed_to)
         assertion = Assertion(judge, True, *(origin[1:3] if origin else ()))
         finding = None
-        if not self.tracer.compiled and (origin or self._thorough):
+        if not self.tracer.compiled and (self._thorough or (origin and origin.is_direct)):
             finding = assertion.check(array)
         if self.tracer.compiled or assertion.is_whole or finding:
             self.tracer.expect(assertion, array)
@@ -135,7 +136,8 @@ class Indices(Observer):
                 narrowed = type_name(array.dtype)
             sources = frozenset().union(*(origin.sources for origin in origins))
             is_whole = bool(call.op in _KEEPING and moves and origins[0].is_whole and not narrowed)
-            self._origins[id(array)] = _Origin(array, sources, is_whole, narrowed)
+            is_direct = sum(origin.is_direct for origin in origins) == len(call.inputs)
+            self._origins[id(array)] = _Origin(array, sources, is_whole, narrowed, is_direct)
             if casts and narrowed and mx.issubdtype(array.dtype, mx.integer):
                 self._expect(functools.partial(_judge_rounding, narrowed, call.layer, where), array)
 

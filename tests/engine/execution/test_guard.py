@@ -1,0 +1,371 @@
+"""Edited code, values that no walk can reach, and steps that MLX cannot compile."""
+
+import copy
+import gc
+import itertools
+import os
+import queue
+import random
+import tempfile
+import threading
+import weakref
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.engine.plain import (
+    X,
+    Y,
+    assert_same,
+    fit,
+    line_of,
+    mse,
+    network,
+    plain_loop,
+    plainly_trained,
+    rows,
+    trained,
+    trainer_for,
+)
+from workbench.engine.execution import compiler
+from workbench.engine.execution.reach import MAX_ITEMS
+
+
+@pytest.fixture(autouse=True)
+def no_looks_by_the_clock(monkeypatch):
+    """Only the looks that are promised take place, whatever the machine's speed."""
+    monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e-12)
+
+
+def after_step(function):
+    return lambda event: isinstance(event, wb.StepFinished) and function(event.step)
+
+
+def _replace_method(kind, helpers):
+    kind.__call__ = lambda self, x: mx.tanh(x)
+
+
+def _replace_code(kind, helpers):  # as %autoreload does
+    helpers[0].__code__ = (lambda x: mx.tanh(x)).__code__
+
+
+def _replace_base(kind, helpers):
+    del kind.__call__
+    kind.__bases__ = (nn.Tanh,)
+
+
+@pytest.mark.parametrize("edit", [_replace_method, _replace_code, _replace_base])
+def test_code_that_is_edited_between_two_calls_is_the_code_that_runs(edit):
+    def build():
+        helpers = [lambda x: x * 2]
+        kind = type("Layer", (nn.Module,), {"__call__": lambda self, x: helpers[0](x)})
+        return network(kind()), lambda: edit(kind, helpers)
+
+    (model, change), (expected, change_expected) = build(), build()
+    trainer = trained(model)
+    trainer.evaluate(X, Y), trainer.predict(X)
+    plain_loop(expected, optimizer := optim.SGD(0.05, momentum=0.5))
+    change(), change_expected()
+    np.testing.assert_allclose(trainer.predict(X), expected(mx.array(X)), atol=1e-5)
+    loss = mse(expected, mx.array(X), mx.array(Y)).item()
+    assert trainer.evaluate(X, Y)["loss"] == pytest.approx(loss, 1e-4)
+    run = fit(trainer)
+    plain_loop(expected, optimizer)
+    assert_same(model, expected)
+    assert not run.findings and not run.fallbacks
+
+
+def test_a_value_inside_a_joined_schedule_takes_effect():
+    def build():
+        rates = {"late": 0.05}
+        late = optim.join_schedules(
+            [lambda _: mx.array(0.01), lambda _: mx.array(rates["late"])], [2]
+        )
+        return optim.SGD(late), lambda step: rates.update(late=0.05 if step < 7 else 0.02)
+
+    (optimizer, change), (other, change_other) = build(), build()
+    trainer = trainer_for(network(), optimizer)
+    fit(trainer, epochs=4, batch_size=4, callbacks=[after_step(change)])
+    options = {"epochs": 4, "batch_size": 4, "before": lambda step: change_other(step - 1)}
+    assert_same(trainer.model, plainly_trained(network(), optimizer=other, **options))
+
+
+class File:
+    def __init__(self):
+        with tempfile.TemporaryFile() as file:
+            self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+        self.set(1.0)
+
+    def set(self, value):
+        os.pwrite(self.descriptor, f"{value:30}".encode(), 0)
+
+    def layer(self, x):
+        return x * float(os.pread(self.descriptor, 30, 0))
+
+
+class LargeList:
+    def __init__(self):
+        self.values = [1.0] * (2 * MAX_ITEMS)
+
+    def set(self, value):
+        self.values[-1] = value
+
+    def layer(self, x):
+        return x * self.values[-1]
+
+
+class LargeArray:
+    def __init__(self):
+        self.values = np.ones((2 * MAX_ITEMS, 4), np.float32)
+
+    def set(self, value):
+        self.values[-1] = value
+
+    def layer(self, x):
+        return x * mx.array(self.values[-1])
+
+
+@pytest.fixture(params=[File, LargeList, LargeArray])
+def hidden(request):
+    return request.param
+
+
+def with_a_hidden_value(kind, value_after, **options):
+    """A trained model, its run, and the plain loop's model."""
+    plain = kind()
+    expected = plainly_trained(
+        network(plain.layer), before=lambda step: plain.set(value_after(step - 1)), **options
+    )
+    home = kind()
+    trainer = trainer_for(network(home.layer))
+    run = fit(trainer, callbacks=[after_step(lambda step: home.set(value_after(step)))], **options)
+    return trainer.model, run, expected
+
+
+@pytest.mark.parametrize(
+    "value_after",
+    [
+        lambda step: 1 / (1 + step),
+        lambda step: 1 / (1 + step // 10),
+        lambda step: 1 / (1 + (step > 1)),
+    ],
+    ids=["every step", "each epoch", "in the first steps"],
+)
+def test_a_hidden_value_that_changes_where_looks_are_taken_gives_exact_weights(hidden, value_after):
+    model, run, expected = with_a_hidden_value(hidden, value_after, epochs=6, batch_size=2)
+    assert_same(model, expected)
+    assert not run.findings
+
+
+def test_a_hidden_change_between_two_looks_is_reported_with_its_steps_op_and_line(hidden):
+    _, run, _ = with_a_hidden_value(hidden, lambda step: 1.0 + (step >= 6), epochs=2, batch_size=2)
+    (finding,) = run.findings
+    assert (finding.code, finding.layer) == ("stale-graph", "layers.1")
+    assert "Steps 5 to 8" in finding.message
+    assert "multiply" in finding.message and line_of(hidden.layer, 1) in finding.message
+    assert [row.kind for row in run.fallbacks] == ["compile"]
+
+
+def test_a_run_that_is_stopped_on_a_stale_graph_says_so(hidden):
+    def change_and_stop(step):
+        home.set(1.0 + (step >= 6))
+        if step == 9:
+            raise wb.StopTraining
+
+    home = hidden()
+    run = fit(
+        trainer_for(network(home.layer)), batch_size=1, callbacks=[after_step(change_and_stop)]
+    )
+    assert [(f.code, f.message[:12]) for f in run.findings] == [("stale-graph", "Steps 5 to 9")]
+
+
+def test_a_hidden_change_between_calls_is_seen_at_the_start_of_each(hidden):
+    home = hidden()
+    trainer = trained(network(home.layer))
+    for value in (1.0, 0.5, 0.25):
+        home.set(value)
+        output = trainer.model(mx.array(X))
+        np.testing.assert_allclose(trainer.predict(X, batch_size=2), output, atol=1e-5)
+        loss = nn.losses.mse_loss(output, mx.array(Y)).item()
+        assert trainer.evaluate(X, Y, batch_size=2)["loss"] == pytest.approx(loss, 1e-4)
+    assert not fit(trainer).findings
+
+
+def test_looks_follow_the_time_that_they_may_take(monkeypatch):
+    monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e12)
+    model, run, expected = with_a_hidden_value(
+        LargeList, lambda step: 1.0 + (step % 7 == 6), epochs=2, batch_size=1
+    )
+    assert_same(model, expected)
+    assert not run.findings
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: itertools.count(1),
+        lambda: itertools.cycle([1, 1, 1, 1, 1, 1, 1, 2]),
+        lambda: (1 + n // 7 for n in range(99)),
+    ],
+)
+def test_an_iterator_advances_once_a_step(make):
+    def build():
+        source = make()
+        return network(lambda x: x / next(source)), source
+
+    (model, source), (expected, other) = build(), build()
+    trainer = trainer_for(model)
+    fit(trainer, epochs=2, batch_size=2)
+    assert_same(model, plainly_trained(expected, epochs=2, batch_size=2))
+    assert next(source) == next(other)
+    assert [kind for *_, kind in rows(trainer)] == ["compile"]
+
+
+def test_another_threads_draws_are_not_the_models():
+    asked, answered = threading.Semaphore(0), threading.Semaphore(0)
+
+    def draw():
+        while asked.acquire(timeout=1):
+            np.random.rand(), random.random()
+            answered.release()
+
+    def layer(x):
+        asked.release()
+        answered.acquire()
+        return x
+
+    (thread := threading.Thread(target=draw)).start()
+    trainer = trained(network(layer))
+    thread.join()
+    assert not rows(trainer)
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.k = 1.0
+
+    def __call__(self, x):
+        return x * self.k
+
+
+def test_a_step_is_compiled_again_once_its_value_has_settled_and_in_a_new_run():
+    def warm_up(model, step):
+        model.layers[1].k = min(0.1 * (1 + step), 1.0)
+
+    model, expected = network(Scale()), network(Scale())
+    warm_up(model, 0)
+    trainer = trainer_for(model)
+    run = fit(trainer, epochs=5, batch_size=2, callbacks=[after_step(lambda n: warm_up(model, n))])
+    plain_loop(expected, epochs=5, batch_size=2, before=lambda step: warm_up(expected, step - 1))
+    assert_same(model, expected)
+    assert 0 < run.fallbacks[0].count < 25
+
+    fit(trainer, batch_size=2, callbacks=[after_step(lambda n: warm_up(model, n))])
+    assert not fit(trainer, batch_size=2).fallbacks
+
+
+def _towards_first_weights(model):
+    first = model.layers[0].weight
+    return lambda model, x, y: mse(model, x, y) + ((model.layers[0].weight - first) ** 2).sum()
+
+
+class _RunningMean:
+    def __init__(self, model):
+        self.mean = mx.array(0.0)
+
+    def __call__(self, model, x, y):
+        self.mean = 0.5 * self.mean + mx.stop_gradient(model(x).mean())
+        return mse(model, x, y - self.mean)
+
+
+def _swallows_a_read(model):
+    def objective(model, x, y):
+        try:
+            scale = x.max().item()
+        except Exception:
+            scale = 1.0
+        return mse(model, x / scale, y)
+
+    return objective
+
+
+def _keeps_a_history(model):
+    history = []
+
+    def objective(model, x, y):
+        history.append(mx.stop_gradient(y.mean()))
+        return mse(model, x, y - history[0])
+
+    return objective
+
+
+@pytest.mark.parametrize(
+    "make", [_towards_first_weights, _RunningMean, _swallows_a_read, _keeps_a_history]
+)
+def test_a_step_that_cannot_be_compiled_runs_uncompiled_with_a_row(make):
+    model, expected = network(), network()
+    trainer = trainer_for(model, objective=make(model))
+    fit(trainer, epochs=6)
+    assert_same(model, plainly_trained(expected, objective=make(expected), epochs=6))
+    assert {kind for *_, kind in rows(trainer)} == {"compile"}
+
+
+def test_a_teacher_that_a_callback_moves_is_read_anew():
+    def build():
+        student = network()
+        teacher = copy.deepcopy(student)
+
+        def follow(_):
+            teacher.layers[0].weight = (teacher.layers[0].weight + student.layers[0].weight) / 2
+
+        return student, (lambda model, x, y: mse(model, x, y + 0.5 * teacher(x))), follow
+
+    (model, objective, follow), (expected, other, follow_other) = build(), build()
+    run = fit(trainer_for(model, objective=objective), epochs=4, callbacks=[after_step(follow)])
+    assert_same(model, plainly_trained(expected, objective=other, epochs=4, before=follow_other))
+    assert not run.findings
+
+
+def test_an_array_that_a_step_stores_out_of_reach_has_its_value():
+    def build():
+        memory = [0.0] * (2 * MAX_ITEMS)
+
+        def layer(x):
+            x, memory[-1] = x - memory[-1], mx.stop_gradient(x.mean())
+            return x
+
+        return network(layer)
+
+    trainer = trainer_for(build())
+    fit(trainer, epochs=3)
+    assert_same(trainer.model, plainly_trained(build(), epochs=3))
+
+
+def test_an_array_that_is_stored_where_nothing_can_watch_is_explained():
+    holder = queue.SimpleQueue()
+    holder.put(0.0)
+
+    def layer(x):
+        holder.put(mx.stop_gradient(x.mean()))
+        return x - holder.get()
+
+    with pytest.raises(wb.WorkbenchError, match=r"has no value.*compile=False"):
+        trained(network(layer))
+
+
+def test_old_weights_are_freed_as_training_goes_on():
+    trainer, alive = trainer_for(network(), optim.Adam(0.01)), []
+    watch = after_step(lambda _: alive.append(weakref.ref(trainer.model.layers[0].weight)))
+    first = weakref.ref(trainer.model.layers[0].weight)
+    gc.disable()
+    try:
+        fit(trainer, epochs=3, callbacks=[watch])
+        assert [ref() is not None for ref in (first, *alive[:-1])] == [False] * 9
+    finally:
+        gc.enable()
