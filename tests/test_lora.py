@@ -97,6 +97,22 @@ def test_trains_as_mlx_lm_does(variant, miniature, examples, tmp_path):
     assert not trainer.fallbacks and not run.findings
 
 
+def test_accumulated_batches_give_the_gradient_of_one_large_batch(miniature, tokenizer):
+    texts = [{"text": "Move the head" + " to the CPU" * count} for count in (0, 1, 9, 30)]
+    examples, weights = lora.tokenize(texts, tokenizer), []
+    for batch_size in (4, 1):
+        model, _ = adapted(miniature)
+        model.set_dtype(mx.float32)
+        options = {"objective": lora.objective, "accumulate": 4 // batch_size, "runs_dir": None}
+        trainer = wb.Trainer(model, optim.SGD(1.0), **options)
+        trainer.fit(lora.batches(examples, batch_size), verbose=False)
+        weights.append(adapters(model))
+    np.testing.assert_allclose(*weights, atol=1e-5)
+    assert np.abs(weights[0] - adapters(adapted(miniature)[0])).max() > 1e-2
+    loss = lora.objective(model, *next(lora.batches(examples, 4)()))
+    assert isinstance(loss, mx.array) and loss.shape == ()
+
+
 def test_checkpointing_lowers_the_peak(miniature):
     batch = (mx.ones((4, 129), mx.int32), mx.array([[0, 128]] * 4))
     peaks = []
@@ -264,6 +280,15 @@ def test_only_the_answer_is_learned(tokenizer):
     rows = [{"prompt": "Run it.", "completion": "Done."}, {"messages": turns}, {"text": "Done."}]
     learned = [tokenizer.decode(tokens[start:]) for tokens, start in lora.tokenize(rows, tokenizer)]
     assert learned == ["Done.<end>"] * 3
+
+
+def test_a_prompt_that_is_no_prefix_of_the_chat_leaves_the_whole_answer(miniature):
+    tokenizer = mlx_lm.load(miniature)[1]
+    row = {"prompt": "Move the head", "completion": "to the CPU"}
+    expected = lora.tokenize([row], tokenizer)
+    opener = "{% if add_generation_prompt %} Move the head{% endif %}"
+    tokenizer.chat_template = tokenizer.chat_template + opener
+    assert lora.tokenize([row], tokenizer) == expected
 
 
 def test_bad_settings_are_explained(miniature, tokenizer, examples):

@@ -15,7 +15,7 @@ def test_prints_a_row_for_each_system(monkeypatch, capsys):
     monkeypatch.setattr(speed, "TURN_SECONDS", 0)
     speed.main()
     lines = capsys.readouterr().out.splitlines()
-    first, second = (line.split(" | ") for line in lines if line.startswith("| MLP"))
+    first, second = (line.split(" | ") for line in [t for t in lines if t.startswith("|")][2:])
     assert (first[:2], second[1], second[4]) == (["| MLP", "Workbench"], "MLX loop", "1.00")
     assert float(first[4]) == pytest.approx(float(first[2]) / float(second[2]), rel=0.05)
 

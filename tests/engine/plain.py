@@ -57,6 +57,12 @@ def mse(model, x, y):
     return nn.losses.mse_loss(model(x), y)
 
 
+def masked(model, x, y):
+    """A mean over the large targets, of which each batch has another number, and that number."""
+    kept = y > 1
+    return (((model(x) - y) ** 2) * kept).sum() / kept.sum(), kept.sum()
+
+
 def plain_loop(model, optimizer=None, objective=mse, *, y=Y, epochs=1, batch_size=8, before=None):
     """Train with MLX alone, on the CPU. Gives the loss of each step."""
     optimizer = optimizer or optim.SGD(0.05, momentum=0.5)

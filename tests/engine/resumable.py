@@ -32,6 +32,25 @@ def make_trainer(runs_dir, weights_seed=0, **options):
     return wb.Trainer(model, optimizer, "cross_entropy", runs_dir=runs_dir, **options)
 
 
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self._means = 0, (mx.zeros(4),)
+
+    def __call__(self, x):
+        if self.training:
+            self.calls, self._means = self.calls + 1, (0.5 * self._means[0] + x.mean(0),)
+        return (x - self._means[0]) * (1 + 4 / self.calls)
+
+
+def annealed_trainer(runs_dir):
+    """The trainer of the fixture in format 2, whose step carries a Python value and a tuple."""
+    mx.random.seed(0)
+    model = nn.Sequential(Annealed(), nn.Linear(4, 2))
+    options = {"seed": 7, "device": "cpu", "name": "fixture", "runs_dir": runs_dir}
+    return wb.Trainer(model, optim.Adam(0.05), "cross_entropy", **options)
+
+
 def fit(trainer, **options):
     return trainer.fit(X, Y, batch_size=9, validation_split=0.2, verbose=False, **options)
 

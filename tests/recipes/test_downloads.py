@@ -90,3 +90,8 @@ def test_recipes_fall_back_on_real_data_and_say_so(site, monkeypatch, capsys):
     assert digits.train.x.shape == (4000, 28, 28, 1)
     assert np.bincount(digits.test.y).min() > 70
     assert (len(wine.train.y), len(wine.test.y)) == (125, 53)
+
+
+def test_a_download_has_the_permissions_of_any_new_file(site):
+    file = locate(Download("A table", f"{site.url}/table.csv", "tables/table.csv", CHECKSUM))
+    assert file.stat().st_mode == (site.root / "table.csv").stat().st_mode

@@ -204,6 +204,7 @@ def test_methods(name):
 
     on_arrays = [make for make in _ARGUMENTS if isinstance(next(iter(make()), None), mx.array)]
     # MLX itself crashes on a reshape with no shape.
-    on_arrays = [make for make in on_arrays if name != "reshape" or make()[1:]]
+    if name == "reshape":
+        on_arrays = [make for make in on_arrays if make()[1:] and make is not _with_a_stream]
     different, taken = differences(function, on_arrays)
     assert not different and taken

@@ -1,6 +1,7 @@
 """Edited code, values that no walk can reach, and steps that MLX cannot compile."""
 
 import copy
+import functools
 import gc
 import itertools
 import os
@@ -8,6 +9,7 @@ import queue
 import random
 import tempfile
 import threading
+import types
 import weakref
 
 import mlx.core as mx
@@ -77,6 +79,27 @@ def test_code_that_is_edited_between_two_calls_is_the_code_that_runs(edit):
     plain_loop(expected, optimizer)
     assert_same(model, expected)
     assert not run.findings and not run.fallbacks
+
+
+def test_a_value_under_many_containers_and_wrappers_is_watched():
+    def build():
+        holder = types.SimpleNamespace(k=1.0)
+        nested = functools.reduce(lambda inner, _: [inner], range(15), holder)
+
+        def layer(nested, x):
+            while isinstance(nested, list):
+                (nested,) = nested
+            return x * nested.k
+
+        def change(step):
+            holder.k = 1.0 if step < 7 else 0.5
+
+        return network(functools.partial(layer, nested)), change
+
+    (model, change), (expected, other) = build(), build()
+    fit(trainer_for(model), batch_size=1, callbacks=[after_step(change)])
+    plain_loop(expected, batch_size=1, before=lambda step: other(step - 1))
+    assert_same(model, expected)
 
 
 def test_a_value_inside_a_joined_schedule_takes_effect():

@@ -38,17 +38,14 @@ LOOK_UPS = {
 def test_an_index_out_of_range_is_an_error_before_it_is_used(look_up, as_arrays, compile):
     ids = np.arange(20) % 10
     ids[17] = 1_000_000
-    data = (
-        (ids, Y) if as_arrays else ([(ids[n : n + 2], Y[n : n + 2]) for n in range(0, 20, 2)], None)
-    )
+    batches = [(ids[n : n + 2], Y[n : n + 2]) for n in range(0, 20, 2)]
+    data = (ids, Y) if as_arrays else (batches, None)
     trainer = trainer_for(Table(LOOK_UPS[look_up]), compile=compile)
     with pytest.raises(IndexError, match=r"index 1000000 .* 10 rows") as caught:
         fit(trainer, *data, batch_size=2)
     assert isinstance(caught.value, wb.DataError)
-    assert (
-        trainer.run.step == (0 if as_arrays and look_up != "computed" else 8)
-        or look_up == "along an axis"
-    )
+    is_known_at_once = as_arrays and look_up not in ("computed", "along an axis")
+    assert trainer.run.step == (0 if is_known_at_once else 8)
 
 
 def test_the_other_entry_points_check_indices_too(gpu):
@@ -133,7 +130,7 @@ def test_tied_values_are_reported_where_the_gradient_needs_their_vectors(
 
 @pytest.mark.parametrize(
     ("rate", "precision", "is_lost"),
-    [(1e-4, None, True), (1e-2, None, False), (1e-4, "bfloat16", False)],
+    [(2e-5, None, True), (1e-2, None, False), (2e-5, "bfloat16", False)],
 )
 def test_bfloat16_updates_that_round_away(rate, precision, is_lost):
     model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3))

@@ -35,7 +35,7 @@ def job(tmp_path_factory):
     launch += ["--hosts", "127.0.0.1", "--starting-port", str(free_ports()[0])]
     launch += ["--env", f"PYTHONPATH={ROOT}", "--python", sys.executable]
     subprocess.run(
-        [*launch, rank.__file__, "train,stop,raise,nan", folder], check=True, timeout=120
+        [*launch, rank.__file__, "train,count,stop,raise,nan", folder], check=True, timeout=120
     )
     return folder, [json.loads((folder / f"{number}.json").read_text()) for number in (0, 1)]
 
@@ -51,6 +51,15 @@ def test_two_processes_give_the_weights_and_figures_of_one(job, tmp_path):
                 np.testing.assert_allclose(result[part][name], expected, atol=1e-5, rtol=1e-5)
     (stored,) = (folder / "train" / "runs").iterdir()
     assert wb.load_run(stored).history == ranks[0]["train"]["history"]
+
+
+def test_a_count_weights_each_ranks_share(job, tmp_path):
+    alone = rank.train("count", tmp_path)
+    for result in (each["count"] for each in job[1]):
+        assert (result["error"], result["step"]) == ("", 4)
+        for part in ("weights", "history"):
+            for name, expected in alone[part].items():
+                np.testing.assert_allclose(result[part][name], expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

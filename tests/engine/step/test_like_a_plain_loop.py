@@ -17,6 +17,7 @@ from tests.engine.plain import (
     arrays,
     assert_same,
     fit,
+    masked,
     mse,
     network,
     plain_loop,
@@ -132,7 +133,7 @@ _EDGES = np.array([[0, 1, 2], [1, 2, 3]])
         ((X, _EDGES, Y[:3]), lambda model, x, e, y: ((model(x)[e[0]] - y) ** 2).mean()),
         ([X, Y], mse),
         ({"x": X, "edges": _EDGES}, lambda model, b: model(b["x"])[b["edges"]].mean()),
-        ((Named(X, Y), 2.0), lambda model, b, k: mse(model, b.mean, b.extra) * k),
+        ((Named(X, Y), Y, 2.0), lambda model, b, y, k: mse(model, b.mean, y) * k),
         (X, lambda model, x: model(x).mean()),
     ],
     ids=["graph", "list", "dict", "named tuple and number", "array"],
@@ -171,12 +172,6 @@ def test_a_rate_that_is_set_under_a_schedule_is_the_next_steps(change, compile):
     plain = optim.SGD(lambda step: mx.where(step < 3, schedule(step), 0.005))
     assert_same(trainer.model, plainly_trained(network(), optimizer=plain, epochs=3))
     assert run.steps["learning_rate"][3:] == pytest.approx([0.005] * 6)
-
-
-def masked(model, x, y):
-    """A mean over the positive targets, of which each batch has another number."""
-    kept = y > 1
-    return (((model(x) - y) ** 2) * kept).sum() / kept.sum(), kept.sum()
 
 
 @both_ways
@@ -237,7 +232,9 @@ def test_labels_of_minus_100_are_left_out_as_in_pytorch():
 @pytest.mark.parametrize("error", [OSError("disk"), ValueError("row"), RuntimeError("worker")])
 def test_an_error_in_reading_data_reaches_the_user(error):
     class Rows:
-        shape, dtype = X.shape, X.dtype
+        """An HDF5 dataset, as far as the trainer can tell."""
+
+        shape, dtype, chunks, attrs = X.shape, X.dtype, None, None
 
         def __len__(self):
             return len(X)

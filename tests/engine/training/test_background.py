@@ -1,10 +1,12 @@
 import asyncio
+import gc
 
 import mlx.core as mx
 import pytest
 
 import workbench as wb
 from tests.engine.plain import X, Y, assert_same, fit, network, stateful, trainer_for
+from workbench.records.run import record_of
 
 
 def start(trainer, **options):
@@ -90,3 +92,25 @@ def test_a_blocking_run_can_be_stopped_and_not_paused():
     assert fit(trainer, callbacks=[lambda event: trainer.run.stop()]).step == 1
     with pytest.raises(wb.WorkbenchError, match=r"Use trainer\.start"):
         fit(trainer, callbacks=[lambda event: trainer.run.pause()])
+
+
+def test_a_run_goes_on_when_nothing_else_holds_its_trainer():
+    async def train():
+        run = start(trainer_for(network()), steps=50)
+        gc.collect()
+        return await run
+
+    assert asyncio.run(train()).step == 50
+
+
+def test_a_pause_of_a_stopped_run_takes_no_time_from_the_next():
+    async def train():
+        trainer = trainer_for(network())
+        run = start(trainer, steps=10**7)
+        await until(lambda: run.step)
+        run.pause()
+        await asyncio.sleep(0.3)
+        run.stop()
+        return await start(trainer, steps=3)
+
+    assert min(record_of(asyncio.run(train())).clock.column("seconds")) > 0

@@ -1,6 +1,7 @@
-"""A real training process, killed without warning."""
+"""A real training process that is killed, with or without warning."""
 
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -9,17 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from jupyter_client.manager import start_new_kernel
 
 import workbench as wb
 from tests.engine.resumable import LONG_EPOCHS, fit, make_trainer, outcome
+
+ROOT = Path(__file__).parents[3]
 
 
 @contextmanager
 def training_until_killed(*arguments):
     command = [sys.executable, "-m", "tests.engine.resumable", *map(str, arguments)]
-    root = Path(__file__).parents[3]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=root, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
         try:
             assert process.stdout.readline(), "the first step never came"
             yield process
@@ -71,3 +74,58 @@ def test_another_process_is_followed_until_it_dies(tmp_path):
         assert [next_step(process) for _ in range(3)] == [2, 3, 4]
         assert run.step >= 3
     assert run.status == "crashed"
+
+
+def assert_goes_on_from_where_it_was_interrupted(folder, least_step):
+    (path,) = folder.iterdir()
+    run = wb.load_run(path)
+    assert run.status == "interrupted" and run.step >= least_step
+    trainer, unbroken = make_trainer(folder, weights_seed=1), make_trainer(None)
+    steps, trained = run.step + 3, []
+    resumed = fit(trainer, steps=steps, resume=path, callbacks=[trained.append])
+    assert next(event.step for event in trained if hasattr(event, "step")) == steps - 2
+    assert outcome(trainer, resumed) == outcome(unbroken, fit(unbroken, steps=steps))
+
+
+_FOREVER = """
+import sys
+from tests.engine.resumable import *
+def tell(event):
+    if getattr(event, "step", 0) == 7:
+        print(flush=True)
+fit(make_trainer(sys.argv[1]), epochs=10**6, callbacks=[tell])
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_writes_a_checkpoint_and_then_ends_the_process(tmp_path, number):
+    command = [sys.executable, "-c", _FOREVER, str(tmp_path)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(60) == -number
+    assert_goes_on_from_where_it_was_interrupted(tmp_path, 7)
+
+
+@pytest.mark.parametrize("method", ["start", "fit"])
+def test_a_kernel_that_is_shut_down_writes_a_checkpoint(tmp_path, monkeypatch, method):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    manager, client = start_new_kernel(cwd=ROOT)
+    try:
+        client.execute(
+            f"""
+from tests.engine.resumable import *
+def tell(event):
+    if getattr(event, "step", 0) == 7:
+        open({str(tmp_path / "begun")!r}, "w").close()
+trainer = make_trainer({str(tmp_path / "runs")!r})
+trainer.{method}(X, Y, batch_size=9, validation_split=0.2, epochs=10**6, callbacks=[tell])
+"""
+        )
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "begun").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert_goes_on_from_where_it_was_interrupted(tmp_path / "runs", 7)

@@ -9,9 +9,17 @@ import mlx.optimizers as optim
 import pytest
 
 import workbench as wb
-from tests.engine.resumable import STEPS_PER_EPOCH, X, Y, fit, make_trainer, outcome
+from tests.engine.resumable import (
+    STEPS_PER_EPOCH,
+    X,
+    Y,
+    annealed_trainer,
+    fit,
+    make_trainer,
+    outcome,
+)
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def raising_at(step, error):
@@ -144,8 +152,65 @@ def test_a_refused_resume_changes_neither_the_trainer_nor_the_run(tmp_path):
     assert list(tmp_path.iterdir()) == [run.path]
 
 
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("length", [{"epochs": 3}, {"steps": 12}])
+def test_with_no_length_a_run_goes_on_to_the_stored_one(tmp_path, length):
+    run = fit(make_trainer(tmp_path), callbacks=[raising_at(7, wb.StopTraining)], **length)
+    assert_resumes(run.path, unbroken(**length))
+
+
+@pytest.mark.parametrize("length", [{}, {"epochs": 1}, {"steps": 3}])
+def test_a_length_that_is_passed_is_said_so_and_leaves_the_run_alone(tmp_path, caplog, length):
+    path = fit(make_trainer(tmp_path), epochs=2).path
+    before = files_in(path)
+    assert_resumes(path, unbroken(epochs=2), **length)
+    assert "Nothing was trained" in caplog.text and files_in(path) == before
+
+
+@pytest.mark.parametrize("x", [X[:30], X + 1], ids=["fewer rows", "other values"])
+def test_other_data_is_said_so_and_goes_on_in_a_new_run(tmp_path, caplog, x):
+    path = fit(make_trainer(tmp_path), steps=7).path
+    before = files_in(path)
+    options = {"batch_size": 9, "validation_split": 0.2, "verbose": False}
+    run = make_trainer(tmp_path).fit(x, Y[: len(x)], steps=9, resume=path, **options)
+    assert "other data" in caplog.text and files_in(path) == before
+    assert run.path != path and wb.load_run(run.path).step == 9
+
+
+def test_rules_that_are_set_before_a_resume_hold_beside_the_stored_ones(tmp_path):
+    first, second = (make_trainer(tmp_path, device="gpu", gpu=wb.SimulatedGPU()) for _ in "12")
+    first.place("layers.4", "cpu")
+    second.place("layers.0", "cpu")
+    fit(second, steps=4, resume=fit(first, steps=3).path)
+    assert [rule["layers"] for rule in second.placement["rules"]] == ["layers.4", "layers.0"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["steps.jsonl", "epochs.jsonl"])
+@pytest.mark.parametrize("damage", [b"", b"\0\xff not JSON\n", None])
+def test_a_whole_checkpoint_resumes_though_a_curve_is_damaged(tmp_path, name, damage):
+    path = fit(make_trainer(tmp_path), steps=7).path
+    (path / name).unlink() if damage is None else (path / name).write_bytes(damage)
+    trainer, expected = make_trainer(tmp_path, weights_seed=1), unbroken(steps=12)
+    run = fit(trainer, steps=12, resume=path)
+    assert outcome(trainer, run)["arrays"] == expected["arrays"]
+    assert wb.load_run(run.path).steps["loss"][7:].tolist() == expected["steps"]["loss"][7:]
+
+
+def test_a_checkpoint_in_format_2_opens_and_goes_on(tmp_path):
+    run = wb.load_run(shutil.copytree(FIXTURES / "format-2", tmp_path / "run"))
+    assert (run.name, run.status, run.step) == ("fixture", "stopped", 7)
+    trainer, whole = annealed_trainer(tmp_path), annealed_trainer(None)
+    resumed = fit(trainer, resume=run.path)
+    assert trainer.model.layers[0].calls == 12
+    assert resumed.steps["loss"] == pytest.approx(fit(whole, steps=12).steps["loss"], rel=1e-2)
+
+
 def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
-    run = wb.load_run(shutil.copytree(FIXTURE, tmp_path / "run"))
+    run = wb.load_run(shutil.copytree(FIXTURES / "format-1", tmp_path / "run"))
     assert (run.name, run.status, run.step) == ("fixture", "finished", 7)
     assert run.history["val_accuracy"] == pytest.approx([0.7, 0.7])
     assert [(row.layer, row.op, row.count) for row in run.fallbacks] == [("layers.2", "maximum", 7)]

@@ -11,7 +11,6 @@ from mlx.utils import tree_flatten
 
 from workbench.engine.backend.trees import fields_of, map_leaves
 from workbench.engine.data.batch import Batch, Feed
-from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
@@ -20,11 +19,11 @@ _PLAIN = (np.ndarray, numbers.Number, str, bytes, enum.Enum, type(None))
 
 
 def evaluate(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
-    means = Means(tasks.objective.roots)
+    means = tasks.objective.new_means()
     for batch in _batches(tasks, feed):
         values, weight, trace = tasks.evaluate(batch)
         note(trace)
-        means.add(values, weight)
+        means.add(values, weight, batch.size)
     return means.values()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from workbench.engine.step.distributed import Ranks
 
@@ -13,21 +13,25 @@ class Means:
 
     Attributes:
         roots: The names of values that are a root of a mean, and so are averaged as squares.
+        by_samples: The names of values that are a mean over all samples, whatever the count is.
     """
 
     roots: Container[str] = ()
+    by_samples: Container[str] = ()
     sums: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
 
-    def add(self, values: Mapping[str, float], weight: float) -> None:
+    def add(self, values: Mapping[str, float], count: float, samples: float = 0) -> None:
         for name, value in values.items():
+            weight = samples if name in self.by_samples else count
             # A batch with nothing to count has no mean, and its NaN must not spread.
             term = weight and weight * (value * value if name in self.roots else value)
             self.sums[name] = self.sums.get(name, 0.0) + term
             self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def over(self, ranks: Ranks) -> "Means":
-        return Means(self.roots, *map(ranks.total_of_values, (self.sums, self.weights)))
+        sums, weights = map(ranks.total_of_values, (self.sums, self.weights))
+        return replace(self, sums=sums, weights=weights)
 
     def values(self, empty: float = math.nan) -> dict[str, float]:
         """The means. A name whose weights add up to zero gets `empty`."""

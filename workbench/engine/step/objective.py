@@ -17,6 +17,7 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.internals import set_training
 from workbench.engine.backend.trees import cast
 from workbench.engine.step import losses
+from workbench.engine.step.means import Means
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import DataError, WorkbenchError
 from workbench.records.plan import LOSS
@@ -32,7 +33,6 @@ class Objective:
 
     Attributes:
         code: The user's functions that it calls.
-        roots: The metrics that are a root of a mean, and so are averaged as squares.
     """
 
     def __init__(
@@ -51,13 +51,17 @@ class Objective:
         self.model = model
         self.name = loss if isinstance(loss, str) else losses.function_name(loss or objective)
         self.metrics = losses.resolve_metrics(metrics, loss)
-        self.roots = {
-            name for name, m in self.metrics.items() if "rmse" in (name, losses.built_in_name(m))
-        }
         self._given_loss, self._objective, self._bfloat16 = loss, objective, bfloat16
         self._loss = None if loss is None else losses.resolve_loss(loss)
         given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
         self.code = tuple(function for function in given if callable(function))
+
+    def new_means(self) -> Means:
+        """Empty means that know how each of its values is averaged."""
+        kinds = {name: losses.built_in_name(metric) for name, metric in self.metrics.items()}
+        # A built-in metric cannot know what the user's own count leaves out.
+        built_in = () if isinstance(self._given_loss, str) else {n for n in kinds if kinds[n]}
+        return Means({name for name, kind in kinds.items() if "rmse" in (name, kind)}, built_in)
 
     def takes(self, parts: int) -> bool:
         """Whether it can be called on a batch of that many parts. With none, it draws its own."""

@@ -22,7 +22,6 @@ from workbench.engine.execution.transaction import State
 from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.means import Means
 from workbench.engine.step.objective import COUNT, Objective, Values, in_mode
 from workbench.engine.step.schedules import Schedules
 from workbench.engine.step.update import Update, read_report
@@ -153,14 +152,14 @@ class Tasks:
                 self._outcome, executor.launch(self._last_work), batches[0].size
             )
         samples = sum(batch.size if batch.parts else ranks.size for batch in batches)
-        means, traces, gradients = Means(self.objective.roots), [], None
+        means, traces, gradients = self.objective.new_means(), [], None
         for shard in map(ranks.shard, batches):
             if shard.size:
                 shares = mx.array(ranks.size * shard.size / samples), mx.array(ranks.size / samples)
                 args = (gradients, *shares, *shard.parts)
                 work = replace(self.work_for(step, shard), task=self._accumulate, args=args)
                 (values, gradients), trace = executor.run(work)
-                means.add(*self._figures(values, shard.size))
+                means.add(*self._figures(values, shard.size), shard.size)
                 traces.append(trace)
                 # The first is kept, since the later ones hold a copy of the gradients.
                 self._last_work = self._last_work if traces[1:] else work

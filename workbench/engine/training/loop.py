@@ -109,6 +109,7 @@ class Loop:
         self._buffers = BufferCache(log.placed.routing.cpu_kernels)
         self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
         self._traces: list[Trace] = []
+        self._epoch_means = tasks.objective.new_means()
         self._rounded = RoundedUpdates(tasks.update, log.placed.routing.placement.layers)
         self._compiler, self._programs_made = tasks.executor.compiler, 0
         self._first_step, self._first_epoch = self._cursor.step, self._cursor.epochs_done
@@ -292,7 +293,7 @@ class Loop:
         cursor, samples = self._cursor, sum(batch.size for batch in batches)
         self._tasks.schedules.remember()
         cursor.step, cursor.batches = cursor.step + 1, cursor.batches + len(batches)
-        self._means().add(outcome.values, outcome.weight)
+        self._means().add(outcome.values, outcome.weight, samples)
         if list(map(id, outcome.traces)) != list(map(id, self._traces)):
             self._traces = outcome.traces
             self.log.note_trace(Trace.joined(outcome.traces), cursor.step)
@@ -306,7 +307,8 @@ class Loop:
         return values
 
     def _means(self) -> Means:
-        return Means(self._tasks.objective.roots, self._cursor.sums, self._cursor.weights)
+        self._epoch_means.sums, self._epoch_means.weights = self._cursor.sums, self._cursor.weights
+        return self._epoch_means
 
     def _end_epoch(self, whole: bool) -> Iterator[None]:
         """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
@@ -331,7 +333,7 @@ class Loop:
     def _validate(self, feed: Feed) -> Any:
         # A model that samples in evaluation must not shift the draws of the training after it.
         random = RandomStream(current_key())
-        means = Means(self._tasks.objective.roots)
+        means = self._tasks.objective.new_means()
         if self._may_have_changed():
             self._compiler.look_again()
         for batch in map(self.ranks.shard, feed.batches(1)):
@@ -342,7 +344,7 @@ class Loop:
             if batch.size:
                 with random.in_use(privately=True):
                     values, weight, trace = self._tasks.evaluate(batch, self._cursor.step)
-                means.add(values, weight)
+                means.add(values, weight, batch.size)
                 self.log.note_inference(trace)
             yield
         return means.over(self.ranks).values()
