@@ -20,6 +20,7 @@ import pytest
 
 import workbench as wb
 from tests.engine.plain import (
+    Apply,
     X,
     Y,
     assert_same,
@@ -192,6 +193,16 @@ def test_a_hidden_change_between_two_looks_is_reported_with_its_steps_op_and_lin
     assert "Steps 5 to 8" in finding.message
     assert "multiply" in finding.message and line_of(hidden.layer, 1) in finding.message
     assert [row.kind for row in run.fallbacks] == ["compile"]
+
+
+def test_a_step_of_thousands_of_ops_and_arrays_is_compiled_and_looked_at():
+    home = LargeList()
+    layer = Apply(lambda x: home.layer(x) * mx.stack([a[None] for a in layer._tables]).mean())
+    layer._tables = [mx.array(float(n % 3)) for n in range(1100)]
+    trainer = trainer_for(network(layer))
+    assert not fit(trainer, epochs=2).fallbacks
+    run = fit(trainer, batch_size=2, callbacks=[after_step(lambda step: home.set(1 + (step > 5)))])
+    assert [finding.code for finding in run.findings] == ["stale-graph"]
 
 
 def test_a_run_that_is_stopped_on_a_stale_graph_says_so(hidden):

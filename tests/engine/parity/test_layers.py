@@ -1,5 +1,7 @@
 """Faults in a user's own code, which no single op shows."""
 
+from dataclasses import dataclass
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -38,6 +40,23 @@ def test_a_layer_that_depends_on_its_device_is_named_and_moved_without_its_child
     devices = {row.layer: row.device for row in trainer.plan(*zoo.batch()).layers}
     assert [layer for layer, device in devices.items() if device == "cpu"] == ["layers.1"]
     assert wb.check(trainer, *zoo.batch()).ok
+
+
+def test_such_a_layer_alone_is_named_when_its_output_is_a_dataclass():
+    @dataclass(frozen=True)
+    class Output:
+        hidden: mx.array
+
+    class Wraps(WrongOnTheGPU):
+        def __call__(self, x):
+            return Output(self.inner(x) * (1.5 if zoo.on_the_stand_in() else 1.0))
+
+    class Unwraps(nn.Module):
+        def __call__(self, output):
+            return mx.tanh(output.hidden)
+
+    trainer = zoo.trainer(build=lambda: zoo.mlp(nn.Sequential(Wraps(), Unwraps())))
+    assert {row.layer for row in wb.check(trainer, *zoo.batch()).faults} == {"layers.1.layers.0"}
 
 
 def test_two_such_layers_and_a_faulty_op_are_all_reported():

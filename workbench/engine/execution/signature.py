@@ -72,24 +72,33 @@ class Signer(Observer):
         """The signature, and for each of `extras` whether it can be computed outside `mx.vmap`."""
         self._add_unknown(outputs)
         results = [array for _, array in self._calls]
-        # An array with several names keeps the last one.
-        groups = {"r": results, "u": self._unknown, "i": inputs}
-        named = {f"{letter}{n}": a for letter, group in groups.items() for n, a in enumerate(group)}
-        # An output may be an input or a constant, so a new node is made for each to carry its name.
-        ends = {
-            f"o{n}": mx.stop_gradient(a, stream=mx.cpu) for n, a in enumerate([*outputs, *extras])
-        }
-        drawing = io.StringIO()
-        mx.export_to_dot(drawing, list(ends.values()), **named, **ends)
-        nodes = _digests(drawing.getvalue(), named)
+        lines, names = _draw([*outputs, *extras], [*results, *self._unknown, *inputs])
+        positions = {names[id(array)]: position for position, array in enumerate(inputs)}
+        nodes = _digests(lines, positions, {names[id(array)]: array for array in self._unknown})
+        digests = {name: digest for name, (digest, _) in nodes.items()}
         ops = [
-            Op(call.layer, call.op, str(call.args), nodes.get(f"r{n}", (None,))[0], call.source)
-            for n, (call, _) in enumerate(self._calls)
+            Op(call.layer, call.op, str(call.args), digests.get(names[id(array)]), call.source)
+            for call, array in self._calls
         ]
-        digests, kinds = zip(*(nodes[name] for name in ends), strict=True)
         self._calls, self._built, self._unknown = [], {}, []
-        signature = Signature(ops, list(digests[: len(outputs)]))
-        return signature, [kind != _UNCOMPUTABLE for kind in kinds[len(outputs) :]]
+        signature = Signature(ops, [digests[names[id(array)]] for array in outputs])
+        return signature, [nodes[names[id(array)]][1] != _UNCOMPUTABLE for array in extras]
+
+
+def _draw(ends: list[mx.array], others: list[mx.array]) -> tuple[list[str], dict[int, str]]:
+    """The lines of MLX's drawing of all that leads to `ends`, and each array's name in it, by id.
+
+    MLX lets a caller name only 1,024 arrays. So each list is made the inputs of one more node,
+    behind an anchor, and there the drawing lists MLX's own names for them in order.
+    """
+    anchor, drawing = mx.stop_gradient(mx.array(0), stream=mx.cpu), io.StringIO()
+    mx.export_to_dot(drawing, mx.depends(anchor, ends), mx.depends(anchor, others), anchor=anchor)
+    graph, *lists = (part.splitlines()[1:] for part in drawing.getvalue().split('"anchor" -> '))
+    return graph, {
+        id(array): edge.split('"')[1]
+        for arrays, edges in zip((ends, others), lists, strict=True)
+        for array, edge in zip(arrays, edges, strict=False)
+    }
 
 
 def _text_of(argument: Any) -> Any:
@@ -102,20 +111,22 @@ def _checksum(values: np.ndarray) -> int:
     return hash((values.shape, zlib.crc32(np.ascontiguousarray(values).data)))
 
 
-def _digests(drawing: str, named: dict[str, mx.array]) -> dict[str, tuple[int, int]]:
+def _digests(
+    lines: list[str], inputs: dict[str, int], unknown: dict[str, mx.array]
+) -> dict[str, tuple[int, int]]:
     """Each array's digest and kind, from a drawing that lists inputs before what uses them."""
     nodes: dict[str, tuple[int, int]] = {}
 
     def add(name: str, digest: int, kind: int) -> None:
-        if name[0] == "i":
-            digest, kind = hash(name), _VARIABLE
-        elif name[0] == "u" and kind == _CONSTANT:
-            digest, kind = _digest_of_values(named[name])
+        if name in inputs:
+            digest, kind = hash(("input", inputs[name])), _VARIABLE
+        elif name in unknown and kind == _CONSTANT:
+            digest, kind = _digest_of_values(unknown[name])
         nodes[name] = digest, kind
 
     recipe: list[Any] = []
     kind = _CONSTANT
-    for line in drawing.splitlines()[1:-1]:
+    for line in lines:
         before, text, after = line.split('"')
         if before == "{ rank=source; ":
             add(text, 0, _CONSTANT)

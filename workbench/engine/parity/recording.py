@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.trees import like, tap, with_arrays
+from workbench.engine.backend.trees import fields_of, like, tap, with_arrays
 from workbench.engine.devices.device import Device
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.plan import OPTIMIZER
@@ -103,6 +104,9 @@ def _replace_arrays(function: Callable[[mx.array], mx.array], tree: Any) -> Any:
     if type(tree) in (list, dict):
         for key in list(tree) if type(tree) is dict else range(len(tree)):
             tree[key] = _replace_arrays(function, tree[key])
+    elif not isinstance(tree, nn.Module):
+        for name, value in list((fields_of(tree) or {}).items()):
+            object.__setattr__(tree, name, _replace_arrays(function, value))  # It may be frozen.
     return tree
 
 
