@@ -40,7 +40,7 @@ SYSTEMS = {
 TURN_SECONDS = 0.4
 # BLAS and OpenMP threads spin for a while after their last job, on the next system's cores.
 SETTLE_SECONDS = 0.1
-FEWEST_TURNS, SLOW_STEP_SECONDS = 3, 10
+WARM_UP_STEPS, FEWEST_TURNS, SLOW_STEP_SECONDS = 5, 3, 10
 LOSS_TOLERANCE = 2e-3
 # The most that a system's figure should be over a peer's: for the MLP, and for the other models.
 TARGETS = {
@@ -86,10 +86,12 @@ class Worker:
         return self.answer()
 
     def warm_up(self) -> None:
-        self.estimate, cpu = self.run(1)  # This one compiles.
-        # Beside a step of half a minute, compiling is nothing, and a second step is a long wait.
-        if self.system != "mlx-installed" or self.estimate < 3 * SLOW_STEP_SECONDS:
+        """Leave out the steps that compile, and those in which the trainer always traces again."""
+        for _ in range(WARM_UP_STEPS):
             self.estimate, cpu = self.run(1)
+            # Beside such a step, compiling is nothing, and another step is a long wait.
+            if self.system == "mlx-installed" and self.estimate > 3 * SLOW_STEP_SECONDS:
+                break
         if self.estimate > SLOW_STEP_SECONDS:
             self.step_seconds, self.cpu_seconds, self.spent = [self.estimate], [cpu], float("inf")
 

@@ -8,7 +8,7 @@ from workbench.commands import Commands
 
 
 def test_commands_survive_a_trip_through_json():
-    trainer = trainer_for(network(), gpu=wb.SimulatedGPU(skew={"addmm": 2.0}), compile=False)
+    trainer = trainer_for(network(), gpu=wb.SimulatedGPU(skew={"addmm": 2.0}))
     run, commands = fit(trainer), Commands()
 
     def send(**command):

@@ -41,7 +41,7 @@ def test_only_what_differs_is_listed():
 
 
 def test_rules_in_force_from_the_first_step_are_a_difference():
-    trainers = make_trainer(compile=False), make_trainer(compile=False)
+    trainers = make_trainer(), make_trainer(compile=False)
     trainers[1].place("head", "cpu", op="matmul")
     runs = [trainer.fit(X, Y, steps=1, verbose=False) for trainer in trainers]
     assert compare(runs).columns["placement"] == ["no rules", "matmul in head on cpu"]

@@ -34,7 +34,7 @@ def device_shown(widget, layer):
 
 @pytest.fixture
 def trainer():
-    return make_trainer(compile=False)
+    return make_trainer()
 
 
 def test_a_click_before_any_run_places_the_layer_and_its_children(trainer):
@@ -64,7 +64,7 @@ def test_a_bad_learning_rate_changes_nothing(trainer, text):
 
 
 def test_a_learning_rate_takes_over_from_a_schedule_mid_run():
-    trainer = make_trainer(optim.SGD(optim.exponential_decay(0.5, 0.5)), compile=False)
+    trainer = make_trainer(optim.SGD(optim.exponential_decay(0.5, 0.5)))
     widget = Dashboard(trainer).widget
 
     def set_rate(event):
@@ -91,7 +91,7 @@ def test_the_dashboard_of_a_fit_keeps_its_run_and_the_trainers_moves_on(trainer)
 
 
 def test_a_dashboard_does_not_keep_the_model_alive():
-    trainer = make_trainer(compile=False)
+    trainer = make_trainer()
     widget = Dashboard(trainer).widget
     trainer.fit(X, Y, steps=1, verbose=False)
     link = weakref.ref(trainer.model)
@@ -181,7 +181,7 @@ def test_measuring_needs_a_batch_and_says_so(trainer):
 
 
 def test_results_taken_in_a_cell_reach_the_dashboard_and_a_check_can_be_applied():
-    trainer = make_trainer(compile=False, gpu=wb.SimulatedGPU(skew={"tanh": 2.0}))
+    trainer = make_trainer(gpu=wb.SimulatedGPU(skew={"tanh": 2.0}))
     trainer.fit(X, Y, steps=1, verbose=False)
     dashboard = Dashboard(trainer)
     widget = dashboard.widget

@@ -37,7 +37,7 @@ def own_cross_entropy(output, target):
     ],
 )
 def test_probabilities_fed_to_a_loss_on_logits(gpu, last, loss, y, caplog):
-    trainer = trainer_for(nn.Sequential(network(), last), loss=loss, gpu=gpu, compile=False)
+    trainer = trainer_for(nn.Sequential(network(), last), loss=loss, gpu=gpu)
     assert found(fit(trainer, y=y)) == [("double-softmax", "layers.1")]
     assert caplog.text.count("double-softmax") == 1
 
@@ -48,12 +48,12 @@ def test_a_softmax_beside_the_logits_is_fine():
         entropy = nn.softmax(logits)
         return nn.losses.cross_entropy(logits, y).mean() + entropy.max()
 
-    assert found(fit(trainer_for(network(), objective=objective, compile=False), y=LABELS)) == []
+    assert found(fit(trainer_for(network(), objective=objective), y=LABELS)) == []
 
 
 def test_a_softmax_inside_the_model_or_under_another_loss_is_fine():
-    inside = trainer_for(network(nn.Softmax()), loss="cross_entropy", compile=False)
-    regression = trainer_for(nn.Sequential(network(), nn.Sigmoid()), compile=False)
+    inside = trainer_for(network(nn.Softmax()), loss="cross_entropy")
+    regression = trainer_for(nn.Sequential(network(), nn.Sigmoid()))
     assert found(fit(inside, y=LABELS)) == found(fit(regression)) == []
 
 
@@ -108,12 +108,12 @@ def test_a_weight_that_is_infinite_by_design_is_let_be():
         def __call__(self, x):
             return mx.softmax(x + self.mask)
 
-    assert fit(trainer_for(network(Masked()), compile=False)).status == "finished"
+    assert fit(trainer_for(network(Masked()))).status == "finished"
 
 
 def test_a_wrong_gradient_is_reported_as_divergence():
     gpu = wb.SimulatedGPU(skew_gradient={"square": -1.0})
-    run = fit(trainer_for(network(), optim.Adam(0.1), gpu=gpu, compile=False), epochs=15)
+    run = fit(trainer_for(network(), optim.Adam(0.1), gpu=gpu), epochs=15)
     assert found(run) == [("diverging", "")]
     assert "wb.check" in run.findings[0].message
 
@@ -148,7 +148,7 @@ def test_shared_frozen_and_zero_started_layers_are_not_idle():
     shared = nn.Linear(4, 4)
     model = network(shared, shared, nn.Linear(4, 4).freeze(), nn.BatchNorm(4))
     model.layers[-1].weight *= 0
-    assert found(fit(trainer_for(model, compile=False), epochs=10)) == []
+    assert found(fit(trainer_for(model), epochs=10)) == []
 
 
 def test_memory_that_keeps_rising():

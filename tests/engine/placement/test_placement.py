@@ -91,7 +91,7 @@ def test_an_op_is_placed_however_it_is_written(op, layer):
     faulty = wb.SimulatedGPU(skew={op: 3.0}, skew_gradient={op: 3.0})
     expected = plainly_trained(network(layer))
     for placed in (False, True):
-        trainer = trainer_for(network(layer), gpu=faulty, device="cpu", compile=False)
+        trainer = trainer_for(network(layer), gpu=faulty, device="cpu")
         trainer.place("layers.1", "gpu")
         if placed:
             trainer.place("layers.1", "cpu", op=op)

@@ -54,7 +54,7 @@ def test_gives_the_weights_and_losses_of_a_plain_loop(gpu, compile):
     ],
 )
 def test_takes_any_optimizer(gpu, make):
-    trainer = trained(network(), optimizer=make(), gpu=gpu, compile=False)
+    trainer = trained(network(), optimizer=make(), gpu=gpu)
     assert_same(trainer.model, plainly_trained(network(), optimizer=make()), 1e-4)
 
 
@@ -119,7 +119,7 @@ def test_evaluation_weights_each_sample_equally(gpu):
 
 
 def test_classification_losses_match_their_closed_forms():
-    trainer = trainer_for(network(), loss="cross_entropy", metrics="accuracy", compile=False)
+    trainer = trainer_for(network(), loss="cross_entropy", metrics="accuracy")
     logits = trainer.predict(X)
     picked = logits[np.arange(20), LABELS]
     assert trainer.evaluate(X, LABELS) == pytest.approx(
@@ -128,7 +128,7 @@ def test_classification_losses_match_their_closed_forms():
             "accuracy": (logits.argmax(1) == LABELS).mean(),
         }
     )
-    binary = trainer_for(network(), loss="binary_cross_entropy", metrics="accuracy", compile=False)
+    binary = trainer_for(network(), loss="binary_cross_entropy", metrics="accuracy")
     assert binary.evaluate(X, Y > 1) == pytest.approx(
         {
             "loss": (np.logaddexp(0, logits) - logits * (Y > 1)).mean(),
@@ -139,7 +139,7 @@ def test_classification_losses_match_their_closed_forms():
 
 @pytest.mark.parametrize("loss", ["mse", lambda output, target: (output - target) ** 2])
 def test_a_flat_target_is_matched_to_a_column(loss):
-    trainer = trainer_for(nn.Linear(4, 1), loss=loss, compile=False)
+    trainer = trainer_for(nn.Linear(4, 1), loss=loss)
     expected = ((trainer.predict(X)[:, 0] - Y[:, 0]) ** 2).mean()
     assert trainer.evaluate(X, Y[:, 0])["loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -164,7 +164,7 @@ def test_an_objective_with_no_data_can_take_second_derivatives(gpu):
         slope = mx.grad(lambda x: model(x).sum())
         return (mx.grad(lambda x: slope(x)[:, 0].sum())(x) - 1) ** 2
 
-    trainer = trainer_for(network(nn.Tanh()), objective=residual, gpu=gpu, compile=False)
+    trainer = trainer_for(network(nn.Tanh()), objective=residual, gpu=gpu)
     run = trainer.fit(steps=3, verbose=False)
     expected = plainly_trained(network(nn.Tanh()), objective=lambda m, x, y: residual(m).mean())
     assert_same(trainer.model, expected)
@@ -173,7 +173,7 @@ def test_an_objective_with_no_data_can_take_second_derivatives(gpu):
 
 def test_several_outputs_each_meet_their_target():
     model = nn.Sequential(network(), lambda y: {"a": y[:, :2], "b": y[:, 2]})
-    trainer = trainer_for(model, compile=False)
+    trainer = trainer_for(model)
     output = trainer.predict(X, batch_size=8)
     expected = ((output["a"] - Y[:, :2]) ** 2).mean() + ((output["b"] - Y[:, 2]) ** 2).mean()
     assert trainer.evaluate(X, {"a": Y[:, :2], "b": Y[:, 2]})["loss"] == pytest.approx(expected)
@@ -234,7 +234,7 @@ def test_accumulating_equals_the_large_batch_with_an_uneven_last_group(gpu):
 
 
 def test_bfloat16_computes_narrow_and_keeps_updates_too_small_for_it(gpu):
-    trainer = trainer_for(network(), optim.SGD(1e-4), precision="bfloat16", gpu=gpu, compile=False)
+    trainer = trainer_for(network(), optim.SGD(1e-4), precision="bfloat16", gpu=gpu)
     fit(trainer)
     assert {op.dtype for op in trainer.plan().ops if op.op == "addmm"} == {"bfloat16"}
     assert trainer.model.layers[0].weight.dtype == mx.float32
@@ -250,7 +250,7 @@ def test_float16_trains_where_plain_adam_gives_nan(gpu):
 
     plain = plainly_trained(build(mx.float16), optimizer=optim.Adam(0.01))
     assert np.isnan(arrays(plain)["layers.0.bias"]).any()
-    trainer = trained(build(mx.float16), optimizer=optim.Adam(0.01), gpu=gpu, compile=False)
+    trainer = trained(build(mx.float16), optimizer=optim.Adam(0.01), gpu=gpu)
     assert trainer.model.layers[0].weight.dtype == mx.float16
     assert_same(trainer.model, plainly_trained(build(mx.float32), optimizer=optim.Adam(0.01)), 3e-3)
 
@@ -298,7 +298,7 @@ def test_gradient_checkpointing_gives_the_same_weights_on_the_placed_device(gpu)
 
 
 def test_a_last_batch_of_one_row_is_trained_on_with_batchnorms_running_statistics():
-    trainer, seen = trainer_for(stateful(), compile=False), []
+    trainer, seen = trainer_for(stateful()), []
     fit(trainer, X[:9], Y[:9], callbacks=[lambda event: seen.append(arrays(trainer.model))])
     changed = {path for path in seen[0] if not np.array_equal(seen[0][path], seen[1][path])}
     assert changed == {path for path in seen[0] if "running" not in path}
@@ -309,7 +309,7 @@ def test_a_last_batch_of_one_row_is_trained_on_with_batchnorms_running_statistic
 def test_accumulating_keeps_a_models_type():
     model = network()
     model.set_dtype(mx.bfloat16)
-    assert trained(model, accumulate=2, compile=False).model.layers[0].bias.dtype == mx.bfloat16
+    assert trained(model, accumulate=2).model.layers[0].bias.dtype == mx.bfloat16
 
 
 def test_a_metric_may_use_numpy():
@@ -331,7 +331,7 @@ def test_a_kept_run_does_not_keep_the_models_memory():
 def test_a_script_loads_neither_jupyter_nor_plotly_and_shows_a_bar():
     script = (
         "import sys; from tests.engine.plain import *\n"
-        "fit(trainer_for(network(), compile=False), verbose=True)\n"
+        "fit(trainer_for(network()), verbose=True)\n"
         "print([name for name in ('IPython', 'ipywidgets', 'plotly') if name in sys.modules])"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

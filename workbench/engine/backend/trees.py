@@ -76,6 +76,13 @@ def _is_not_plain(tree: Any) -> bool:
 
 def map_arrays(function: Callable[[mx.array], Any], tree: Any) -> Any:
     """`tree` with `function` applied to each array. Other leaves are kept."""
+    # Every step's result passes through here, and `tree_map` takes several times as long.
+    if isinstance(tree, mx.array):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_arrays(function, branch) for key, branch in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)([map_arrays(function, branch) for branch in tree])
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
 
 from workbench.engine.backend.trees import like
 from workbench.engine.data.batch import IGNORED, Batch, TargetRange
@@ -143,9 +142,20 @@ def _starts_with_array(items: list[Any]) -> bool:
     return bool(items) and (isinstance(items[0], Mapping) or bool(getattr(items[0], "shape", ())))
 
 
-def columns_in(parts: tuple[Any, ...]) -> list[Column]:
-    leaves: Any = tree_flatten(parts)
-    return [column for _, column in leaves]
+def columns_in(parts: Any) -> list[Column]:
+    if isinstance(parts, Column):
+        return [parts]
+    branches = parts.values() if isinstance(parts, dict) else parts
+    return [column for branch in branches for column in columns_in(branch)]
+
+
+def _take(parts: Any, index: Any) -> Any:
+    """This runs for every batch, and `tree_map` takes several times as long."""
+    if isinstance(parts, Column):
+        return parts.take(index)
+    if isinstance(parts, dict):
+        return {key: _take(branch, index) for key, branch in parts.items()}
+    return like(parts, [_take(branch, index) for branch in parts])
 
 
 def target_column(parts: tuple[Any, ...]) -> Column | None:
@@ -163,4 +173,4 @@ def batch_of(
     """The samples at `index` in each column of `parts`. The other arguments are as in `Batch`."""
     target = target_column(parts)
     targets = (target.whole_range or target.range(index)) if target else None
-    return Batch(tree_map(lambda column: column.take(index), parts), size, rows, targets, columns)
+    return Batch(_take(parts, index), size, rows, targets, columns)

@@ -42,6 +42,8 @@ def is_array(value: object) -> bool:
 
 def view_of(value: Any, name: str) -> View:
     """A view of `value`, which messages call `name`."""
+    if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS:  # As most batches are.
+        return _array_view(value)
     if isinstance(value, mx.array):
         if value.dtype == mx.bfloat16:
             return _bfloat16_view(np.asarray(mx.view(value, mx.uint16, stream=mx.cpu)))

@@ -84,16 +84,14 @@ class Program:
 
     def _has_new_indices(self, work: Work, arguments: list[mx.array]) -> bool:
         """Whether an input that indices come from goes beyond the values that were checked."""
-        early = [a for a in self._assertions if a.sources and not a.range_in(work.columns)]
+        early = [a.sources for a in self._assertions if not a.range_in(work.columns)]
         is_new = False
-        for position in {position for assertion in early for position in assertion.sources}:
+        for position in frozenset().union(*early):
             values = host_view(arguments[position])
-            if not values.size:
-                continue
-            axis = 0 if values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS else None
-            low, high = values.min(axis), values.max(axis)
             least, most = self._checked_ranges.get(position, (np.inf, -np.inf))
-            if (low < least).any() or (high > most).any():
+            if np.count_nonzero(values < least) or np.count_nonzero(values > most):
+                axis = 0 if values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS else None
+                low, high = values.min(axis), values.max(axis)
                 self._checked_ranges[position] = np.minimum(low, least), np.maximum(high, most)
                 is_new = True
         return is_new

@@ -125,7 +125,7 @@ def _squared_norm(array: mx.array) -> mx.array:
 
 def _squared_norm_on_host(array: mx.array) -> float:
     values = np.asarray(array).ravel("K")
-    return float(np.einsum("i,i", values, values))
+    return float(np.vdot(values, values))
 
 
 def read_report(report: dict[str, Any]) -> tuple[list[float], list[float], float | None]:
