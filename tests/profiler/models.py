@@ -19,7 +19,7 @@ def mlp():
 
 
 def trainer_of(model, objective=None, optimizer=None, **options):
-    options = {"runs_dir": None, "cpu_kernels": "stock"} | options
+    options = {"compile": False, "runs_dir": None, "cpu_kernels": "stock"} | options
     loss = None if objective else "mse"
     return wb.Trainer(model, optimizer or optim.SGD(0.01), loss, objective=objective, **options)
 

@@ -288,7 +288,7 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
         )
     else:
         batch = data.single_batch(x, y, tasks.objective.takes)
-    for node in [n for n in tasks.state.captured.restless if hasattr(n.value, "__next__")][:1]:
+    for node in tasks.state.captured.iterators[:1]:
         logger.warning("A dry run advances %r, which cannot be put back.", node.attribute.key)
     work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
     try:

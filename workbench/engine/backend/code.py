@@ -87,12 +87,12 @@ class Calls:
 
     @property
     def a_library_may_draw(self) -> bool:
-        """Whether installed code ran that may use the global generators, as SciPy's does."""
+        """Whether a library ran that may use the global generators, as SciPy and PyTorch do."""
         return any(
-            "random" in name
+            name == "torch"
+            or ("random" in name and is_installed(code.co_filename) and "mx" not in namespace)
             for code, namespace in self.code.values()
-            if is_installed(code.co_filename) and "mx" not in namespace
-            for name in code.co_names
+            for name in (*code.co_names, *code.co_freevars)
         )
 
 

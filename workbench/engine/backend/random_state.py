@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,13 @@ from workbench.errors import WorkbenchError
 Key = list[int]
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# The functions of `np.random` and of `random` are methods of these.
-GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+
+
+def global_generators() -> list[Any]:
+    """Those behind the functions of `np.random` and `random`, and PyTorch's if that is loaded."""
+    found = [np.random.rand.__self__, random.random.__self__]  # type: ignore[attr-defined]
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    return found if torchs is None else [*found, torchs]
 
 
 def current_key() -> Key:
@@ -72,12 +78,12 @@ class RandomStream:
 
 
 class HostRandomState:
-    """A copy of the state of NumPy's and Python's generators: the global ones, and `in_reach`."""
+    """A copy of the state of the host's generators: the global ones, and `in_reach`."""
 
     def __init__(self, in_reach: list[Any]) -> None:
         self._made_unseeded = False
         self._in_reach = in_reach
-        self._states = [(each, state_of(each)) for each in (*GLOBAL_GENERATORS, *in_reach)]
+        self._states = [(each, state_of(each)) for each in (*global_generators(), *in_reach)]
 
     @contextmanager
     def noticing_new_generators(self) -> Iterator[None]:
@@ -117,6 +123,8 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
+    if not isinstance(generator, random.Random):
+        return generator.get_state().numpy()
     return None if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 
@@ -125,5 +133,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
+    elif not isinstance(generator, random.Random):
+        generator.set_state(sys.modules["torch"].from_numpy(state))
     elif state is not None:
         generator.setstate(state)

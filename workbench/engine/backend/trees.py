@@ -21,7 +21,8 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass instance or a namespace, which a model may return."""
     if hasattr(type(value), "__dataclass_fields__"):
         names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+        declared = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return declared | getattr(value, "__dict__", {})  # `__post_init__` may add more.
     return vars(value) if isinstance(value, types.SimpleNamespace) else None
 
 

@@ -49,6 +49,10 @@ class Node:
         return ".".join(map(str, self.path[1:]))
 
     @property
+    def full_name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
     def owner(self) -> Any:
         """The layer or other object whose attribute holds the value. A root has none."""
         parent = self.attribute.parent

@@ -1,16 +1,18 @@
 """What a step carries beside the model's arrays: Python values, and arrays outside the model.
 
 A checkpoint holds those that training has changed, whether the step or a callback changed them.
-Each is named by its path from the model, the optimizer or the objective.
+Each is named by its path from the model, the optimizer or the objective. Of a changed value that
+cannot be stored, it holds an outline, so that restoring can tell the user what is still missing.
 """
 
-import base64
 import copy
-import enum
+import functools
 import inspect
 import itertools
+import types
+import zlib
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,89 +20,166 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from workbench.engine.backend.random_state import GENERATORS, set_state, state_of
-from workbench.engine.backend.trees import host_view
+from workbench.engine.backend.internals import frozen_keys
+from workbench.engine.backend.random_state import GENERATORS
+from workbench.engine.backend.trees import arrays_in, map_arrays
 from workbench.engine.backend.walk import CONTAINERS, Node, is_container
+from workbench.engine.checkpoints import encoding
+from workbench.engine.checkpoints.handles import Handles
 from workbench.engine.devices.device import logger
-from workbench.engine.execution.captured import KeyPath
-from workbench.engine.execution.reach import MAX_ITEMS
-from workbench.engine.execution.transaction import State, overwrite, refill
+from workbench.engine.execution.captured import Captured, KeyPath, is_slot
+from workbench.engine.execution.reach import MAX_ITEMS, PLAIN
+from workbench.engine.execution.transaction import State, overwrite
 
-_MOST_NUMPY_VALUES = 2**16
-_COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
 # A checkpoint holds these in other ways.
 _STORED_ELSEWHERE = ("_no_grad", "_schedulers", "_initialized")
-
-
+# Restoring one of these either works or is reported, so it needs no outline.
+_ALWAYS_STORED = (bool, int, float, str, type(None), mx.array, dict, list, tuple, deque)
+_GONE = "gone"
 _ABSENT = object()
-
-
-class _Unstorable(Exception):
-    pass
 
 
 class Carried:
     """Notices which of the values in a step's reach change during runs, and restores them."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self.handles = state, Handles(state)
+        self._start: Captured | None = None
         self._at_start: dict[str, Any] = {}
-        self._facts_at_start: dict[KeyPath, Hashable] = {}
+        self._large_at_start: dict[KeyPath, int] = {}
         self._first: dict[str, Any] = {}  # Of each value that has ever changed.
+        self._changed: set[str] = set()
+        self._replaced: set[str] = set()
         self._lost: set[str] = set()
 
     def begin(self) -> None:
         """From now until `end`, a change is the run's doing."""
-        self._at_start = {name: value for name, (_, value) in self._values().items()}
-        self._facts_at_start = self._state.captured.facts
+        self._at_start = {
+            # Only the shape of a weight is compared, and holding its values would cost memory.
+            name: map_arrays(_placeholder, value) if _is_trainable(node) else value
+            for name, (node, value) in self._values().items()
+        }
+        self._start = self._state.captured
+        self.handles.begin()
+        self._large_at_start = self._start.large_contents()
 
     def end(self) -> None:
         self.take()
-        self._at_start, self._facts_at_start = {}, {}
+        self._at_start, self._start = {}, None
 
     def take(self) -> dict[str, Any]:
-        """The values that have changed, and the names of those that cannot be stored."""
-        values, captured = self._values(), self._state.captured
-        for name, (node, value) in values.items() if self._facts_at_start else ():
+        """What has changed: the values, the objects that were replaced, and what is not stored."""
+        values, nodes = self._values(), self._nodes()
+        if self._start:
+            self._note_values(values)
+            self._note_objects(self._start)
+        outlines = {name: _outline(nodes.get(name)) for name in sorted(self._changed)}
+        return {
+            "values": {name: values[name][1] for name in values if name in self._first},
+            "replaced": sorted(self._replaced),
+            "outlines": {name: outline for name, outline in outlines.items() if outline},
+            "handles": self.handles.take(),
+            "lost": sorted(self._lost),
+        }
+
+    def _note_values(self, values: dict[str, tuple[Node, Any]]) -> None:
+        for name, (node, value) in values.items():
             if node.path[0] == "called":  # Such code is found during the run.
                 self._at_start.setdefault(name, value)
             before = self._at_start.get(name, _ABSENT)
-            if name not in self._first and not _is_same(before, value, _is_in_model(node)):
+            if name not in self._first and not encoding.is_same(before, value, _is_in_model(node)):
                 self._first[name] = before
-        changed = [
-            node
-            for path, node in captured.nodes.items()
-            if self._facts_at_start.get(path, captured.facts[path]) != captured.facts[path]
-            if _is_left_out(node) and not _is_elsewhere(node)
-        ]
-        iterators = [node for node in captured.restless if hasattr(node.value, "__next__")]
-        self._lost |= {str(node.attribute.key) for node in (*changed, *iterators)}
-        stored = {name: values[name][1] for name in values if name in self._first}
-        return {"values": stored, "lost": sorted(self._lost)}
 
-    def restore(self, stored: Mapping[str, Any]) -> None:
-        """Put back what `take` gave. What changed only after that gets its first value again."""
-        values, lost = self._values(), list(stored["lost"])
-        nodes = {_name(node): node for node in self._state.captured.nodes.values()}
-        for name, value in (self._first | stored["values"]).items():
-            parent, _, key = name.rpartition(".")
+    def _note_objects(self, start: Captured) -> None:
+        now = self._state.captured
+        self._lost |= {str(node.attribute.key) for node in now.iterators}
+        edited = now.large_contents().items() - self._large_at_start.items()
+        large = (now.nodes[path] for path, _ in edited if path in self._large_at_start)
+        for node in (*now.changes_since(start), *large):
+            above = node.path[:-1]
+            if above in start.nodes and above in now.nodes and above != ("called",):
+                self._changed |= set() if _is_elsewhere(node) else {node.full_name}
+        for path, node in now.nodes.items():
+            old = start.nodes.get(path)
+            if old and old.value is not node.value and _can_be_edited(node):
+                self._replaced.add(node.full_name)
+
+    def restore(self, stored: Mapping[str, Any], *, everything: bool) -> None:
+        """Put back what `take` gave. What changed only after that gets its first value again.
+
+        Args:
+            everything: If false, logs stay as they are, and so do plain values outside the layers.
+        """
+        outlines, values = stored.get("outlines", {}), self._values()
+        wanted = self._first | stored["values"]
+        for name in wanted:
             self._first.setdefault(name, values[name][1] if name in values else _ABSENT)
-            if value is _ABSENT:
-                if name in nodes and nodes[name].attribute is nodes[name]:
-                    nodes[name].holder.pop(nodes[name].key)
-            elif name in nodes:
-                _put(nodes[name], value)
-            elif parent in nodes and hasattr(nodes[parent].value, "__dict__"):
-                setattr(nodes[parent].value, key, _decoded(value))  # It is made on first use.
-            else:
-                lost.append(key)
-        self._state.scan()
-        if lost:
+        self._changed |= outlines.keys()
+        self._replaced |= set(stored.get("replaced", ()))
+        wanted |= {name: _ABSENT for name, outline in outlines.items() if outline == _GONE}
+        left = [] if everything else self._leave_users_values(wanted, values)
+        unfit = list(self._copy_replaced(wanted, outlines))
+        nodes, missing = self._nodes(), set(unfit)
+        for name, value in wanted.items():
+            if not _lies_in(name, unfit) and not _put(nodes, name, value):
+                missing.add(name)
+        nodes = self._nodes()
+        if everything:
+            missing |= {name for name in outlines if _outline(nodes.get(name)) != outlines[name]}
+        outermost = sorted(name for name in missing if not _lies_in(name, missing))
+        if lost := [*stored["lost"], *map(_last_part, outermost)]:
             logger.warning(
                 "The checkpoint cannot restore %s, which the run changed. Set that by hand, or the "
                 "result may differ from that of an unbroken run.",
-                ", ".join(map(repr, dict.fromkeys(lost))),
+                _listed(lost),
             )
+        if left:
+            logger.warning(
+                "load() leaves %s as it is, since no layer holds it. To go on from the run's own "
+                "value, use fit(resume=...).",
+                _listed(map(_last_part, left)),
+            )
+
+    def _leave_users_values(
+        self, wanted: dict[str, Any], values: dict[str, tuple[Node, Any]]
+    ) -> list[str]:
+        """Take out of `wanted` what is no part of a model. Gives the names that differ."""
+        left = []
+        for name, (node, now) in values.items():
+            if name not in wanted:
+                continue
+            owners = (above.value for above in node.ancestors())
+            in_a_layer = node.path[0] == "optimizer" or any(
+                isinstance(o, nn.Module) for o in owners
+            )
+            if _has_grown(wanted[name], now):
+                del wanted[name]
+            elif not (in_a_layer or arrays_in(wanted[name])):
+                left += [] if encoding.is_same(wanted.pop(name), now, False) else [name]
+        return left
+
+    def _copy_replaced(self, wanted: dict[str, Any], outlines: dict[str, str]) -> Iterator[str]:
+        """Where a run put another object in a place, leave the one that is there now untouched.
+
+        The user may hold it, so a copy takes its place and the stored values. This gives the names
+        for which no copy can stand in.
+        """
+        parts = {name: name.split(".") for name in wanted}
+        holders = {".".join(p[:end]) for p in parts.values() for end in range(len(p) + 1)}
+        names = [n for n in self._replaced if n in holders or _lies_in(n, wanted)]
+        for _, level in itertools.groupby(sorted(names, key=_depth), key=_depth):
+            nodes = self._nodes()
+            for name in filter(nodes.__contains__, level):
+                if not _can_be_edited(node := nodes[name]):
+                    continue
+                is_data = name in wanted or _lies_in(name, wanted)
+                fits = is_data or outlines.get(name) in (None, _outline(node))
+                if not (fits and _replace_by_a_copy(node)):
+                    yield name
+
+    def _nodes(self) -> dict[str, Node]:
+        self._state.scan()
+        return {node.full_name: node for node in self._state.captured.nodes.values()}
 
     def _values(self) -> dict[str, tuple[Node, Any]]:
         """Each value that can be stored, as a whole container where that is possible."""
@@ -110,14 +189,27 @@ class Carried:
             if id(node.parent) in covered or _is_elsewhere(node):
                 covered.add(id(node))
             elif node.parent:
-                with suppress(_Unstorable, RecursionError):
-                    values[_name(node)] = node, _encoded(node.value, room=[MAX_ITEMS * 16])
+                with suppress(encoding.Unstorable, RecursionError):
+                    values[node.full_name] = node, encoding.encoded(node.value)
                     covered.add(id(node))
         return values
 
 
-def _name(node: Node) -> str:
-    return ".".join(map(str, node.path))
+def _depth(name: str) -> int:
+    return name.count(".")
+
+
+def _last_part(name: str) -> str:
+    return next((part for part in reversed(name.split(".")) if not part.isdigit()), name)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, dict.fromkeys(names)))
+
+
+def _lies_in(name: str, others: Any) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[:end]) in others for end in range(1, len(parts)))
 
 
 def _is_elsewhere(node: Node) -> bool:
@@ -130,98 +222,76 @@ def _is_in_model(node: Node) -> bool:
     return node.path[0] == "model" and all(isinstance(value, CONTAINERS) for value in way)
 
 
-def _is_left_out(node: Node) -> bool:
-    """Whether neither the value nor its parts are stored: it is code, or it is too large."""
+def _is_trainable(node: Node) -> bool:
+    layer, key = node.owner, node.attribute.key
+    return _is_in_model(node) and not (str(key).startswith("_") or key in frozen_keys(layer))
+
+
+def _placeholder(array: mx.array) -> mx.array:
+    return mx.zeros(array.shape, array.dtype, stream=mx.cpu)
+
+
+def _can_be_edited(node: Node) -> bool:
+    """Whether restoring would write into this object, and so change it for all who hold it."""
+    if isinstance(node.value, (*PLAIN, *GENERATORS, tuple, types.MethodType)) or is_slot(node):
+        return False
+    is_layers = _is_in_model(node) and isinstance(node.value, nn.Module)
+    return bool(node.parent) and not (is_layers or _is_elsewhere(node))
+
+
+def _has_grown(stored: Any, now: Any) -> bool:
+    """Whether `now` is the list `stored` with more plain items, as a log is."""
+    match stored, now:
+        case {"list": old}, {"list": new} if len(new) > len(old) and not arrays_in(new):
+            return encoding.is_same(old, new[: len(old)], False)
+    return False
+
+
+def _outline(node: Node | None) -> str:
+    """Text that is the same in another process if the value is, or none where none is needed."""
+    if node is None:
+        return _GONE
     value = node.value
     if isinstance(value, np.ndarray):
-        return value.size > _MOST_NUMPY_VALUES
-    return inspect.isroutine(value) or (is_container(value) and len(value) > MAX_ITEMS)
+        return f"{value.shape} {zlib.crc32(value.tobytes())}"
+    if is_container(value) and len(value) > MAX_ITEMS:
+        items = value.values() if isinstance(value, dict) else value
+        plain = repr([item for item in items if isinstance(item, PLAIN)])
+        return f"{len(value)} {zlib.crc32(plain.encode())}"
+    if type(value) in _ALWAYS_STORED:
+        return ""
+    if isinstance(value, (*PLAIN, slice)) or hasattr(type(value), "__float__"):
+        return repr(value)
+    line = value.__code__.co_firstlineno if inspect.isfunction(value) else ""
+    return f"{type(value).__name__} {getattr(value, '__name__', '')} {line}"
 
 
-def _is_same(before: Any, now: Any, in_model: bool) -> bool:
-    """The model's own arrays are stored anyway, so of those only the shape and the type count."""
-    if isinstance(before, mx.array) and isinstance(now, mx.array):
-        if (before.shape, before.dtype) != (now.shape, now.dtype):
-            return False
-        if in_model:
+def _replace_by_a_copy(node: Node) -> bool:
+    """Functions and classes have no copies, and the parts of a wrapper cannot be set."""
+    with suppress(Exception):  # It is the user's object, and so is its way of copying.
+        if (twin := copy.copy(node.value)) is not node.value:
+            node.assign(twin)
             return True
-        old, new = host_view(before), host_view(now)
-        return old.__array_interface__ == new.__array_interface__ or np.array_equal(old, new)
-    if type(before) is not type(now):
-        return False
-    if isinstance(now, dict):
-        before, now = list(before.items()), list(now.items())
-    if isinstance(now, list | tuple):
-        return len(before) == len(now) and all(
-            map(_is_same, before, now, itertools.repeat(in_model))
-        )
-    return bool(before == now or (before != before and now != now))
+    return False
 
 
-def _encoded(value: Any, room: list[int]) -> Any:
-    """`value` as JSON with MLX arrays in it. `room` ends one that is huge or holds itself."""
-    room[0] -= 1
-    if room[0] < 0 or (isinstance(value, (*CONTAINERS, set)) and len(value) > MAX_ITEMS):
-        raise _Unstorable
-    if type(value) in (bool, int, float, str, type(None)):
-        return value
-    if isinstance(value, mx.array):
-        return copy.copy(value)
-    if isinstance(value, enum.Enum):
-        return {"enum": value.name}
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in "biufc" or value.size > _MOST_NUMPY_VALUES:
-            raise _Unstorable
-        shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {
-            "numpy": value.dtype.str,
-            "shape": shape,
-            "bytes": base64.b64encode(value.tobytes()).decode(),
-        }
-    if isinstance(value, GENERATORS):
-        return {"generator": _encoded(state_of(value), room)}
-    if is_container(value) and isinstance(value, dict):
-        return {"dict": [[_encoded(part, room) for part in item] for item in value.items()]}
-    if type(value) in _COLLECTIONS.values():
-        return {type(value).__name__: [_encoded(item, room) for item in value]}
-    raise _Unstorable
-
-
-def _decoded(stored: Any, old: Any = None) -> Any:
-    match stored:
-        case {"enum": name}:
-            return type(old)[name] if isinstance(old, enum.Enum) else old
-        case {"numpy": dtype, "shape": shape, "bytes": text}:
-            values = np.frombuffer(base64.b64decode(text), dtype).copy()
-            return values[0] if shape is None else values.reshape(shape)
-        case {"generator": state}:
-            if isinstance(old, GENERATORS):
-                set_state(old, _decoded(state))
-            return old
-        case {"dict": items}:
-            olds = old if isinstance(old, dict) else {}
-            pairs = ((_decoded(key), item) for key, item in items)
-            return _refilled(old, {key: _decoded(item, olds.get(key)) for key, item in pairs})
-        case dict():
-            ((kind, items),) = stored.items()
-            known = itertools.chain(old if is_container(old) else (), itertools.repeat(None))
-            return _refilled(old, _COLLECTIONS[kind](map(_decoded, items, known)))
-    return copy.copy(stored)
-
-
-def _refilled(old: Any, new: Any) -> Any:
-    """Keep an old container, since others may refer to it and it has its own type."""
-    if isinstance(new, tuple) or not isinstance(old, type(new)) or isinstance(old, nn.Module):
-        return new
-    refill(old, new)
-    return old
-
-
-def _put(node: Node, stored: Any) -> None:
-    value = _decoded(stored, node.value)
-    if value is node.value:
-        return
-    if isinstance(node.owner, nn.Module) and node.attribute is node:
-        setattr(node.owner, node.key, value)  # A layer keeps arrays apart from other attributes.
-    else:
-        overwrite(node, value)
+def _put(nodes: dict[str, Node], name: str, stored: Any) -> bool:
+    """Give the place `name` its `stored` value. Returns whether there is such a place."""
+    above, _, key = name.rpartition(".")
+    node, parent = nodes.get(name), nodes[above].value if above in nodes else None
+    if stored is _ABSENT:
+        if node and node.attribute is node and isinstance(node.holder, dict):
+            node.holder.pop(node.key, None)
+    elif node is None:  # It is made on first use.
+        if not hasattr(parent, "__dict__") or is_container(parent):
+            return False
+        is_cached = isinstance(getattr(type(parent), key, None), functools.cached_property)
+        (object.__setattr__ if is_cached else setattr)(parent, key, encoding.decoded(stored))
+    elif (value := encoding.decoded(stored, node.value)) is not node.value:
+        if isinstance(parent, nn.Module) and type(value) is not type(node.value):
+            setattr(parent, node.key, value)  # A layer keeps arrays apart from other attributes.
+        elif is_slot(node):
+            node.assign(value)
+        else:
+            overwrite(node, value)
+    return True

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def load(path: str | os.PathLike[str], contents: Contents, check: Check) -> dict
     is wrong, `contents` is unchanged.
     """
     checkpoint = find(as_path(path))
-    checkpoint.restore(contents, check)
+    checkpoint.restore(contents, check, resuming=False)
     return checkpoint.extras
 
 
@@ -54,11 +55,19 @@ class Checkpoint:
     optimizer_state: dict[str, Any]
     carried: dict[str, Any] | None
 
-    def restore(self, contents: Contents, check: Check) -> None:
+    def restore(self, contents: Contents, check: Check, *, resuming: bool) -> None:
         self._require_fit(contents)
         check(self.extras)
-        if contents.carried and self.carried:  # It may change which arrays the model has.
-            contents.carried.restore(self.carried)
+        with on_cpu(), ExitStack() as stack:
+            if contents.carried and self.carried:
+                if resuming:
+                    links = self.carried.get("handles", {})
+                    stack.enter_context(contents.carried.handles.reconnecting(links))
+                # This comes first, since it may change which arrays the model has.
+                contents.carried.restore(self.carried, everything=resuming)
+            self._restore_arrays(contents)
+
+    def _restore_arrays(self, contents: Contents) -> None:
         slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
         for path, array in {**self.weights, **self.private}.items():
             owner, _, name = path.rpartition(".")

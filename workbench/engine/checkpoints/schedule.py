@@ -154,7 +154,7 @@ def reopen(
         if not os.access(run, os.W_OK):
             record.path = None
         _cut_back(record, checkpoint.extras["step"], checkpoint.extras["epochs_done"])
-    checkpoint.restore(contents, check)
+    checkpoint.restore(contents, check, resuming=True)
     return record, checkpoint.extras
 
 

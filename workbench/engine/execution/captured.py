@@ -6,10 +6,14 @@ line. `signature` is the second, which catches what no walk can reach.
 """
 
 import copy
+import functools
 import itertools
 import types
-from collections.abc import Hashable
+import zlib
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from operator import attrgetter, getitem, is_
+from queue import SimpleQueue
 from typing import Any
 
 import mlx.core as mx
@@ -26,7 +30,8 @@ from workbench.records.run import Run
 
 KeyPath = tuple[Any, ...]
 
-_MAX_MLX_ITEMS = 16
+_MAX_MLX_ITEMS, _MAX_CHECKSUMMED = 16, 2**17
+_ADVANCING = ("__next__", "send", "readline", "get", "get_nowait")
 FORM = attrgetter("shape", "dtype")
 
 
@@ -84,6 +89,11 @@ class Captured:
         for node in (*self.slots, *self._tuples):
             node.release()
 
+    @property
+    def iterators(self) -> list[Node]:
+        """The restless values that the step itself uses up, and that nothing can put back."""
+        return [node for node in self.restless if not is_opaque(type(node.value))]
+
     def read(self) -> list[mx.array]:
         return list(map(getitem, *self._slot_places))
 
@@ -109,6 +119,25 @@ class Captured:
 
     def has_changed(self, buffer: Node) -> bool:
         return _contents(buffer.value) != self.facts[buffer.path]
+
+    def shared_slots(self, arrays: list[mx.array], positions: Sequence[int]) -> list[Node]:
+        """Of the slots at `positions`, those whose handle in `arrays` is also held elsewhere."""
+        holders = Counter(map(id, (*arrays, *(node.value for node in self.buffers))))
+        return [self.slots[n] for n in positions if holders[id(arrays[n])] > 1]
+
+    def large_contents(self) -> dict[KeyPath, int]:
+        """Checksums of what is too large to compare at each step, though not to read at times."""
+        found = {}
+        for node in self._plain:
+            value = node.value
+            if isinstance(value, np.ndarray) and MAX_ITEMS < value.size <= _MAX_CHECKSUMMED:
+                found[node.path] = zlib.crc32(value.tobytes())
+            elif is_container(value) and MAX_ITEMS < len(value) <= _MAX_CHECKSUMMED:
+                items = value.values() if isinstance(value, dict) else value
+                found[node.path] = hash(
+                    tuple(i if type(i) in (int, float) else id(i) for i in items)
+                )
+        return found
 
     def changes_since(self, before: "Captured") -> list[Node]:
         """The nodes that are new or gone, or whose fact differs."""
@@ -159,8 +188,11 @@ def _is_restless(node: Node, names: set[str]) -> bool:
     if is_opaque(type(node.value)):
         holds_a_run = "run" in names and hasattr(type(node.value), "fit")
         return "step" in names and (holds_a_run or isinstance(node.value, Run))
-    is_named = node.attribute.key in names or isinstance(node.owner, types.FunctionType)
-    return is_named and hasattr(type(node.value), "__next__")
+    is_used = isinstance(node.owner, types.FunctionType | functools.partial) or (
+        node.key == "__self__" and getattr(node.owner, "__name__", "") in _ADVANCING
+    )
+    is_named = is_used or node.attribute.key in names
+    return is_named and (hasattr(type(node.value), "__next__") or type(node.value) is SimpleQueue)
 
 
 def _is_small_set(value: object) -> bool:

@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from workbench.engine.backend.code import Calls
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.random_state import GLOBAL_GENERATORS, HostRandomState
+from workbench.engine.backend.random_state import HostRandomState, global_generators
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.captured import Captured
 from workbench.engine.execution.guard import MAX_CHANGES_IN_A_ROW, Guard
@@ -47,12 +47,12 @@ class Compiler:
     """Keeps the programs of one model's tasks, and knows which tasks cannot be compiled.
 
     Attributes:
-        has_seen_a_difference: Whether a look has found a change that no walk could see.
+        unseen_change: The op at which a look found a change that no walk could see, if one did.
         programs_made: How many programs were added to those kept, each of which takes memory.
     """
 
     def __init__(self, routing: Routing, state: State, enabled: bool, looks: bool = True) -> None:
-        self.enabled, self.has_seen_a_difference, self.programs_made = enabled, False, 0
+        self.enabled, self.unseen_change, self.programs_made = enabled, "", 0
         self._routing, self._state, self._looks = routing, state, looks
         self._programs: OrderedDict[tuple[Any, ...], Program] = OrderedDict()
         self._compiled_for: tuple[object, ...] = ()
@@ -157,7 +157,9 @@ class Compiler:
         state, routing, began = self._state, self._routing, perf_counter()
         before, identity = state.captured, state.identity
         host_random = HostRandomState([node.value for node in before.generators])
-        program, calls = Program(work, state, routing), Calls()
+        program, calls, arrays = Program(work, state, routing), Calls(), state.read()
+        program.is_first_trace = old is None
+        large = {} if old else before.large_contents()
         # Following the calls slows the trace, so it is done only where they may be new.
         with (
             host_random.noticing_new_generators(),
@@ -170,14 +172,20 @@ class Compiler:
             )
         if reason := why_uncompiled.for_an_array_stored_outside(before, state, routing):
             self._start_again(work, identity, reason)
+        if shared := before.shared_slots(arrays, graph.overwritten):
+            reason = why_uncompiled.for_a_shared_array(shared[0], before, routing)
+            self._start_again(work, identity, reason)
 
         state.write(graph.arrays)
         self._programs.pop(key, None)
         is_pure = state.identity == identity  # Otherwise the Python would not do the same again.
         state.follow(calls.users_functions(state.captured.reach.functions))
         in_reach = [node.value for node in state.captured.generators]
-        if host_random.was_drawn_from([*in_reach, *GLOBAL_GENERATORS * calls.a_library_may_draw]):
+        if host_random.was_drawn_from([*in_reach, *global_generators() * calls.a_library_may_draw]):
             self.give_up(work.task, why_uncompiled.for_random_draws(state.captured, routing))
+        elif is_pure and large and (changed := before.large_contents().items() - large.items()):
+            reason = why_uncompiled.for_a_value(before.nodes[changed.pop()[0]], before, routing)
+            self.give_up(work.task, reason, math.inf)
         elif old and old.signature != program.signature:
             self._distrust(work, old, program)
         elif old:
@@ -208,7 +216,8 @@ class Compiler:
         """The Python has built another graph, though every value in reach is as it was."""
         assert old.signature and new.signature
         op = new.signature.first_difference(old.signature)
-        self.has_seen_a_difference = True
+        if not old.is_first_trace:  # That one may only have filled a cache.
+            self.unseen_change = why_uncompiled.place_of(op)
         new.looks_due, new.differences = _LOOKS_ON_PROBATION, old.differences + 1
         for program in self._programs.values():
             program.looks_due = max(program.looks_due, 1)

@@ -17,6 +17,7 @@ from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
 from workbench.engine.tracing.error_notes import annotate, raise_if_incurable
 from workbench.engine.tracing.find_refusal import find_refusal
+from workbench.engine.tracing.indices import IndexRangeError
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import DeviceError, WorkbenchError
@@ -90,8 +91,10 @@ class Executor:
         begun: Transaction | None = None,
         rehearsing: bool = False,
     ) -> T:
-        routing, unexplained = self.routing, False
+        routing, unexplained, ran_python = self.routing, False, False
         while True:
+            if ran_python and (iterators := self.state.captured.iterators):
+                work.report(why_uncompiled.repeated_step(iterators[0]))
             compiled = not rehearsing and self.compiler.compiles(work.task)
             self._is_evaluating = False
             with begun or Transaction(self.state) as transaction:
@@ -104,6 +107,8 @@ class Executor:
                     continue
                 except Exception as error:
                     raise_if_incurable(error, routing.devices, work.step)
+                    if isinstance(error, IndexRangeError) and work.step:
+                        error.add_note(f"Raised at step {work.step}.")
                     if is_left_from_a_trace(error) and not compiled:
                         raise WorkbenchError(_LOST_ARRAY) from error
                     from_mlx = type(error) in (ValueError, RuntimeError)
@@ -116,6 +121,8 @@ class Executor:
                         self._try_uncompiled(work, error)
                         continue
                     failure = error
+                finally:
+                    ran_python = transaction.python is not None
             if self._find_refusal(work):
                 continue
             if compiled:

@@ -30,13 +30,14 @@ class Program:
         signature: What the Python built.
         looks_due: How many of the next calls must run the Python again, to compare.
         differences: How many of the latest such looks found another graph.
+        is_first_trace: Whether no earlier program was made for the same call.
         unchecked: The first and the last step that replayed the graph since the latest look.
     """
 
     def __init__(self, work: Work, state: State, routing: Routing) -> None:
         self.trace = Trace()
         self.signature: Signature | None = None
-        self.looks_due, self.differences = 1, 0
+        self.looks_due, self.differences, self.is_first_trace = 1, 0, True
         self.unchecked: tuple[int, int] | None = None
         self._assertions: list[Assertion] = []
         self._checked_ranges: dict[int, tuple[Any, Any]] = {}
@@ -70,17 +71,23 @@ class Program:
         self.trace, self._result = graph.trace, map_arrays(lambda _: _PLACEHOLDER, graph.result)
         self._assertions = list(itertools.compress((a for a, _ in graph.assertions), computable))
         self._has_float64 = any(array.dtype == mx.float64 for array in results + graph.arrays)
-        return [results, graph.arrays, list(itertools.compress(judged, computable))]
+        # MLX would give each output a new handle. Arrays that are kept or shared stay so.
+        distinct = {id(array): array for array in (*arrays, *graph.arrays)}
+        positions = {key: position for position, key in enumerate(distinct)}
+        self._positions = [positions[id(array)] for array in graph.arrays]
+        self._overwritten, new = graph.overwritten, list(distinct.values())[len(arrays) :]
+        return [results, new, list(itertools.compress(judged, computable))]
 
     def __call__(self, work: Work, state: State) -> Graph:
         is_look, arguments = self.signature is None, arrays_in(work.args)
-        results, arrays, judged = self._call(state.read(), arguments)
+        results, new, judged = self._call(old := state.read(), arguments)
+        arrays = list(map((old + new).__getitem__, self._positions))
         assertions = list(zip(self._assertions, judged, strict=True))
         # An assertion that is left out is never evaluated, and so costs the device nothing.
         if assertions and not self._has_new_indices(work, arguments) and not is_look:
             assertions = [pair for pair in assertions if not pair[0].before]
         result = with_arrays(self._result, results)
-        return Graph(result, arrays, self.trace, assertions, self._has_float64)
+        return Graph(result, arrays, self.trace, assertions, self._has_float64, self._overwritten)
 
     def _has_new_indices(self, work: Work, arguments: list[mx.array]) -> bool:
         """Whether an input that indices come from goes beyond the values that were checked."""

@@ -34,6 +34,7 @@ _OPAQUE_HOMES = ("workbench.engine", "workbench.records", "logging", "pandas", "
 _WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
@@ -197,7 +198,9 @@ class Reach:
             return []
         user = next(above.value for above in node.ancestors() if not inspect.ismodule(above.value))
         if isinstance(user, types.FunctionType):
-            return self._named(node, namespace, names_in(user.__code__).lines)
+            # A look replaces `default_rng` for a while, to see whether it is given a seed.
+            names = (name for name in names_in(user.__code__).lines if name != "default_rng")
+            return self._named(node, namespace, names)
         if node.value in (np.random, random):
             return self._named(node, namespace, ["random"])
         if is_installed(namespace.get("__file__") or "<frozen >"):

@@ -59,7 +59,7 @@ def for_a_fused_kernel(error: Exception, routing: Routing) -> Fallback:
 def for_random_draws(captured: Captured, routing: Routing) -> Fallback:
     words = ("default_rng", "rand", "randn", "random", "normal", "uniform", "integers", "choice")
     message = (
-        "The step draws from NumPy's or Python's generator; compiled, it would draw only once."
+        "The step draws from a generator that is not MLX's; compiled, it would draw only once."
     )
     return _row(
         routing, "", captured.line_of(*words), message, "To compile it, draw with mx.random."
@@ -70,7 +70,19 @@ def for_changing_values(before: Captured, after: Captured, routing: Routing) -> 
     changes = after.changes_since(before)
     # A new array shifts the places of those after it, which are not to blame.
     node = next((node for node in changes if not is_slot(node)), changes[0])
-    return _about(node, _CHANGES, _KEEP_IN_A_LAYER, after, routing)
+    return for_a_value(node, after, routing)
+
+
+def for_a_value(node: Node, captured: Captured, routing: Routing) -> Fallback:
+    return _about(node, _CHANGES, _KEEP_IN_A_LAYER, captured, routing)
+
+
+def for_a_shared_array(node: Node, captured: Captured, routing: Routing) -> Fallback:
+    remedy = (
+        "To compile it, give each place an array of its own, or write `a = a + b` for `a += b`."
+    )
+    fault = "is an array that is changed in place and held in two places"
+    return _about(node, fault, remedy, captured, routing)
 
 
 def for_a_restless_value(captured: Captured, routing: Routing) -> Fallback:
@@ -89,8 +101,8 @@ def _about(node: Node, fault: str, remedy: str, captured: Captured, routing: Rou
 
 def for_a_difference(op: Op | None, routing: Routing) -> Fallback:
     message = (
-        f"The step's Python builds another graph from one step to the next, first at {_place(op)}; "
-        "compiled, it would be frozen."
+        "The step's Python builds another graph from one step to the next, first at "
+        f"{place_of(op)}; compiled, it would be frozen."
     )
     layer, source = (op.layer, op.source) if op else ("", "")
     return _row(routing, layer, source, message, _MAKE_IT_VISIBLE)
@@ -101,15 +113,24 @@ def stale_graph(op: Op | None, steps: tuple[int, int], trains: bool) -> Finding:
     which = f"Step {first}" if first == last else f"Steps {first} to {last}"
     message = (
         f"{which if trains else 'Some batches of an evaluation'} may have run on a stale compiled "
-        f"graph: the Python now builds another one, first at {_place(op)}. Something changed that "
-        "the trainer cannot watch, such as a clock or an item of a large container. From here on "
-        "the step runs uncompiled. For the plain loop's weights, train again with compile=False. "
-        + _MAKE_IT_VISIBLE
+        f"graph: the Python now builds another one, first at {place_of(op)}. Something changed "
+        "that the trainer cannot watch, such as a clock or an item of a large container. From here "
+        "on the step runs uncompiled. For the plain loop's weights, train again with "
+        f"compile=False. {_MAKE_IT_VISIBLE}"
     )
     return Finding("stale-graph", op.layer if op else "", 0, message)
 
 
-def _place(op: Op | None) -> str:
+def repeated_step(iterator: Node) -> Finding:
+    message = (
+        f"The step's Python had to run again for a fallback, which advanced "
+        f"{iterator.attribute.key!r} further than a plain loop would. For the plain loop's "
+        "weights, train again with the rule that the fallback suggests."
+    )
+    return Finding("repeated-step", "", 0, message)
+
+
+def place_of(op: Op | None) -> str:
     if op is None:
         return "an op that no hook sees"
     return f"{op.op} in {layer_name(op.layer)}" + (f" ({op.source})" if op.source else "")
@@ -124,4 +145,4 @@ def for_an_array_stored_outside(
     nodes = [node for node in nodes if isinstance(node.value, mx.array) and not is_slot(node)]
     if large := large - {id(slot.holder) for slot in after.slots}:
         nodes += [node for node in after.nodes.values() if id(node.value) in large]
-    return _about(nodes[0], _CHANGES, _KEEP_IN_A_LAYER, after, routing) if nodes else None
+    return for_a_value(nodes[0], after, routing) if nodes else None

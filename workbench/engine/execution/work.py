@@ -69,6 +69,7 @@ class Graph(NamedTuple):
     Attributes:
         arrays: The state's new arrays.
         assertions: What must be checked in this call, each with the array that it judges.
+        overwritten: The positions, among the state's old arrays, of those changed in place.
     """
 
     result: Any
@@ -76,14 +77,22 @@ class Graph(NamedTuple):
     trace: Trace
     assertions: Sequence[tuple[Assertion, mx.array]] = ()
     may_have_float64: bool = True
+    overwritten: Sequence[int] = ()
 
 
 def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
     """Run the Python of `work`, on the arrays that `state` holds."""
     state.before_python()
-    # The user's code can change an array in place, so it gets new handles on the same data.
-    args, arrays = map_arrays(mx.array.__copy__, (work.args, state.read()))
-    state.write(arrays)
+    # The user's code can change an array in place, so it gets new handles on the same data. One
+    # that is also held outside the layers must stay one, and the transaction has a copy of it.
+    before, outside = state.read(), {id(node.value) for node in state.captured.buffers}
+    handles = {id(a): a if id(a) in outside else a.__copy__() for a in before}
+    state.write([handles[id(array)] for array in before])
+    args = map_arrays(mx.array.__copy__, work.args)
     result = tracer.run(work.task, args, state.captured.reach.functions)
     state.scan()
-    return Graph(result, state.read(), tracer.trace, tracer.take_assertions())
+    # An array that was left alone gets its old handle back, which the user may have kept.
+    originals = {id(handles[id(array)]): array for array in before}
+    arrays = [a if id(a) in tracer.overwritten else originals.get(id(a), a) for a in state.read()]
+    overwritten = [n for n, a in enumerate(before) if id(handles[id(a)]) in tracer.overwritten]
+    return Graph(result, arrays, tracer.trace, tracer.take_assertions(), overwritten=overwritten)

@@ -86,3 +86,12 @@ class MemoryGrowth:
             "steps. Look for a list or a cache that keeps arrays from every step, in the model, a "
             "callback or the data, and keep plain numbers (.item()) instead.",
         )
+
+
+def left_in_evaluation_mode(step: int) -> Finding:
+    message = (
+        f"The model was left in evaluation mode after step {step}. Unlike a plain loop, the "
+        "trainer still runs each step in training mode. To hold BatchNorm or dropout still, call "
+        "eval() on those layers alone. Otherwise call model.train() when you have evaluated."
+    )
+    return Finding("evaluation-mode", "", step, message)

@@ -44,7 +44,7 @@ class IdleLayers:
             for path, weight in zip(parameters, weights, strict=True)
         ]
         self._all = [owner for owner in dict.fromkeys(self._owners) if owner is not None]
-        self._steps = 0
+        self._steps, self._has_had_a_gradient = 0, False
         self._steps_without_gradient: dict[str, int] = {}
         self._unmoved, self._irregular = set(self._all), set[str]()
 
@@ -63,9 +63,12 @@ class IdleLayers:
     ) -> list[Finding]:
         """Take in one step: each gradient's size, and while `watching` the weights around it."""
         watching, earlier, idle = self.watching, self._steps_without_gradient, {}
+        if any(gradients):
+            self._has_had_a_gradient = True
+        elif self._has_had_a_gradient and not watching:
+            return []  # The loss is satisfied, as a hinge loss can be.
         self._steps += 1
-        # Later on, no gradient anywhere is a loss that is satisfied, as a hinge loss can be.
-        if 0.0 in gradients and (watching or any(gradients)):
+        if 0.0 in gradients:
             reached = {owner for owner, size in zip(self._owners, gradients, strict=True) if size}
             idle = {owner: earlier.get(owner, 0) + 1 for owner in self._all if owner not in reached}
         self._steps_without_gradient = idle
@@ -73,7 +76,9 @@ class IdleLayers:
             self._irregular |= earlier.keys() - idle.keys()
         if watching:
             self._see_movement(before, after)
-            return [] if self.watching else self._findings(step, self._stuck(), self._steps)
+            # A layer may be used rarely by design, but a whole model is not.
+            dead = self._stuck() if self._has_had_a_gradient else self._all
+            return [] if self.watching else self._findings(step, dead, self._steps)
         never = self._steps == self.STEPS_FOR_A_FIRST_GRADIENT
         dead = [
             owner
@@ -142,7 +147,8 @@ class IdleLayers:
 class RoundedUpdates:
     """Notices bfloat16 weights whose updates are too small to change them.
 
-    It compares a corner of some matrices before and after 20 steps in which the rate does not rise.
+    It compares a corner of some matrices before and after 20 steps in which the rate does not rise,
+    or before and after the whole run if that has no such steps.
     """
 
     MOST_MATRICES, ROWS, COLUMNS = 32, 32, 256
@@ -150,17 +156,21 @@ class RoundedUpdates:
 
     def __init__(self, update: Update, layers: Layers) -> None:
         self._update, self._layers = update, layers
-        self._steps, self._rate = 0, None
-        self._first = self._corners()
+        self._steps = self._level_steps = 0
+        self._rate: float | None = None
+        self._first = self._since_level = self._corners()
 
     def see(self, step: int, rate: float | None) -> Finding | None:
         if not self._first:
             return None
-        self._steps += 1
+        self._steps, self._level_steps = self._steps + 1, self._level_steps + 1
         if rate is not None and self._rate is not None and (rate > self._rate or not rate):
-            self._steps, self._first = 0, self._corners()
-        self._rate = rate  # type: ignore[assignment]
-        return self.verdict(step) if self._steps == _FIRST_STEPS else None
+            self._level_steps, self._since_level = 0, self._corners()
+        self._rate = rate
+        if self._level_steps < _FIRST_STEPS:
+            return None
+        self._steps, self._first = self._level_steps, self._since_level
+        return self.verdict(step)
 
     def verdict(self, step: int) -> Finding | None:
         first, self._first = self._first, {}
@@ -193,9 +203,13 @@ class RoundedUpdates:
 
 def tied_weights(model: nn.Module, layers: Layers) -> Iterator[Finding]:
     """A finding for each array that two layers hold as their own trainable weight."""
-    holders: dict[int, str] = {}
+    holders: dict[object, str] = {}
     for path, weight in dict(tree_flatten(model.trainable_parameters())).items():
         first = holders.setdefault(id(weight), path)
+        if first == path and weight.ndim == 2 and min(weight.shape) > 1:
+            view = host_view(weight)  # A transpose has the same memory, with its strides reversed.
+            holders[view.ctypes.data, view.strides] = path
+            first = holders.get((view.ctypes.data, view.strides[::-1]), path)
         if first == path or not is_float(weight):
             continue
         owner, other = layers.owner_of(path), layers.owner_of(first)

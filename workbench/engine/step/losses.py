@@ -64,6 +64,12 @@ def _cross_entropy(logits: mx.array, target: mx.array) -> mx.array:
     return nn.losses.cross_entropy(logits, target, reduction="mean")
 
 
+def lone_output(loss: object, output: Any, target: Any) -> Any:
+    """For a named loss, the array inside an output that wraps just one. Otherwise `output`."""
+    wraps = isinstance(loss, str) and isinstance(target, mx.array)
+    return _pairs(output, target)[0][0] if wraps else output
+
+
 def kept_labels(loss: object, output: Any, target: Any, ignoring: bool) -> tuple[Any, Any]:
     """For the named cross-entropy: which labels count if some are `IGNORED`, and how many do."""
     arrays = isinstance(output, mx.array) and isinstance(target, mx.array)
@@ -77,11 +83,12 @@ def kept_labels(loss: object, output: Any, target: Any, ignoring: bool) -> tuple
 
 def mean_where_kept(measure: str, kept: mx.array, logits: mx.array, target: mx.array) -> mx.array:
     """The "cross_entropy" or the "accuracy" over the `kept` labels. With none, it is zero."""
-    logits, labels = widened(logits), mx.maximum(_labels(logits, target), 0)
+    logits, labels = widened(logits), mx.where(kept, _labels(logits, target), 0)
     if measure == "accuracy":
         each = mx.argmax(logits, axis=-1) == labels
     else:
         each = nn.losses.cross_entropy(logits, labels)
+        each.sum()  # This is never computed. Its trace has the labels checked for other negatives.
     return mx.where(kept, each, 0).astype(mx.float32).sum() / mx.maximum(kept.sum(), 1)
 
 
@@ -127,6 +134,7 @@ _LOSSES = {
     "mae": _mae,
 }
 _METRICS = {"accuracy": _accuracy, "mae": _mae, "rmse": _rmse}
+_IGNORING: dict[Measure, str] = {_cross_entropy: "cross_entropy", _accuracy: "accuracy"}
 
 
 def _pairs(output: Any, target: Any) -> list[tuple[mx.array, mx.array]]:
@@ -137,7 +145,8 @@ def _pairs(output: Any, target: Any) -> list[tuple[mx.array, mx.array]]:
     if isinstance(fields, dict) and isinstance(target, dict) and target.keys() <= fields.keys():
         return [pair for key in target for pair in _pairs(fields[key], target[key])]
     if fields_of(output) or (hasattr(output, "_fields") and isinstance(target, mx.array)):
-        given = [value for value in fields.values() if value is not None]
+        declared = getattr(output, "__dataclass_fields__", fields)
+        given = [value for name, value in fields.items() if value is not None and name in declared]
         return _pairs(
             given[0] if len(given) == 1 and isinstance(target, mx.array) else given, target
         )
@@ -159,9 +168,18 @@ def _describe(value: Any) -> str:
 
 
 def _over_outputs(measure: Measure, average: bool, output: Any, target: Any) -> mx.array:
+    if measure in _IGNORING and not (isinstance(output, mx.array) and isinstance(target, mx.array)):
+        measure = functools.partial(_always_ignoring, measure)
     first, *others = (measure(widened(out), known) for out, known in _pairs(output, target))
     total = sum(others, first)
     return total / (1 + len(others)) if average and others else total
+
+
+def _always_ignoring(measure: Measure, logits: mx.array, target: mx.array) -> mx.array:
+    """For one of several outputs, where it is not known in advance if a label is `IGNORED`."""
+    if logits.ndim < 2 or logits.shape[-1] == 1 or _is_one_hot(logits, target):
+        return measure(logits, target)
+    return mean_where_kept(_IGNORING[measure], _labels(logits, target) != IGNORED, logits, target)
 
 
 def _with_matched_target(function: Measure, output: Any, target: Any) -> Any:

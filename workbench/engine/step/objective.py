@@ -91,7 +91,8 @@ class Objective:
                 terms = self._objective(self.model, *parts)
             else:
                 x, target = _input_and_target(parts)
-                outputs[:] = [output := _call_model(self.model, x)]
+                outputs[:] = [_call_model(self.model, x)]
+                output = losses.lone_output(self._given_loss, outputs[0], target)
                 tracer.trace.check_targets = losses.target_check(self._given_loss, output, target)
                 tracer.trace.require_fit(tracer.targets)
                 ignoring = any(targets.has_ignored for targets in tracer.targets)
@@ -112,8 +113,9 @@ class Objective:
             if name in values:
                 raise WorkbenchError(f"A term and a metric are both named {name!r}. Rename one.")
             if kept is not None and losses.built_in_name(metric) == "accuracy":
-                metric = functools.partial(losses.mean_where_kept, "accuracy", kept)
-            values[name] = _scalar(f"The metric {name!r}", metric(outputs[0], parts[-1]))
+                values[name] = losses.mean_where_kept("accuracy", kept, output, target)
+            else:
+                values[name] = _scalar(f"The metric {name!r}", metric(outputs[0], parts[-1]))
         return values if count is None else values | {COUNT: mx.array(count)}
 
     @contextmanager
@@ -126,8 +128,12 @@ class Objective:
         self.model.update(narrow)
 
         def widened(weight: mx.array, given: mx.array, now: mx.array) -> mx.array:
-            is_written = now is not given or id(now) in observer.overwritten
-            return now.astype(weight.dtype) if is_written else weight
+            if now is given and id(now) not in tracer.overwritten:
+                return weight
+            if now.shape != weight.shape:
+                return now.astype(weight.dtype)
+            # What the forward pass left as it was, as a clamp does, keeps its last bits.
+            return mx.where(now == weight.astype(now.dtype), weight, now.astype(weight.dtype))
 
         try:
             yield observer.outputs
@@ -144,21 +150,12 @@ def _narrowed(path: str, weight: mx.array) -> mx.array:
 
 
 class _ModelOutputs(Observer):
-    """Collects what the model returns. With `bfloat16`, it casts on the way in and back out.
-
-    Attributes:
-        overwritten: The arrays that were changed in place, by `id`.
-    """
+    """Collects what the model returns. With `bfloat16`, it casts on the way in and back out."""
 
     def __init__(self, tracer: Tracer, bfloat16: bool) -> None:
         super().__init__(tracer)
         self.outputs: list[Any] = []
-        self.overwritten: set[int] = set()
         self._bfloat16 = bfloat16
-
-    def overwrite(self, proceed: Function, array: mx.array, value: mx.array) -> None:
-        self.overwritten.add(id(array))
-        proceed(array, value)
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         def collected(*args: Any, **kwargs: Any) -> Any:

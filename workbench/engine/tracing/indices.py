@@ -36,7 +36,9 @@ _KEEPING = frozenset(
     ]
 )
 _SELECTING = frozenset(["getitem", "take", "split", "concatenate", "stack", "round", "floor"])
-_AVERAGING, _MASKING = ("mean", "sum"), ("multiply", "where", "getitem", "take", "matmul")
+# Any other op on a loss and a second array may mask a part of the loss out.
+_NEVER_MASKING = ("add", "subtract", "concatenate", "stack")
+_WIDE_TYPES = (mx.int32, mx.int64, mx.float32, mx.float64)
 # Each of these types holds every whole number only up to here.
 _EXACT_UP_TO = {"bfloat16": 256, "float16": 2048}
 _PASS_IDS_APART = "Pass the ids as an integer array of their own, as in fit((ids, features), y)."
@@ -81,8 +83,10 @@ class Indices(Observer):
 
     def overwrite(self, proceed: Function, array: mx.array, value: mx.array) -> None:
         proceed(array, value)
-        if origin := self._origins.get(id(array)):
-            self._origins[id(array)] = origin._replace(is_whole=False)
+        if origin := self._origins.get(id(value)):
+            self._origins[id(array)] = origin._replace(array=array, is_whole=False)
+        else:
+            self._origins.pop(id(array), None)
         if loss := self._losses.get(id(value)):
             self._losses[id(array)] = (array, *loss[1:])
         else:
@@ -95,7 +99,7 @@ class Indices(Observer):
             call.op == "take_along_axis" and call.site.startswith(nn.losses.__file__)
         )
         for index, size in _indexed_axes(call):
-            judge = functools.partial(_judge_range, size, where, takes_labels, self.tracer.step)
+            judge = functools.partial(_judge_range, size, where, takes_labels)
             if isinstance(index, mx.array):
                 self._expect(judge, index)
                 if takes_labels:
@@ -120,23 +124,23 @@ class Indices(Observer):
     def _follow_batch(self, call: Call, where: str, result: Any) -> None:
         origins = [self._origins[id(a)] for a in call.inputs if id(a) in self._origins]
         for array in arrays_in(result) if origins or not call.inputs else ():
-            # A float that was computed, and not just moved, is an activation and no id.
             moves = (
                 call.op in _KEEPING | _SELECTING
                 and call.inputs
                 and id(call.inputs[0]) in self._origins
             )
-            if call.op.startswith("random.") or (
-                mx.issubdtype(array.dtype, mx.inexact) and not moves
-            ):
+            is_direct = sum(origin.is_direct for origin in origins) == len(call.inputs)
+            # A float that the model computed, and did not just move, is an activation and no id.
+            is_activation = mx.issubdtype(array.dtype, mx.inexact) and not (moves or is_direct)
+            if is_activation or call.op.startswith("random."):
                 continue
             narrowed = next(filter(None, (origin.narrowed_to for origin in origins)), "")
             casts = call.op == "astype" and call.inputs[0].dtype != array.dtype
             if casts and array.dtype in HALF_TYPES:
                 narrowed = type_name(array.dtype)
             sources = frozenset().union(*(origin.sources for origin in origins))
-            is_whole = bool(call.op in _KEEPING and moves and origins[0].is_whole and not narrowed)
-            is_direct = sum(origin.is_direct for origin in origins) == len(call.inputs)
+            keeps = call.op in _KEEPING and not (casts and array.dtype not in _WIDE_TYPES)
+            is_whole = bool(keeps and moves and origins[0].is_whole and not narrowed)
             self._origins[id(array)] = _Origin(array, sources, is_whole, narrowed, is_direct)
             if casts and narrowed and mx.issubdtype(array.dtype, mx.integer):
                 self._expect(functools.partial(_judge_rounding, narrowed, call.layer, where), array)
@@ -147,9 +151,9 @@ class Indices(Observer):
         if loss is None or not isinstance(result, mx.array):
             return
         _, labels, where, classes = loss
-        if call.op in _AVERAGING:
-            self._expect(functools.partial(_judge_sign, classes, where, self.tracer.step), labels)
-        elif call.op not in _MASKING or len(call.inputs) == 1:
+        if call.op in ("mean", "sum") and not result.ndim:
+            self._expect(functools.partial(_judge_sign, classes, where), labels)
+        elif call.op in _NEVER_MASKING or sum(array.ndim > 0 for array in call.inputs) == 1:
             self._losses[id(result)] = (result, labels, where, classes)
 
 
@@ -185,26 +189,25 @@ def _subscripts(subscript: Any, shape: tuple[int, ...]) -> Iterator[tuple[Any, i
             yield part, shape[position if position < skipped else position - len(parts)]
 
 
-def _judge_range(size: int, where: str, labels: bool, step: int | None, values: np.ndarray) -> None:
+def _judge_range(size: int, where: str, labels: bool, values: np.ndarray) -> None:
     low, high = int(values.min()), int(values.max())
     if -size <= low and high < size:
         return
     if labels:
-        raise _label_error(high if high >= size else low, size, where, step)
+        raise _label_error(high if high >= size else low, size, where)
     raise IndexRangeError(
-        f"The index {high if high >= size else low} is out of range for {where}"
-        f"{f', at step {step}' if step else ''}: that axis has {size} rows, numbered from 0 to "
-        f"{size - 1}. MLX would use other memory without a word. Number the ids from 0, or make "
-        "the table larger."
+        f"The index {high if high >= size else low} is out of range for {where}: that axis has "
+        f"{size} rows, numbered from 0 to {size - 1}. MLX would use other memory without a word. "
+        "Number the ids from 0, or make the table larger."
     )
 
 
-def _judge_sign(classes: int, where: str, step: int | None, labels: np.ndarray) -> None:
+def _judge_sign(classes: int, where: str, labels: np.ndarray) -> None:
     if labels.min() < 0:
-        raise _label_error(int(labels.min()), classes, where, step)
+        raise _label_error(int(labels.min()), classes, where)
 
 
-def _label_error(label: int, classes: int, where: str, step: int | None) -> DataError:
+def _label_error(label: int, classes: int, where: str) -> DataError:
     remedy = "Number the classes from 0, or give the last layer one output for each class."
     if label < 0:
         remedy = (
@@ -212,8 +215,8 @@ def _label_error(label: int, classes: int, where: str, step: int | None) -> Data
             "mx.maximum(labels, 0) to the loss and multiply its result by `labels >= 0`."
         )
     return IndexRangeError(
-        f"The label {label} is out of range for {where}{f', at step {step}' if step else ''}: a "
-        f"model with {classes} outputs takes 0 to {classes - 1}. {remedy}"
+        f"The label {label} is out of range for {where}: a model with {classes} outputs takes 0 "
+        f"to {classes - 1}. {remedy}"
     )
 
 

@@ -99,6 +99,7 @@ class Tracer:
     Attributes:
         trace: What the pass has shown so far.
         path: The layer that is running.
+        overwritten: The `id` of each array that was changed in place.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class Tracer:
         self.routing, self.devices, self.targets = routing, routing.devices, targets
         self.trace = Trace()
         self.path = LOSS
+        self.overwritten: set[int] = set()
         self.step, self.compiled = step, compiled
         self._assertions: list[tuple[Assertion, mx.array]] = []
         self._observers: list[Observer] = []
@@ -264,6 +266,7 @@ class Tracer:
 
     @stage
     def overwrite(self, array: mx.array, value: mx.array) -> None:
+        self.overwritten.add(id(array))
         with self.unobserved(self.path, value):
             array[...] = value
 

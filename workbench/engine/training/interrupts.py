@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_BRIEF_SECONDS = 2
 
 
 class Terminated(SystemExit):
@@ -17,11 +18,13 @@ class Terminated(SystemExit):
 
 
 class Interrupts:
-    """Inside `installed()`, an interrupt that comes during `held()` waits for its end."""
+    """Inside `installed()`, an interrupt that comes after `hold()` waits for the `with` to end."""
 
     def __init__(self) -> None:
-        self._holding = False
+        self._holding = self._briefly = False
         self._pending: BaseException | None = None
+        self._raised: BaseException | None = None
+        self._timer: threading.Timer | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -38,24 +41,44 @@ class Interrupts:
             yield
 
     def _on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
-        self.interrupt(KeyboardInterrupt())
+        if not self.defers(cause := KeyboardInterrupt(), number):
+            raise cause
 
-    def interrupt(self, cause: BaseException) -> None:
+    def defers(self, cause: BaseException, number: int) -> bool:
+        """Whether the signal `number` waits. If not, the caller raises `cause` at once."""
+        if not self._holding:
+            self._raised = cause
         # A second one goes through, in case what is being held has hung.
         if not self._holding or self._pending:
-            raise cause
+            return False
         self._pending = cause
+        if self._briefly:
+            arguments = threading.get_ident(), number
+            self._timer = threading.Timer(_BRIEF_SECONDS, signal.pthread_kill, arguments)
+            self._timer.start()
+        return True
 
-    def held(self) -> "Interrupts":
+    def hold(self, *, briefly: bool = False) -> "Interrupts":
+        """Use `briefly` where the user's code runs, which may take any time."""
+        self._holding, self._briefly = True, briefly
         return self
 
-    def __enter__(self) -> None:
-        self._holding = True
+    def acknowledge(self) -> None:
+        """The run is ending, so an interrupt that was raised need not be raised again."""
+        self._raised = None
 
-    def __exit__(self, *exception: object) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if timer := self._timer:
+            self._timer = None
+            timer.cancel()
+            timer.join()
         pending, self._holding, self._pending = self._pending, False, None
-        if pending:
-            raise pending
+        # Python swallows an exception that lands in a finalizer, and so does a bare `except`.
+        if cause := pending or (None if error else self._raised):
+            raise cause
 
 
 class _ProcessEnd:
@@ -93,12 +116,13 @@ class _ProcessEnd:
                 self._die(self._signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._signal = number
-        self._uninstall()  # A second signal ends the process at once.
+        self._signal, cause = number, Terminated(128 + number)
+        if self._running and self._running[-1].defers(cause, number):
+            return
+        self._uninstall()  # Another signal ends the process at once.
         if self._running:
-            self._running[-1].interrupt(Terminated(128 + number))
-        else:
-            self._die(number)
+            raise cause
+        self._die(number)
 
     def _die(self, number: int) -> None:
         self._signal = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.engine import data
 from workbench.engine.arguments import whole_number
+from workbench.engine.data.array_feed import ArrayFeed
 from workbench.engine.data.batch import Feed
 from workbench.engine.data.iterable_feed import NoData
 from workbench.engine.devices.device import logger
@@ -101,7 +102,7 @@ class Launcher:
                 record = read_record(record.path, needs_curves=False) if record.path else record
                 job = replace(job, is_over=True)
             else:
-                self._follow_data(request, record, fingerprint, batch_size)
+                self._follow_data(job.train, record, fingerprint, batch_size)
                 record.hardware = fresh.hardware
                 record.settings |= {k: v for k, v in fresh.settings.items() if k not in rate}
             record.status, record.error = "running", ""
@@ -126,7 +127,7 @@ class Launcher:
         return True
 
     def _follow_data(
-        self, request: Request, record: RunRecord, data: str | None, batch_size: int
+        self, feed: Feed, record: RunRecord, data: str | None, batch_size: int
     ) -> None:
         """Find a resumed run's place in the data that it is given now."""
         cursor, stored = self.progress.cursor, self.progress.terms.data
@@ -137,7 +138,7 @@ class Launcher:
                 *(stored, data),
             )
             record.path, cursor.batches, cursor.sums, cursor.weights = None, 0, {}, {}
-        elif request.y is not None and cursor.batch_size != batch_size:
+        elif isinstance(feed, ArrayFeed) and cursor.batch_size != batch_size:
             logger.warning(
                 "The run had batch_size=%d, and goes on with %d.", cursor.batch_size, batch_size
             )

@@ -19,6 +19,7 @@ from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.iterable_feed import IterableFeed
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
+from workbench.engine.findings.monitors import left_in_evaluation_mode
 from workbench.engine.findings.weights import IdleLayers, RoundedUpdates
 from workbench.engine.kernels import BufferCache
 from workbench.engine.step.distributed import Ranks
@@ -113,6 +114,7 @@ class Loop:
         self._rounded = RoundedUpdates(tasks.update, log.placed.routing.placement.layers)
         self._compiler, self._programs_made = tasks.executor.compiler, 0
         self._first_step, self._first_epoch = self._cursor.step, self._cursor.epochs_done
+        self._began_in_training_mode = tasks.model.training
         self._stopping = self._has_last_checkpoint = False
         self._user_code_ran = True  # and may have changed the model
 
@@ -145,6 +147,7 @@ class Loop:
     def end(self, cause: BaseException | None) -> None:
         """Close the run, and raise the `cause` of its end again unless that was a plain stop."""
         status = status_after(cause)
+        self.interrupts.acknowledge()
         try:
             self.ranks.leave(failed=status == "failed")
             if status in ("finished", "stopped"):
@@ -157,7 +160,7 @@ class Loop:
             cause = error
         finally:
             self._buffers.release()
-            with self.interrupts.held(), ExitStack() as last_things:
+            with self.interrupts.hold(), ExitStack() as last_things:
                 if self._checkpointer:
                     last_things.callback(self._checkpointer.close)
                 last_things.callback(self.log.end, cause)
@@ -195,9 +198,8 @@ class Loop:
     def _epoch(self) -> Any:
         """Yields after each step. Returns whether the epoch's data ran out."""
         cursor, feed = self._cursor, self._job.train
-        epoch = cursor.epochs_before + cursor.epochs_done + 1
         held_out = self._job.validation.targets if self._job.validation else None
-        groups = _Groups(feed.batches(epoch, cursor.batches), self._job.accumulate)
+        groups = _Groups(self._batches_left(), self._job.accumulate)
         while feed.length is None or cursor.batches < feed.length:
             if self._done():
                 return False
@@ -207,9 +209,22 @@ class Loop:
             if not (batches := groups.take()):
                 break
             self.log.loading.append((groups.seconds, perf_counter() - asked))
-            self._step(Step(batches, cursor.step + 1, cursor.batch_size, held_out), groups)
+            with self.interrupts:
+                self._step(Step(batches, cursor.step + 1, cursor.batch_size, held_out), groups)
+            self._checkpoint("step")
             yield
         return True
+
+    def _batches_left(self) -> Iterator[Batch]:
+        cursor, random = self._cursor, self._progress.host_random
+        epoch = cursor.epochs_before + cursor.epochs_done + 1
+        batches = self._job.train.batches(epoch, max(cursor.batches - 1, 0))
+        if not cursor.batches:
+            random.begin_epoch()
+            return batches
+        with random.replaying_epoch():
+            next(batches, None)  # The feed reads and skips the others on its way to this one.
+        return batches
 
     def _refresh(self) -> None:
         if not self._user_code_ran:
@@ -220,6 +235,8 @@ class Loop:
         if tasks.state.identity is not known or not self._traces:
             placed.notice_new_layers()
         tasks.prepare()
+        if self._began_in_training_mode and not tasks.model.training:
+            self.log.note_finding(left_in_evaluation_mode(self._cursor.step))
         if (parameters := tasks.update.parameters) is not self._idle.parameters:
             layers = placed.routing.placement.layers
             self._idle = IdleLayers(parameters, tasks.update.weights(), layers)
@@ -237,10 +254,9 @@ class Loop:
         # very last may have a shape of its own, so it takes two.
         ends_epoch = (job.train.length or math.inf) - cursor.batches <= 2 * job.accumulate
         suspects = (
-            cursor.epochs_done < self._first_epoch + _FIRST_EPOCHS
-            or self._compiler.has_seen_a_difference
+            cursor.epochs_done < self._first_epoch + _FIRST_EPOCHS or self._compiler.unseen_change
         )
-        return ends_epoch and suspects and job.has_users_callbacks
+        return ends_epoch and bool(suspects) and job.has_users_callbacks
 
     def _may_have_changed(self) -> bool:
         """Between epochs with no code of the user's, only a thread or a clock changes anything."""
@@ -267,9 +283,9 @@ class Loop:
             if self._job.validation is not None:
                 _require_distinct_names(outcome.values)
             if non_finite.is_finite(outcome, transaction.arrays, tasks.state.read):
-                with self.interrupts.held():
-                    transaction.keep()
-                    values = self._record_step(step.batches, outcome)
+                self.interrupts.hold(briefly=True)  # A step and its callbacks belong together.
+                transaction.keep()
+                values = self._record_step(step.batches, outcome)
         if values is None:
             finding = non_finite.explain(tasks, step, outcome)
             self.log.note_finding(finding)
@@ -278,7 +294,6 @@ class Loop:
             )
         self._watch_weights(outcome, weights)
         self._call_back(StepFinished(self._cursor.step, MappingProxyType(values)))
-        self._checkpoint("step")
 
     def _watch_weights(self, outcome: Outcome, before: list[mx.array]) -> None:
         tasks, step = self._tasks, self._cursor.step
@@ -320,12 +335,14 @@ class Loop:
             values |= {f"val_{name}": value for name, value in validation.items()}
             self.log.note_finding(non_finite.in_validation(validation, cursor.step))
         epoch = cursor.epochs_done + 1
-        with self.interrupts.held():
-            if whole:
-                cursor.epochs_done, cursor.batches, cursor.sums, cursor.weights = epoch, 0, {}, {}
-            self.record.add_epoch(values)
+        self.interrupts.hold(briefly=True)
         try:
-            self._call_back(EpochFinished(epoch, MappingProxyType(values)))
+            with self.interrupts:
+                if whole:
+                    cursor.epochs_done, cursor.batches = epoch, 0
+                    cursor.sums, cursor.weights = {}, {}
+                self.record.add_epoch(values)
+                self._call_back(EpochFinished(epoch, MappingProxyType(values)))
         finally:
             if whole:
                 self._checkpoint("epoch")
@@ -358,6 +375,9 @@ class Loop:
                 callback(event)
             except StopTraining as request:
                 stop = request
+            except BaseException:
+                self._cursor.has_cut_a_callback = True
+                raise
         if stop:
             raise stop
 

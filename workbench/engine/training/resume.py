@@ -13,6 +13,7 @@ from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.checkpoints.carried import Carried
+from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen
 from workbench.engine.devices.device import logger
@@ -36,6 +37,7 @@ class Cursor:
         epochs_before: The epochs of this trainer's earlier runs, so that this one shuffles anew.
         batches: How many batches of the present epoch are done.
         sums: With `weights`, what the present epoch's means are made from.
+        has_cut_a_callback: Whether an error or an interrupt ended the run inside a callback.
     """
 
     step: Count
@@ -45,6 +47,7 @@ class Cursor:
     batch_size: Count
     sums: dict[str, float]
     weights: dict[str, float] = field(default_factory=dict)
+    has_cut_a_callback: bool = False
 
 
 @dataclass
@@ -74,6 +77,8 @@ class _Stored:
     placement: Any
     freezing: _Freezing | None = None
     terms: Terms = field(default_factory=Terms)
+    host_random: Any = None
+    unseen_change: str = ""
 
 
 class Progress:
@@ -90,6 +95,7 @@ class Progress:
         )
         self.cursor, self.terms = Cursor(0, 0, 0, 0, 1, {}), Terms()
         self.random = RandomStream(None if seed is None else key_of_seed(seed))
+        self.host_random, self._compiler = HostRandom(), tasks.executor.compiler
         self._placed, self._schedules = placed, tasks.schedules
         self._shuffle_seed = seed
         self._frozen_at_first: dict[str, list[str]] | None = None
@@ -109,6 +115,7 @@ class Progress:
         epochs_begun = last.epochs_before + last.epochs_done + bool(last.batches)
         self.cursor = Cursor(0, 0, epochs_begun, 0, batch_size, {})
         self._frozen_at_first = self._frozen_now()
+        self.host_random.start_afresh()
 
     def begin(self, terms: Terms) -> None:
         self.terms = terms
@@ -136,6 +143,8 @@ class Progress:
             "placement": self._placed.routing.placement.to_json(),
             "freezing": {"first": now if first is None else first, "now": now},
             "terms": vars(self.terms),
+            "host_random": self.host_random.take(),
+            "unseen_change": self._compiler.unseen_change,
         }
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -165,8 +174,22 @@ class Progress:
             python = {name: value for name, value in values if not arrays_in(value)}
             extras, history, python = ranks.from_leader([extras, history, python])
             if ranks.rank:
-                self._carried.restore({"values": python, "lost": []})
+                self._carried.restore({"values": python, "lost": []}, everything=True)
         stored = self._restore(extras, placement)
+        self.host_random.restore(stored.host_random)
+        if stored.unseen_change:
+            logger.warning(
+                "The checkpoint may not restore what %s reads, which the run changed in a place "
+                "that the trainer cannot watch.",
+                stored.unseen_change,
+            )
+        if self.cursor.has_cut_a_callback:
+            self.cursor.has_cut_a_callback = False
+            logger.warning(
+                "The run ended inside a callback after step %d, and that call is not repeated. If "
+                "it had something left to change, such as the learning rate, do that by hand.",
+                self.cursor.step,
+            )
         # Repeat what the run froze and unfroze, unless the user has since chosen otherwise.
         self._frozen_at_first = stored.freezing.first if stored.freezing else self._frozen_now()
         if stored.freezing and self._frozen_now() in (stored.freezing.first, self._frozen_at_end):
