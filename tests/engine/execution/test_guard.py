@@ -260,6 +260,63 @@ def test_an_iterator_advances_once_a_step(make):
     assert [kind for *_, kind in rows(trainer)] == ["compile"]
 
 
+def _from_a_queue():
+    source = queue.SimpleQueue()
+    for number in range(1, 99):
+        source.put(number)
+    return source.get
+
+
+def _from_a_large_array():
+    counts = np.zeros(2 * MAX_ITEMS)
+
+    def count():
+        counts[0] += 1
+        return counts[0]
+
+    return count
+
+
+def _from_pytorch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return lambda: int(torch.randint(1, 15, ()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: itertools.count(1).__next__,
+        lambda: functools.partial(next, itertools.count(1)),
+        _from_a_queue,
+        _from_a_large_array,
+        _from_pytorch,
+    ],
+)
+def test_a_rare_branch_on_something_that_the_step_advances_is_taken(make):
+    def build():
+        draw = make()
+        return network(lambda x: x * (0.5 if draw() % 7 == 0 else 1))
+
+    expected = plainly_trained(build(), batch_size=1)
+    trainer = trainer_for(build())
+    assert not fit(trainer, batch_size=1).findings
+    assert_same(trainer.model, expected)
+
+
+def test_an_iterator_that_a_search_for_a_refusal_advances_is_reported():
+    source = itertools.count(1)
+    gpu = wb.SimulatedGPU(refuse={"tanh": "eval"})
+    run = fit(trainer_for(network(lambda x: mx.tanh(x) / next(source)), gpu=gpu))
+    (finding,) = run.findings
+    assert finding.code == "repeated-step" and "'source'" in finding.message
+
+
+def test_a_constant_from_a_seeded_generator_stays_compiled():
+    layer = Apply(lambda x: x + mx.array(np.random.default_rng(0).normal(size=4)))
+    assert not fit(trainer_for(network(layer)), epochs=3).fallbacks
+
+
 def test_another_threads_draws_are_not_the_models():
     asked, answered = threading.Semaphore(0), threading.Semaphore(0)
 

@@ -22,12 +22,20 @@ class Table(nn.Module):
         return self.look_up(self.embedding, ids)
 
 
+def _filled(ids):
+    copy = mx.zeros(ids.shape, mx.int32)
+    copy[:] = ids
+    return copy
+
+
 LOOK_UPS = {
     "embedding": lambda table, ids: table(ids),
     "take": lambda table, ids: mx.take(table.weight, ids, 0),
     "method": lambda table, ids: table.weight.T[:, ids].T,
     "along an axis": lambda table, ids: mx.take_along_axis(table.weight, ids[:, None], axis=0),
     "computed": lambda table, ids: table((ids + 1) - 1),
+    "through floats": lambda table, ids: table((ids * 1.0).astype(mx.int32)),
+    "in place": lambda table, ids: table(_filled(ids)),
     "scatter": lambda table, ids: table.weight.at[ids].add(1.0)[: len(ids)],
 }
 
@@ -44,8 +52,15 @@ def test_an_index_out_of_range_is_an_error_before_it_is_used(look_up, as_arrays,
     with pytest.raises(IndexError, match=r"index 1000000 .* 10 rows") as caught:
         fit(trainer, *data, batch_size=2)
     assert isinstance(caught.value, wb.DataError)
-    is_known_at_once = as_arrays and look_up not in ("computed", "along an axis")
+    is_known_at_once = as_arrays and look_up in ("embedding", "take", "method", "scatter")
     assert trainer.run.step == (0 if is_known_at_once else 8)
+    assert f"Raised at step {trainer.run.step + 1}." in caught.value.__notes__
+
+
+@pytest.mark.parametrize("dtype", [mx.bool_, mx.uint8])
+def test_ids_that_a_cast_brings_into_range_are_no_error(dtype):
+    model = Table(lambda table, ids: table(ids.astype(dtype).astype(mx.int32)))
+    assert fit(trainer_for(model), 256 + np.arange(20) % 10, Y).status == "finished"
 
 
 def test_the_other_entry_points_check_indices_too(gpu):
@@ -78,9 +93,17 @@ def test_a_label_out_of_range_is_an_error_however_the_loss_is_called(options, la
         fit(trainer_for(network(), compile=compile, **options), X, labels)
 
 
-def test_a_label_of_minus_one_that_is_masked_out_is_no_error():
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda losses, kept: losses * kept,
+        lambda losses, kept: losses[:, None].sum(1) * kept,
+        lambda losses, kept: mx.inner(losses, kept.astype(mx.float32)),
+    ],
+)
+def test_a_label_of_minus_one_that_is_masked_out_is_no_error(mask):
     def objective(model, x, y):
-        return (nn.losses.cross_entropy(model(x), y) * (y >= 0)).mean()
+        return mask(nn.losses.cross_entropy(model(x), y), y >= 0).mean()
 
     run = fit(trainer_for(network(), objective=objective), X, LABELS - 1)
     assert run.status == "finished"
@@ -99,6 +122,17 @@ def test_a_cholesky_factor_of_a_matrix_that_is_not_positive_definite(compile, gp
         run = fit(trainer_for(network(lambda x, s=sign: layer(x, s)), compile=compile, gpu=gpu))
         assert codes(run) == expected
     assert f"linalg.cholesky in layer 'layers.1' ({line_of(layer, 1)})" in run.findings[0].message
+
+
+def test_a_singular_matrix_is_an_error_with_its_line_however_often_it_is_met():
+    def layer(x):
+        return x @ mx.linalg.inv(mx.zeros((4, 4)) * x.mean())
+
+    # Left to itself, MLX hangs after about a hundred such failures.
+    trainer = trainer_for(network(layer), device="cpu")
+    for _ in range(200):
+        with pytest.raises(wb.WorkbenchError, match=f"linalg.inv .*{line_of(layer, 1)}"):
+            fit(trainer)
 
 
 class Spectral(nn.Module):
@@ -130,7 +164,12 @@ def test_tied_values_are_reported_where_the_gradient_needs_their_vectors(
 
 @pytest.mark.parametrize(
     ("rate", "precision", "is_lost"),
-    [(2e-5, None, True), (1e-2, None, False), (2e-5, "bfloat16", False)],
+    [
+        (2e-5, None, True),
+        (optim.linear_schedule(0, 4e-5, 99), None, True),
+        (1e-2, None, False),
+        (2e-5, "bfloat16", False),
+    ],
 )
 def test_bfloat16_updates_that_round_away(rate, precision, is_lost):
     model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3))
@@ -141,16 +180,18 @@ def test_bfloat16_updates_that_round_away(rate, precision, is_lost):
 
 
 @pytest.mark.parametrize(("first", "is_rounded"), [(1000, True), (100, False)])
-def test_ids_that_bfloat16_would_change(first, is_rounded):
-    model = Table(lambda table, x: table(x[:, 0].astype(mx.int32)), rows=2000)
+@pytest.mark.parametrize("ids_of", [lambda x: x[:, 0], lambda x: x[:, 0] - 1])
+def test_ids_that_bfloat16_would_change(ids_of, first, is_rounded):
+    model = Table(lambda table, x: table(ids_of(x).astype(mx.int32)), rows=2000)
     x = np.stack([first + np.arange(20), X[:, 0]], axis=1).astype(np.float32)
     run = fit(trainer_for(model, precision="bfloat16"), x)
     assert [code for code, _ in codes(run)] == ["rounded-ids"] * is_rounded
 
 
-def test_weights_tied_by_assignment_are_reported_and_a_shared_layer_is_not():
+@pytest.mark.parametrize("tie", [lambda weight: weight, mx.transpose])
+def test_weights_tied_by_assignment_are_reported_and_a_shared_layer_is_not(tie):
     model = network(nn.Linear(4, 4))
-    model.layers[1].weight = model.layers[0].weight
+    model.layers[1].weight = tie(model.layers[0].weight)
     (finding,) = fit(trainer_for(model)).findings
     assert finding.code == "untied-weights"
     assert "'layers.1.weight' and 'layers.0.weight'" in finding.message
@@ -166,6 +207,20 @@ def test_a_validation_figure_that_is_not_finite():
     run = fit(trainer_for(network(Fragile())), epochs=2, validation_data=(X, Y))
     assert [code for code, _ in codes(run)] == ["non-finite-validation"]
     assert run.status == "finished"
+
+
+@pytest.mark.parametrize("steps", [10, 21, 300])
+def test_a_model_that_gets_no_gradient_at_all(steps):
+    trainer = trainer_for(nn.Linear(4, 3), loss=lambda out, y: (out.argmax(-1) != y).mean())
+    (finding,) = fit(trainer, y=LABELS, steps=steps).findings
+    assert (finding.code, finding.step) == ("no-gradient", min(steps, 20))
+
+
+def test_a_model_that_a_callback_leaves_in_evaluation_mode():
+    model = network(nn.Dropout(0.5))
+    assert not fit(trainer_for(model), callbacks=[lambda _: model.layers[1].eval()]).findings
+    run = fit(trainer_for(model), callbacks=[lambda _: model.eval()])
+    assert codes(run) == [("evaluation-mode", "")]
 
 
 def test_an_integer_table_on_the_root_is_no_idle_layer():

@@ -273,3 +273,88 @@ def test_terms_with_the_names_of_built_in_figures_are_plain_means():
         assert run.history[name] == pytest.approx([term.item()], 1e-5)
     with pytest.raises(wb.WorkbenchError, match=r"'val_loss'.*Rename"):
         fit(trainer, validation_data=(X, Y))
+
+
+def test_a_clamp_that_never_binds_changes_nothing_in_bfloat16():
+    class Clamped(nn.Linear):
+        def __call__(self, x):
+            self.weight = mx.clip(self.weight, -5, 5)
+            return super().__call__(x)
+
+    def train(kind):
+        mx.random.seed(0)
+        trainer = trainer_for(kind(4, 3), optim.Adam(1e-4), precision="bfloat16")
+        fit(trainer, epochs=10)
+        return trainer.model
+
+    assert_same(train(Clamped), train(nn.Linear), 1e-6)
+
+
+class Holding(nn.Module):
+    """It holds one array under two names, and may add to it in place."""
+
+    def __init__(self, array, increment):
+        super().__init__()
+        self._first, self._second, self.increment = array, array, increment
+
+    def __call__(self, x):
+        if self.increment:
+            self._first += self.increment
+        return x * self._second
+
+
+@both_ways
+@pytest.mark.parametrize(("by_the_step", "by_the_user"), [(0.1, 0), (0, 0.1)])
+def test_an_array_changed_in_place_changes_for_all_who_hold_it(
+    by_the_step, by_the_user, compile, tmp_path
+):
+    def build():
+        def edit(event):
+            if by_the_user and not isinstance(event, wb.EpochFinished):
+                handle[0] += by_the_user
+
+        handle = mx.ones(4)
+        return network(Holding(handle, by_the_step)), edit
+
+    (expected, edit), optimizer = build(), optim.SGD(0.01)
+    for rows in [slice(0, 8), slice(8, 16), slice(16, 20)] * 3:
+        # Passing the model as an argument would make MLX itself replace its handles.
+        step = nn.value_and_grad(expected, lambda x, y: mse(expected, x, y))
+        optimizer.update(expected, step(mx.array(X[rows]), mx.array(Y[rows]))[1])
+        edit(None)
+    resume = None
+    for steps in (5, 9):
+        model, edit = build()
+        trainer = trainer_for(model, optim.SGD(0.01), compile=compile, runs_dir=tmp_path)
+        resume = fit(trainer, steps=steps, callbacks=[edit], resume=resume).path
+    assert_same(model, expected)
+
+
+def test_predict_joins_what_a_dataclass_adds_after_its_fields():
+    @dataclasses.dataclass
+    class Output:
+        logits: mx.array
+
+        def __post_init__(self):
+            self.doubled = self.logits * 2
+
+    trainer = trainer_for(nn.Sequential(network(), Output), loss="cross_entropy")
+    fit(trainer, y=LABELS)
+    output = trainer.predict(X, batch_size=8)
+    np.testing.assert_allclose(output.doubled, 2 * output.logits)
+    labels = np.where(np.arange(20) < 7, -100, LABELS)
+    expected = nn.losses.cross_entropy(mx.array(output.logits[7:]), mx.array(LABELS[7:])).mean()
+    assert trainer.evaluate(X, labels, batch_size=8)["loss"] == pytest.approx(expected.item(), 1e-5)
+
+
+def test_each_of_several_outputs_leaves_out_its_own_labels():
+    trainer = trainer_for(nn.Sequential(network(), lambda x: (x, -x)), loss="cross_entropy")
+    first, second = (np.where(np.arange(20) < count, -100, LABELS) for count in (3, 11))
+    logits, labels = mx.array(trainer.predict(X)[0]), mx.array(LABELS)
+    expected = sum(
+        nn.losses.cross_entropy(sign * logits[count:], labels[count:]).mean().item()
+        for sign, count in ((1, 3), (-1, 11))
+    )
+    assert trainer.evaluate(X, (first, second))["loss"] == pytest.approx(expected, 1e-5)
+    with pytest.raises(wb.DataError, match="label -1 "):
+        trainer.evaluate(X, (first, LABELS - 1))

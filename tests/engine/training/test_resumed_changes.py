@@ -1,7 +1,13 @@
 """What a run changes about its model, beside the weights, comes back with it."""
 
 import collections
+import enum
+import fractions
+import functools
+import gc
 import itertools
+import random
+import types
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,7 +17,7 @@ import pytest
 from mlx.utils import tree_map
 
 import workbench as wb
-from tests.engine.plain import assert_same, fit, mse, network, trainer_for
+from tests.engine.plain import X, Y, assert_same, fit, mse, network, trainer_for
 
 
 class Carrying(nn.Module):
@@ -98,8 +104,62 @@ def _halving_each_epoch(folder):
     return trainer, [halve]
 
 
+def _weighted(folder, settings, weight_of, change):
+    """A trainer whose loss has a weight from `settings`, which `change(step)` alters."""
+
+    def objective(model, x, y):
+        return weight_of(settings) * mse(model, x, y)
+
+    def callback(event):
+        if isinstance(event, wb.StepFinished):
+            change(event.step)
+
+    return trainer_for(network(), objective=objective, runs_dir=folder), [callback]
+
+
+def _stages_in_turn(folder):
+    stages = [types.SimpleNamespace(weight=1.0), types.SimpleNamespace(weight=0.2)]
+    now = {"stage": stages[0]}
+    return _weighted(
+        folder, now, lambda s: s["stage"].weight, lambda n: now.update(stage=stages[n // 3 % 2])
+    )
+
+
+def _deleted_attribute(folder):
+    now = types.SimpleNamespace(warm=True)
+    return _weighted(
+        folder, now, lambda s: 0.5 + hasattr(s, "warm"), lambda n: n == 2 and delattr(now, "warm")
+    )
+
+
+def _drawn_by_a_callback(folder):
+    random.seed(0)
+    now = {"weight": 1.0}
+    return _weighted(
+        folder, now, lambda s: s["weight"], lambda _: now.update(weight=random.random())
+    )
+
+
+def _cached_table(folder):
+    class Shifted(nn.Module):
+        @functools.cached_property
+        def table(self):
+            return mx.arange(4) / 4
+
+        def __call__(self, x):
+            return x + self.table
+
+    return trainer_for(network(Shifted()), runs_dir=folder), []
+
+
 @pytest.mark.parametrize("first", [3, 4])
-@pytest.mark.parametrize("make", [_odd_places, _moving_teacher, _numpy_noise, _halving_each_epoch])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(_odd_places, _moving_teacher, _numpy_noise, _halving_each_epoch),
+        *(_stages_in_turn, _deleted_attribute, _drawn_by_a_callback, _cached_table),
+    ],
+)
 def test_all_that_a_step_carries_is_resumed(make, first, tmp_path, caplog):
     def train(**options):
         trainer, callbacks = make(tmp_path)
@@ -134,3 +194,98 @@ def test_load_restores_freezing(tmp_path):
     fit(saved), fit(other)
     assert_same(other.model, saved.model, 0)
     assert_same(other.model.layers[0], network().layers[0], 0)
+
+
+Phase = enum.Enum("Phase", "LATE")
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (mx.abs, mx.square),
+        (None, Phase.LATE),
+        (slice(1), slice(2)),
+        (mx.float32, mx.bfloat16),
+        (fractions.Fraction(1), fractions.Fraction(1, 4)),
+        (nn.ReLU(), nn.Tanh()),
+        (np.ones(2**17), np.zeros(2**17)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_that_cannot_be_stored_is_named_unless_it_was_set_by_hand(
+    first, second, tmp_path, caplog
+):
+    def train(value, **options):
+        now = {"choice": value}
+        trainer, callbacks = _weighted(tmp_path, now, len, lambda _: now.update(choice=second))
+        return fit(trainer, callbacks=callbacks, **options)
+
+    run = train(first, steps=2)
+    train(second, steps=3, resume=run.path)
+    assert not caplog.text
+    train(first, steps=4, resume=run.path)
+    assert "cannot restore 'choice'," in caplog.text
+
+
+def test_an_epoch_that_numpy_shuffles_goes_on_in_its_order(tmp_path):
+    def batches():
+        for rows in np.random.permutation(20).reshape(5, 4):
+            yield X[rows] + np.random.normal(), Y[rows]
+
+    def train(seed, **options):
+        np.random.seed(seed)
+        trainer = trainer_for(network(), runs_dir=tmp_path)
+        return trainer.model, fit(trainer, batches, None, **options)
+
+    _, broken = train(0, steps=7)
+    assert_same(train(1, steps=13, resume=broken.path)[0], train(0, steps=13)[0], 0)
+
+
+def test_another_batch_size_keeps_the_place_in_data_without_targets(tmp_path):
+    def train(**options):
+        trainer = trainer_for(network(), objective=lambda m, x: m(x).var(), runs_dir=tmp_path)
+        return fit(trainer, X, None, **options)
+
+    run = train(batch_size=2, steps=4)
+    assert train(batch_size=4, epochs=1, resume=run.path).step == 4 + (20 - 8) // 4
+
+
+def test_load_leaves_alone_what_the_user_keeps_beside_the_model(tmp_path, caplog):
+    class Experiment:
+        def __init__(self):
+            self.history, self.epochs = [], 0
+            self.model = network()
+            self.anchor = {"bias": mx.zeros(3)}
+
+        def objective(self, model, x, y):
+            return mse(model, x, y) + mx.sum((model.layers[1].bias - self.anchor["bias"]) ** 2)
+
+        def callback(self, event):
+            if isinstance(event, wb.EpochFinished):
+                self.history.append(event.values["loss"])
+                self.epochs, self.anchor = event.epoch, {"bias": self.model.layers[1].bias * 1}
+                kept.append((self.anchor, self.anchor["bias"].tolist()))
+
+    kept, mine = [], Experiment()
+    trainer = trainer_for(mine.model, objective=mine.objective, runs_dir=None)
+    fit(trainer, callbacks=[mine.callback])
+    trainer.save(tmp_path / "early")
+    fit(trainer, epochs=3, callbacks=[mine.callback])
+    trainer.load(tmp_path / "early")
+    assert (len(mine.history), mine.epochs) == (4, 3)
+    assert "load() leaves 'epochs' as it is" in caplog.text
+    assert mine.anchor["bias"].tolist() == kept[0][1]
+    assert all(anchor["bias"].tolist() == values for anchor, values in kept)
+
+
+def test_a_run_does_not_hold_its_first_weights(tmp_path):
+    def note(event):
+        gc.collect()
+        used.append(mx.get_active_memory() - before)
+
+    gc.collect()
+    before, used, size = mx.get_active_memory(), [], 4 * 2**20
+    model = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3))
+    fit(trainer_for(model, optim.SGD(1e-6), device="cpu"), steps=25, callbacks=[note])
+    # After an epoch there are the weights, and SGD's velocity.
+    assert used[-1] < 2.5 * size

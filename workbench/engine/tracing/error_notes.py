@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, layer_name, type_name
+from workbench.engine.backend.internals import forget_failed_tasks
 from workbench.engine.backend.mlx_errors import (
     is_failed_factorisation,
     is_incurable,
@@ -111,11 +112,12 @@ def check_image_layout(call: Call, error: Exception) -> None:
 
 
 def check_factorisation(
-    error: Exception, places: Iterable[tuple[str, ...]], step: int | None
+    error: Exception, places: Iterable[tuple[str, ...]], step: int | None, devices: Devices
 ) -> None:
     """Explain `error` if it is LAPACK's, by the linear algebra among the `Call.place`s given."""
     if not is_failed_factorisation(error):
         return
+    forget_failed_tasks(device.stream for device in (devices.cpu, devices.named("gpu")))
     ops = [
         f"{op} in {layer_name(layer)} ({rest[1] or rest[0]})"
         for layer, op, *rest in places

@@ -111,7 +111,7 @@ def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]]
     failure = failure_of()
     if failure is None:
         return len(routing.refused) > known
-    check_factorisation(failure, probes[0].visited, probes[0].tracer.step)
+    check_factorisation(failure, probes[0].visited, probes[0].tracer.step, routing.devices)
     origin = origin_of(failure)
     if origin and not is_refusal(failure):
         raise failure

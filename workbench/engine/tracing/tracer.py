@@ -292,7 +292,7 @@ class Tracer:
             except Exception as error:
                 if not may_be_refusal(error, route):
                     error_notes.check_image_layout(call, error)
-                    error_notes.check_factorisation(error, [call.place], self.step)
+                    error_notes.check_factorisation(error, [call.place], self.step, self.devices)
                     raise
                 refused.append(Refusal.of(error, route.device.name))
                 if evaluating or call.op.startswith("random."):

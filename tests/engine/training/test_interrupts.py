@@ -1,0 +1,64 @@
+"""Ctrl-C at the awkward moments: inside a callback, and where Python swallows it."""
+
+import contextlib
+import signal
+import time
+
+import pytest
+
+import workbench as wb
+from tests.engine.plain import X, Y, assert_same, fit, network, trainer_for
+from workbench.engine.training import interrupts
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    """A shell's background job starts with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def train(folder, kind, pause=None, **options):
+    """Halves the rate at each event of that `kind`, and with a `pause` presses Ctrl-C first."""
+
+    def halve(event):
+        if isinstance(event, kind):
+            if pause is not None:
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(pause)
+            trainer.optimizer.learning_rate *= 0.5
+
+    trainer = trainer_for(network(), runs_dir=folder)
+    with pytest.raises(KeyboardInterrupt) if pause is not None else contextlib.nullcontext():
+        fit(trainer, epochs=3, callbacks=[halve], **options)
+    return trainer
+
+
+@pytest.mark.parametrize("kind", [wb.StepFinished, wb.EpochFinished])
+def test_a_callback_is_let_finish(kind, tmp_path, caplog):
+    broken = train(tmp_path, kind, pause=0).run
+    assert broken.status == "interrupted"
+    assert_same(train(tmp_path, kind, resume=broken.path).model, train(None, kind).model, 0)
+    assert not caplog.text
+
+
+def test_a_slow_callback_is_cut_short_and_resuming_says_so(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(interrupts, "_BRIEF_SECONDS", 0.01)
+    broken = train(tmp_path, wb.EpochFinished, pause=60).run
+    train(tmp_path, wb.EpochFinished, resume=broken.path)
+    assert "ended inside a callback after step 3" in caplog.text
+
+
+def test_an_interrupt_that_is_swallowed_still_ends_the_run():
+    def batches():
+        for number in range(9):
+            with contextlib.suppress(KeyboardInterrupt):
+                if number == 4:
+                    signal.raise_signal(signal.SIGINT)
+            yield X, Y
+
+    trainer = trainer_for(network())
+    with pytest.raises(KeyboardInterrupt):
+        fit(trainer, batches, None)
+    assert (trainer.run.status, trainer.run.step) == ("interrupted", 5)
