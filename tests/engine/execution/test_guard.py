@@ -1,5 +1,6 @@
 """Edited code, values that no walk can reach, and steps that MLX cannot compile."""
 
+import contextvars
 import copy
 import functools
 import gc
@@ -439,12 +440,12 @@ def test_an_array_that_a_step_stores_out_of_reach_has_its_value():
 
 
 def test_an_array_that_is_stored_where_nothing_can_watch_is_explained():
-    holder = queue.SimpleQueue()
-    holder.put(0.0)
+    holder = contextvars.ContextVar("mean", default=0.0)
 
     def layer(x):
-        holder.put(mx.stop_gradient(x.mean()))
-        return x - holder.get()
+        earlier = holder.get()
+        holder.set(mx.stop_gradient(x.mean()))
+        return x - earlier
 
     with pytest.raises(wb.WorkbenchError, match=r"has no value.*compile=False"):
         trained(network(layer))

@@ -126,11 +126,14 @@ def test_a_cholesky_factor_of_a_matrix_that_is_not_positive_definite(compile, gp
 
 def test_a_singular_matrix_is_an_error_with_its_line_however_often_it_is_met():
     def layer(x):
-        return x @ mx.linalg.inv(mx.zeros((4, 4)) * x.mean())
+        x = x @ mx.linalg.inv(mx.zeros((4, 4)) * x.mean())
+        for _ in range(lengths.integers(30)):
+            x = mx.sort(x)
+        return x
 
-    # Left to itself, MLX hangs after about a hundred such failures.
-    trainer = trainer_for(network(layer), device="cpu")
-    for _ in range(200):
+    # Left to itself, MLX hangs after a hundred or two such failures, in graphs of varied length.
+    lengths, trainer = np.random.default_rng(0), trainer_for(network(layer), device="cpu")
+    for _ in range(300):
         with pytest.raises(wb.WorkbenchError, match=f"linalg.inv .*{line_of(layer, 1)}"):
             fit(trainer)
 

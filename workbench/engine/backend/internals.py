@@ -34,7 +34,8 @@ def forget_failed_tasks(streams: Iterable[mx.Stream]) -> None:
     for stream in streams:
         with suppress(RuntimeError):  # The stream may report the same failure once more.
             mx.synchronize(stream)
-    if mx.__version__ == "0.32.5":  # In this version, the count is the scheduler's first member.
+    # In this version, the count is the scheduler's first member.
+    if mx.__version__ == "0.32.5":  # type: ignore[attr-defined]
         with suppress(AttributeError):
             scheduler = ctypes.CDLL(mx.__file__)["_ZN3mlx4core9scheduler9schedulerEv"]
             scheduler.restype = ctypes.POINTER(ctypes.c_int)

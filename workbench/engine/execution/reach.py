@@ -126,6 +126,8 @@ class Reach:
             return self._class(node)
         if isinstance(value, types.ModuleType):
             return self._module(node)
+        if isinstance(value, types.BuiltinMethodType):  # Those of some C types are a subclass.
+            return _attributes(node, "__self__")
         if type(value) in _WRAPPED:
             return _attributes(node, *_WRAPPED[type(value)])
         if callable(value) and type(value).__module__ == "mlx.core":
