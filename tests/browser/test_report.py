@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 from tests.browser.plots import drawn, plot_of, wait_for_plot
+from tests.profiler.models import after_long_work
 from tests.widgets.models import X, Y, make_trainer
 from tests.widgets.records import MARKUP, add_steps, make_plan, make_record, make_record_named
 from workbench.records.logs import Fallback
@@ -75,8 +76,14 @@ def test_a_real_profile_and_check_are_in_it_with_their_names_as_text(open_report
         def __call__(self, x):
             return self[name](x)
 
+    class Slow(nn.Linear):
+        """The chart labels only the layers that have a visible share of the time."""
+
+        def __call__(self, x):
+            return after_long_work(super().__call__(x))
+
     model = Named()
-    model[name] = nn.Linear(8, 2)
+    model[name] = Slow(8, 2)
     gpu = wb.SimulatedGPU(skew={"addmm": 2.0})
     trainer = wb.Trainer(
         model, optim.SGD(0.1), "cross_entropy", gpu=gpu, runs_dir=None, compile=False

@@ -313,6 +313,20 @@ def test_an_iterator_that_a_search_for_a_refusal_advances_is_reported():
     assert finding.code == "repeated-step" and "'source'" in finding.message
 
 
+def test_a_log_file_in_reach_is_no_iterator(tmp_path):
+    class Experiment:
+        def objective(self, model, x, y):
+            return mse(model, x, y)
+
+        def callback(self, event):
+            print(event, file=self.log)
+
+    mine = Experiment()
+    with open(tmp_path / "log", "w") as mine.log:
+        run = fit(trainer_for(network(), objective=mine.objective), callbacks=[mine.callback])
+    assert not run.fallbacks
+
+
 def test_a_constant_from_a_seeded_generator_stays_compiled():
     layer = Apply(lambda x: x + mx.array(np.random.default_rng(0).normal(size=4)))
     assert not fit(trainer_for(network(layer)), epochs=3).fallbacks

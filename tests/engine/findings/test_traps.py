@@ -97,6 +97,7 @@ def test_a_label_out_of_range_is_an_error_however_the_loss_is_called(options, la
     "mask",
     [
         lambda losses, kept: losses * kept,
+        lambda losses, kept: losses[:0].sum(keepdims=True),
         lambda losses, kept: losses[:, None].sum(1) * kept,
         lambda losses, kept: mx.inner(losses, kept.astype(mx.float32)),
     ],
@@ -191,6 +192,13 @@ def test_ids_that_bfloat16_would_change(ids_of, first, is_rounded):
     assert [code for code, _ in codes(run)] == ["rounded-ids"] * is_rounded
 
 
+def test_ids_under_a_mask_of_bfloat16_are_not_rounded():
+    def look_up(table, ids):
+        return table((ids * (ids > 0).astype(mx.bfloat16).astype(mx.float32)).astype(mx.int32))
+
+    assert not fit(trainer_for(Table(look_up, rows=2000)), 1000 + np.arange(20)).findings
+
+
 @pytest.mark.parametrize("tie", [lambda weight: weight, mx.transpose])
 def test_weights_tied_by_assignment_are_reported_and_a_shared_layer_is_not(tie):
     model = network(nn.Linear(4, 4))
@@ -229,7 +237,8 @@ def test_a_model_that_a_callback_leaves_in_evaluation_mode():
 def test_an_integer_table_on_the_root_is_no_idle_layer():
     model = network()
     model.order = mx.arange(4)
-    assert not fit(trainer_for(model), epochs=10).findings
+    for _ in range(2):
+        assert not fit(trainer_for(model), epochs=10).findings
 
 
 def test_a_layer_that_is_used_rarely_is_no_idle_layer():

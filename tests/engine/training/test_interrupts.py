@@ -50,15 +50,28 @@ def test_a_slow_callback_is_cut_short_and_resuming_says_so(tmp_path, caplog, mon
     assert "ended inside a callback after step 3" in caplog.text
 
 
-def test_an_interrupt_that_is_swallowed_still_ends_the_run():
+def test_an_interrupt_that_is_swallowed_within_a_step_still_ends_the_run():
+    def layer(x):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return x
+
+    trainer = trainer_for(network(layer))
+    with pytest.raises(KeyboardInterrupt):
+        fit(trainer)
+    assert (trainer.run.status, trainer.run.step) == ("interrupted", 1)
+
+
+def test_data_and_callbacks_may_catch_ctrl_c(monkeypatch):
+    def press(event=None):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(60)
+
     def batches():
-        for number in range(9):
-            with contextlib.suppress(KeyboardInterrupt):
-                if number == 4:
-                    signal.raise_signal(signal.SIGINT)
+        for _ in range(2):
+            press()
             yield X, Y
 
-    trainer = trainer_for(network())
-    with pytest.raises(KeyboardInterrupt):
-        fit(trainer, batches, None)
-    assert (trainer.run.status, trainer.run.step) == ("interrupted", 5)
+    monkeypatch.setattr(interrupts, "_BRIEF_SECONDS", 0.01)
+    assert fit(trainer_for(network()), batches, None, callbacks=[press]).status == "finished"

@@ -17,7 +17,7 @@ import pytest
 from mlx.utils import tree_map
 
 import workbench as wb
-from tests.engine.plain import X, Y, assert_same, fit, mse, network, trainer_for
+from tests.engine.plain import X, Y, arrays, assert_same, fit, mse, network, trainer_for
 
 
 class Carrying(nn.Module):
@@ -227,18 +227,40 @@ def test_a_value_that_cannot_be_stored_is_named_unless_it_was_set_by_hand(
     assert "cannot restore 'choice'," in caplog.text
 
 
-def test_an_epoch_that_numpy_shuffles_goes_on_in_its_order(tmp_path):
-    def batches():
-        for rows in np.random.permutation(20).reshape(5, 4):
+class Shuffled:
+    def __init__(self, permutation):
+        self.permutation = permutation
+
+    def __iter__(self):
+        for rows in np.array(self.permutation(20)).reshape(5, 4):
             yield X[rows] + np.random.normal(), Y[rows]
 
+
+@pytest.mark.parametrize("first", [5, 7])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.random.permutation,
+        lambda: mx.random.permutation,
+        lambda: np.random.default_rng(0).permutation,
+    ],
+)
+def test_an_iterable_that_shuffles_goes_on_in_its_order(make, first, tmp_path, caplog):
     def train(seed, **options):
         np.random.seed(seed)
-        trainer = trainer_for(network(), runs_dir=tmp_path)
-        return trainer.model, fit(trainer, batches, None, **options)
+        trainer = trainer_for(network(nn.Dropout(0.2)), runs_dir=tmp_path)
+        return trainer.model, fit(trainer, Shuffled(make()), None, **options)
 
-    _, broken = train(0, steps=7)
+    _, broken = train(0, steps=first)
     assert_same(train(1, steps=13, resume=broken.path)[0], train(0, steps=13)[0], 0)
+    assert not caplog.text
+
+
+def test_an_iterable_whose_order_cannot_be_repeated_is_reported(tmp_path, caplog):
+    run = fit(trainer_for(network(), runs_dir=tmp_path), Shuffled(np.arange), None, steps=2)
+    reverse = Shuffled(lambda count: np.arange(count)[::-1])
+    fit(trainer_for(network()), reverse, None, steps=4, resume=run.path)
+    assert "Batch 2 of the data is not the one" in caplog.text
 
 
 def test_another_batch_size_keeps_the_place_in_data_without_targets(tmp_path):
@@ -254,15 +276,19 @@ def test_load_leaves_alone_what_the_user_keeps_beside_the_model(tmp_path, caplog
     class Experiment:
         def __init__(self):
             self.history, self.epochs = [], 0
-            self.model = network()
+            self.model, self.average = network(), network()
+            self.model.losses = {}
             self.anchor = {"bias": mx.zeros(3)}
 
         def objective(self, model, x, y):
-            return mse(model, x, y) + mx.sum((model.layers[1].bias - self.anchor["bias"]) ** 2)
+            penalty = mx.sum((model.layers[1].bias - self.anchor["bias"]) ** 2)
+            return mse(model, x, y) + self.epochs * penalty
 
         def callback(self, event):
             if isinstance(event, wb.EpochFinished):
-                self.history.append(event.values["loss"])
+                self.history.append(self.model.parameters())
+                self.model.losses[f"epoch {len(self.history)}"] = event.values["loss"]
+                self.average.update(self.model.parameters(), strict=False)
                 self.epochs, self.anchor = event.epoch, {"bias": self.model.layers[1].bias * 1}
                 kept.append((self.anchor, self.anchor["bias"].tolist()))
 
@@ -271,8 +297,10 @@ def test_load_leaves_alone_what_the_user_keeps_beside_the_model(tmp_path, caplog
     fit(trainer, callbacks=[mine.callback])
     trainer.save(tmp_path / "early")
     fit(trainer, epochs=3, callbacks=[mine.callback])
+    latest = arrays(mine.model)
     trainer.load(tmp_path / "early")
-    assert (len(mine.history), mine.epochs) == (4, 3)
+    assert (len(mine.history), len(mine.model.losses), mine.epochs) == (4, 4, 3)
+    assert_same(mine.average, latest, 0)
     assert "load() leaves 'epochs' as it is" in caplog.text
     assert mine.anchor["bias"].tolist() == kept[0][1]
     assert all(anchor["bias"].tolist() == values for anchor, values in kept)
@@ -289,3 +317,11 @@ def test_a_run_does_not_hold_its_first_weights(tmp_path):
     fit(trainer_for(model, optim.SGD(1e-6), device="cpu"), steps=25, callbacks=[note])
     # After an epoch there are the weights, and SGD's velocity.
     assert used[-1] < 2.5 * size
+
+
+def test_load_restores_a_teacher_that_the_step_reads(tmp_path):
+    (first, callbacks), (second, _) = _moving_teacher(None), _moving_teacher(None)
+    fit(first, callbacks=callbacks)
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert second.evaluate(X, Y) == first.evaluate(X, Y)

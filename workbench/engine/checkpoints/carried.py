@@ -19,6 +19,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.random_state import GENERATORS
@@ -27,7 +28,7 @@ from workbench.engine.backend.walk import CONTAINERS, Node, is_container
 from workbench.engine.checkpoints import encoding
 from workbench.engine.checkpoints.handles import Handles
 from workbench.engine.devices.device import logger
-from workbench.engine.execution.captured import Captured, KeyPath, is_slot
+from workbench.engine.execution.captured import Captured, KeyPath, is_slot, names_in_use
 from workbench.engine.execution.reach import MAX_ITEMS, PLAIN
 from workbench.engine.execution.transaction import State, overwrite
 
@@ -108,7 +109,7 @@ class Carried:
         """Put back what `take` gave. What changed only after that gets its first value again.
 
         Args:
-            everything: If false, logs stay as they are, and so do plain values outside the layers.
+            everything: If false, leave plain values outside the layers, and what no step reads.
         """
         outlines, values = stored.get("outlines", {}), self._values()
         wanted = self._first | stored["values"]
@@ -144,19 +145,20 @@ class Carried:
         self, wanted: dict[str, Any], values: dict[str, tuple[Node, Any]]
     ) -> list[str]:
         """Take out of `wanted` what is no part of a model. Gives the names that differ."""
-        left = []
-        for name, (node, now) in values.items():
-            if name not in wanted:
-                continue
-            owners = (above.value for above in node.ancestors())
-            in_a_layer = node.path[0] == "optimizer" or any(
-                isinstance(o, nn.Module) for o in owners
-            )
-            if _has_grown(wanted[name], now):
+        left, names = [], names_in_use(self._state.captured)
+        for name in wanted.keys() & values.keys():
+            node, now = values[name]
+            has_arrays = bool(arrays_in([wanted[name], now]))
+            is_setting = isinstance(node.value, PLAIN) and wanted[name] is not _ABSENT
+            way = [node, *node.ancestors()]
+            layers = [n for n, o in enumerate(way) if isinstance(o.value, nn.Module | Optimizer)]
+            # MLX's own layers read their arrays and settings without the user's code naming them.
+            outside = way[layers[-1] :] if layers and (has_arrays or is_setting) else way
+            if not all(_is_named(above, names) for above in outside):
                 del wanted[name]
-            elif not (in_a_layer or arrays_in(wanted[name])):
+            elif not (layers or has_arrays):
                 left += [] if encoding.is_same(wanted.pop(name), now, False) else [name]
-        return left
+        return sorted(left)
 
     def _copy_replaced(self, wanted: dict[str, Any], outlines: dict[str, str]) -> Iterator[str]:
         """Where a run put another object in a place, leave the one that is there now untouched.
@@ -239,12 +241,9 @@ def _can_be_edited(node: Node) -> bool:
     return bool(node.parent) and not (is_layers or _is_elsewhere(node))
 
 
-def _has_grown(stored: Any, now: Any) -> bool:
-    """Whether `now` is the list `stored` with more plain items, as a log is."""
-    match stored, now:
-        case {"list": old}, {"list": new} if len(new) > len(old) and not arrays_in(new):
-            return encoding.is_same(old, new[: len(old)], False)
-    return False
+def _is_named(node: Node, names: set[str]) -> bool:
+    is_implicit = node.attribute is not node or not node.parent or str(node.key).startswith("__")
+    return is_implicit or node.key in names or isinstance(node.owner, functools.partial)
 
 
 def _outline(node: Node | None) -> str:

@@ -17,7 +17,7 @@ from workbench.engine.backend.walk import CONTAINERS, is_container
 from workbench.engine.execution.reach import MAX_ITEMS
 from workbench.engine.execution.transaction import refill
 
-MOST_NUMPY_VALUES = 2**16
+_MOST_NUMPY_VALUES = 2**16
 _COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
 
 
@@ -58,7 +58,7 @@ def encoded(value: Any, room: list[int] | None = None) -> Any:
     if isinstance(value, enum.Enum):
         return {"enum": value.name}
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in "biufc" or value.size > MOST_NUMPY_VALUES:
+        if value.dtype.kind not in "biufc" or value.size > _MOST_NUMPY_VALUES:
             raise Unstorable
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {

@@ -1,6 +1,5 @@
 """Arrays that are changed in place through a second name, which resuming must keep connected."""
 
-import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,51 +8,43 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.checkpoints.encoding import MOST_NUMPY_VALUES, is_same
 from workbench.engine.execution.captured import FORM
 from workbench.engine.execution.transaction import State
 
 
 class Handles:
-    """Notices which of the state's arrays keep their handle as they change, and which share one."""
+    """Notices which of the state's arrays keep their handle through a run, and which share one."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._at_start: dict[str, tuple[weakref.ref[mx.array], mx.array]] = {}
-        self._edited: set[str] = set()
+        self._at_start: dict[str, weakref.ref[mx.array]] = {}
 
     def begin(self) -> None:
-        self._at_start = {
-            name: (weakref.ref(array), copy.copy(array))
-            for name, array in self._arrays().items()
-            if array.size <= MOST_NUMPY_VALUES
-        }
+        self._at_start = {name: weakref.ref(array) for name, array in self._arrays().items()}
 
     def take(self) -> dict[str, Any]:
         arrays, names = self._arrays(), defaultdict(list)
-        for name, (handle, first) in list(self._at_start.items()):
-            if handle() is not arrays.get(name):
-                del self._at_start[name]
-                self._edited.discard(name)
-            elif name in arrays and not is_same(first, arrays[name], in_model=False):
-                self._edited.add(name)
+        kept = [name for name, first in self._at_start.items() if first() is arrays.get(name, ())]
         for name, array in arrays.items():
             names[id(array)].append(name)
-        return {"edited": sorted(self._edited), "shared": [n for n in names.values() if n[1:]]}
+        return {
+            "kept": kept if len(kept) < len(self._at_start) else [],  # Before a step, all are.
+            "shared": [group for group in names.values() if group[1:]],
+        }
 
     @contextmanager
     def reconnecting(self, stored: Mapping[str, Any]) -> Iterator[None]:
         """Afterwards, put the arrays that the block restored into the handles that `take` gave."""
-        self._edited = set(stored.get("edited", ()))
-        handles = {name: array for name, array in self._arrays().items() if name in self._edited}
+        before, shared = self._arrays(), stored.get("shared", ())
+        handles = {name: before[name] for name in stored.get("kept", ()) if name in before}
         yield
         arrays = self._arrays()
         for name, handle in handles.items():
-            if name in arrays and FORM(handle) == FORM(arrays[name]):
+            if arrays.get(name, handle) is not handle and FORM(handle) == FORM(arrays[name]):
                 handle[...], arrays[name] = arrays[name], handle
-        for first, *others in stored.get("shared", ()):
+        for first, *others in shared:
             arrays |= {name: arrays[first] for name in others if first in arrays}
-        linked = {*handles, *(name for names in stored.get("shared", ()) for name in names)}
+        linked = {*handles, *(name for group in shared for name in group)}
         for slot in self._state.captured.slots:
             if slot.full_name in linked:
                 slot.assign(arrays[slot.full_name])

@@ -1,54 +1,76 @@
-"""The global generators of NumPy, Python and PyTorch, which data and callbacks draw from."""
+"""The random generators that a run's data and callbacks draw from."""
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from workbench.engine.backend.random_state import global_generators, set_state, state_of
+from workbench.engine.backend import random_state
+from workbench.engine.backend.random_state import GENERATORS, Key, set_state, state_of
+from workbench.engine.backend.walk import Node, walk
 from workbench.engine.checkpoints.encoding import decoded, encoded
+from workbench.engine.data.views import is_instance
+from workbench.engine.execution.reach import Reach
 
 
 class HostRandom:
-    """Keeps their state for a checkpoint, if the run has drawn from them."""
+    """Keeps for a checkpoint the state of those that the run has drawn from.
+
+    They are the global ones of NumPy, Python and PyTorch, and those that the user's iterable holds.
+    """
 
     def __init__(self) -> None:
-        self._at_run: bytes | None = None
-        self._at_epoch: list[Any] | None = None
+        self._in_data: dict[str, Any] = {}
+        self._at_run: dict[str, bytes] = {}
+        self._at_epoch: dict[str, Any] = {}
+        self._key_at_epoch: Key | None = None
 
-    def start_afresh(self) -> None:
-        self._at_run, self._at_epoch = pickle.dumps(_states()), None
+    def begin_run(self, iterable: object) -> None:
+        nodes = walk(Node({"data": iterable}, "data"), Reach().members)
+        self._in_data = {
+            node.full_name: node.value
+            for node in nodes
+            if isinstance(node.value, GENERATORS) or is_instance(node.value, "torch", "Generator")
+        }
+        self._at_run = {name: pickle.dumps(state) for name, state in self._states().items()}
+        self._at_epoch, self._key_at_epoch = {}, None
 
     def take(self) -> Any:
-        if pickle.dumps(now := _states()) == self._at_run:
-            return None
-        return encoded([self._at_epoch, now])
+        now = {n: s for n, s in self._states().items() if pickle.dumps(s) != self._at_run.get(n)}
+        at_epoch = {name: state for name, state in self._at_epoch.items() if name in now}
+        states = {name: encoded([at_epoch.get(name, state), state]) for name, state in now.items()}
+        return {"states": states, "key": self._key_at_epoch}
 
     def restore(self, stored: Any) -> None:
-        if stored is None:
-            self.start_afresh()
-        else:
-            self._at_run, (self._at_epoch, now) = None, decoded(stored)
-            _set_states(now)
+        pairs = {name: decoded(pair) for name, pair in stored.get("states", {}).items()}
+        self._set({name: now for name, (_, now) in pairs.items()})
+        self._at_epoch = {name: at_epoch for name, (at_epoch, _) in pairs.items()}
+        self._at_run = {name: state for name, state in self._at_run.items() if name not in pairs}
+        self._key_at_epoch = stored.get("key")
 
     def begin_epoch(self) -> None:
-        self._at_epoch = _states()
+        self._at_epoch, self._key_at_epoch = self._states(), random_state.current_key()
 
     @contextmanager
     def replaying_epoch(self) -> Iterator[None]:
         """Go back to the epoch's start for a while, so that its data is shuffled as it was."""
-        now = _states()
-        _set_states(self._at_epoch or [])
+        now, key = self._states(), random_state.current_key()
+        self._set(self._at_epoch)
+        random_state.set_key(self._key_at_epoch or key)
         try:
             yield
         finally:
-            _set_states(now if self._at_epoch else [])
+            self._set({name: now[name] for name in now.keys() & self._at_epoch.keys()})
+            random_state.set_key(key)
 
+    def _generators(self) -> dict[str, Any]:
+        names = ("numpy", "python", "torch")
+        return dict(zip(names, random_state.global_generators(), strict=False)) | self._in_data
 
-def _states() -> list[Any]:
-    return [state_of(generator) for generator in global_generators()]
+    def _states(self) -> dict[str, Any]:
+        return {name: state_of(generator) for name, generator in self._generators().items()}
 
-
-def _set_states(states: list[Any]) -> None:
-    for generator, state in zip(global_generators(), states, strict=False):
-        set_state(generator, state)
+    def _set(self, states: dict[str, Any]) -> None:
+        for name, generator in self._generators().items():
+            with suppress(KeyError, TypeError, ValueError):  # The data may be of another kind now.
+                set_state(generator, states[name])

@@ -1,10 +1,13 @@
 """The batch that a step takes, and the interface of a source of batches."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+
+from workbench.engine.backend.trees import arrays_in, host_view
 
 # The class label that the named cross-entropy leaves out, as PyTorch's does.
 IGNORED = -100
@@ -47,6 +50,10 @@ class Batch:
     rows: np.ndarray | None = None
     targets: TargetRange | None = None
     columns: Sequence[Any] = ()
+
+    def checksum(self) -> int:
+        """That of the last array, which is the least likely to have had noise added."""
+        return sum(zlib.crc32(host_view(array).tobytes()) for array in arrays_in(self.parts)[-1:])
 
 
 class Feed(Protocol):

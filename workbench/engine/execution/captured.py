@@ -7,10 +7,11 @@ line. `signature` is the second, which catches what no walk can reach.
 
 import copy
 import functools
+import io
 import itertools
 import types
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from operator import attrgetter, getitem, is_
 from queue import SimpleQueue
@@ -180,6 +181,22 @@ def is_slot(node: Node) -> bool:
     return isinstance(node.value, mx.array) and is_in_state(node)
 
 
+def names_in_use(captured: Captured) -> set[str]:
+    """The names in the step's code. A method counts only if other such code names it."""
+    methods, names = defaultdict[str, list[Any]](list), set[str]()
+    pending: list[Any] = []
+    followed = set(map(id, captured.reach.functions))
+    for node in captured.nodes.values():
+        if id(node.value) in followed:
+            way = (node, *node.ancestors())
+            name = next((n.key for n in way if isinstance(n.holder, types.MappingProxyType)), "__")
+            (pending if name.startswith("__") else methods[name]).append(node.value)
+    while pending:
+        names |= (named := set(names_in(pending.pop().__code__).lines))
+        pending += [method for name in named for method in methods.pop(name, ())]
+    return names
+
+
 def _places(nodes: list[Node]) -> tuple[list[Any], list[Any]]:
     return [node.holder for node in nodes], [node.key for node in nodes]
 
@@ -188,6 +205,8 @@ def _is_restless(node: Node, names: set[str]) -> bool:
     if is_opaque(type(node.value)):
         holds_a_run = "run" in names and hasattr(type(node.value), "fit")
         return "step" in names and (holds_a_run or isinstance(node.value, Run))
+    if isinstance(node.value, io.IOBase) and (node.value.closed or not node.value.readable()):
+        return False
     is_used = isinstance(node.owner, types.FunctionType | functools.partial) or (
         node.key == "__self__" and getattr(node.owner, "__name__", "") in _ADVANCING
     )

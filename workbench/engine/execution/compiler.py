@@ -79,6 +79,7 @@ class Compiler:
 
     def begin_run(self) -> None:
         """Give every task a new chance to be compiled."""
+        self.unseen_change = ""
         self._guards.clear()
         self._programs.clear()
         self.look_again()

@@ -35,13 +35,11 @@ class IdleLayers:
     MOST_FINDINGS = 8
 
     def __init__(self, parameters: list[str], weights: list[mx.array], layers: Layers) -> None:
-        self.parameters, self._layers = parameters, layers
+        self.parameters, self._layers, parents = parameters, layers, set(layers.parents.values())
         # A shared layer gets its whole gradient under one of its paths. An integer table gets none.
         self._owners = [
-            layers.aliases(layers.owner_of(path))[0]
-            if mx.issubdtype(weight.dtype, mx.inexact)
-            else None
-            for path, weight in zip(parameters, weights, strict=True)
+            None if _is_table(weight, owner in parents) else layers.aliases(owner)[0]
+            for owner, weight in zip(map(layers.owner_of, parameters), weights, strict=True)
         ]
         self._all = [owner for owner in dict.fromkeys(self._owners) if owner is not None]
         self._steps, self._has_had_a_gradient = 0, False
@@ -142,6 +140,14 @@ class IdleLayers:
                 message += f" {len(idle) - count} more layers are idle too."
             findings.append(Finding("no-gradient", layer, step, message))
         return findings
+
+
+def _is_table(weight: mx.array, is_beside_layers: bool) -> bool:
+    """Whether it holds integers. An optimizer turns those into floats at its first step."""
+    if not mx.issubdtype(weight.dtype, mx.inexact):
+        return True
+    values = host_view(weight) if is_beside_layers and weight.dtype == mx.float32 else np.zeros(0)
+    return bool(values.size and (values == values.round()).all() and values.min() < values.max())
 
 
 class RoundedUpdates:

@@ -136,7 +136,9 @@ class Indices(Observer):
                 continue
             narrowed = next(filter(None, (origin.narrowed_to for origin in origins)), "")
             casts = call.op == "astype" and call.inputs[0].dtype != array.dtype
-            if casts and array.dtype in HALF_TYPES:
+            if array.dtype == mx.bool_:  # A mask loses nothing in any type.
+                narrowed = ""
+            elif casts and array.dtype in HALF_TYPES and call.inputs[0].dtype != mx.bool_:
                 narrowed = type_name(array.dtype)
             sources = frozenset().union(*(origin.sources for origin in origins))
             keeps = call.op in _KEEPING and not (casts and array.dtype not in _WIDE_TYPES)
@@ -151,9 +153,12 @@ class Indices(Observer):
         if loss is None or not isinstance(result, mx.array):
             return
         _, labels, where, classes = loss
+        is_alone = sum(array.ndim > 0 for array in call.inputs) == 1
         if call.op in ("mean", "sum") and not result.ndim:
             self._expect(functools.partial(_judge_sign, classes, where), labels)
-        elif call.op in _NEVER_MASKING or sum(array.ndim > 0 for array in call.inputs) == 1:
+        elif call.op in _NEVER_MASKING or (
+            is_alone and call.op not in ("getitem", "take", "split")
+        ):
             self._losses[id(result)] = (result, labels, where, classes)
 
 

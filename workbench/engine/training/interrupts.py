@@ -46,10 +46,11 @@ class Interrupts:
 
     def defers(self, cause: BaseException, number: int) -> bool:
         """Whether the signal `number` waits. If not, the caller raises `cause` at once."""
-        if not self._holding:
-            self._raised = cause
         # A second one goes through, in case what is being held has hung.
         if not self._holding or self._pending:
+            if not self._holding or isinstance(cause, Terminated):
+                self._raised = cause
+            self._pending = None if self._briefly else self._pending
             return False
         self._pending = cause
         if self._briefly:
@@ -68,7 +69,9 @@ class Interrupts:
         self._raised = None
 
     def __enter__(self) -> None:
-        pass
+        # The user's data, like a callback, may catch Ctrl-C on purpose.
+        if isinstance(self._raised, KeyboardInterrupt):
+            self._raised = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if timer := self._timer:

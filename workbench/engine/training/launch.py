@@ -8,7 +8,7 @@ from workbench.engine import data
 from workbench.engine.arguments import whole_number
 from workbench.engine.data.array_feed import ArrayFeed
 from workbench.engine.data.batch import Feed
-from workbench.engine.data.iterable_feed import NoData
+from workbench.engine.data.iterable_feed import IterableFeed, NoData
 from workbench.engine.devices.device import logger
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.losses import as_list
@@ -87,6 +87,8 @@ class Launcher:
         rate = {"learning_rate": learning_rate_of(self._tasks.update.optimizer)}
         record = self._log.new_record(self._name, settings | {"epochs": None, "steps": None} | rate)
         fresh, fingerprint = record, job.train.fingerprint
+        is_iterable = isinstance(job.train, IterableFeed) and not isinstance(request.x, list)
+        progress.host_random.begin_run(request.x if is_iterable else None)
         if request.resume is None:
             progress.start_afresh(batch_size)
         else:

@@ -17,6 +17,7 @@ from workbench.engine.backend.random_state import RandomStream, current_key
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.iterable_feed import IterableFeed
+from workbench.engine.devices.device import logger
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
 from workbench.engine.findings.monitors import left_in_evaluation_mode
@@ -223,7 +224,13 @@ class Loop:
             random.begin_epoch()
             return batches
         with random.replaying_epoch():
-            next(batches, None)  # The feed reads and skips the others on its way to this one.
+            last = next(batches, None)  # The feed reads and skips the others on its way there.
+        if last and last.rows is None and cursor.checksum not in (None, last.checksum()):
+            logger.warning(
+                "Batch %d of the data is not the one that the run was trained on, so the rest of "
+                "this epoch may repeat or miss samples.",
+                cursor.batches,
+            )
         return batches
 
     def _refresh(self) -> None:
@@ -307,6 +314,7 @@ class Loop:
     def _record_step(self, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
         cursor, samples = self._cursor, sum(batch.size for batch in batches)
         self._tasks.schedules.remember()
+        self._progress.latest_batch = batches[-1] if batches[-1].rows is None else None
         cursor.step, cursor.batches = cursor.step + 1, cursor.batches + len(batches)
         self._means().add(outcome.values, outcome.weight, samples)
         if list(map(id, outcome.traces)) != list(map(id, self._traces)):

@@ -16,6 +16,7 @@ from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen
+from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
 from workbench.engine.execution.transaction import refill
 from workbench.engine.placement.rules import Placement, Rule
@@ -38,6 +39,7 @@ class Cursor:
         batches: How many batches of the present epoch are done.
         sums: With `weights`, what the present epoch's means are made from.
         has_cut_a_callback: Whether an error or an interrupt ended the run inside a callback.
+        checksum: That of the latest batch of an iterable, as of the latest checkpoint.
     """
 
     step: Count
@@ -48,6 +50,7 @@ class Cursor:
     sums: dict[str, float]
     weights: dict[str, float] = field(default_factory=dict)
     has_cut_a_callback: bool = False
+    checksum: int | None = None
 
 
 @dataclass
@@ -77,7 +80,7 @@ class _Stored:
     placement: Any
     freezing: _Freezing | None = None
     terms: Terms = field(default_factory=Terms)
-    host_random: Any = None
+    host_random: dict[str, Any] = field(default_factory=dict)
     unseen_change: str = ""
 
 
@@ -86,6 +89,7 @@ class Progress:
 
     Attributes:
         terms: Those of the latest run, or of the checkpoint that was restored since.
+        latest_batch: The batch that the live run's iterable gave for its latest whole step.
     """
 
     def __init__(self, placed: PlacedModel, tasks: Tasks, seed: int | None) -> None:
@@ -95,6 +99,7 @@ class Progress:
         )
         self.cursor, self.terms = Cursor(0, 0, 0, 0, 1, {}), Terms()
         self.random = RandomStream(None if seed is None else key_of_seed(seed))
+        self.latest_batch: Batch | None = None
         self.host_random, self._compiler = HostRandom(), tasks.executor.compiler
         self._placed, self._schedules = placed, tasks.schedules
         self._shuffle_seed = seed
@@ -115,7 +120,6 @@ class Progress:
         epochs_begun = last.epochs_before + last.epochs_done + bool(last.batches)
         self.cursor = Cursor(0, 0, epochs_begun, 0, batch_size, {})
         self._frozen_at_first = self._frozen_now()
-        self.host_random.start_afresh()
 
     def begin(self, terms: Terms) -> None:
         self.terms = terms
@@ -123,6 +127,7 @@ class Progress:
 
     def end(self) -> None:
         self._carried.end()
+        self.latest_batch = None
         self._rules_at_end = self._placed.routing.placement.rules
         self._frozen_at_end = self._frozen_now()
 
@@ -135,6 +140,8 @@ class Progress:
         """What a checkpoint needs beside its arrays, as plain JSON."""
         self._schedules.yield_to_user()
         first, now = self._frozen_at_first, self._frozen_now()
+        if self.latest_batch:
+            self.cursor.checksum = self.latest_batch.checksum()
         return vars(self.cursor) | {
             "sums": {name: repr(total) for name, total in self.cursor.sums.items()},
             "random_key": self.random.peek(),
