@@ -112,6 +112,8 @@ def _measure(timer: Timer) -> _Samples:
     """Interleave the three kinds of timing, so that other load affects them equally."""
     began = perf_counter()
     samples = _Samples(timer.warm_up())
+    for name in ("cpu", "gpu"):  # A stream lets go of its last buffers only after `mx.eval` ends.
+        mx.synchronize(timer.step.routing.devices.named(name).stream)
     resident = mx.get_active_memory()
     mx.reset_peak_memory()
     samples.steps.append(timer.time())

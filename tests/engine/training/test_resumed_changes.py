@@ -7,6 +7,7 @@ import functools
 import gc
 import itertools
 import random
+import re
 import types
 
 import mlx.core as mx
@@ -301,7 +302,7 @@ def test_load_leaves_alone_what_the_user_keeps_beside_the_model(tmp_path, caplog
     trainer.load(tmp_path / "early")
     assert (len(mine.history), len(mine.model.losses), mine.epochs) == (4, 4, 3)
     assert_same(mine.average, latest, 0)
-    assert "load() leaves 'epochs' as it is" in caplog.text
+    assert re.search(r"load\(\) leaves .*'epochs' as it is", caplog.text)
     assert mine.anchor["bias"].tolist() == kept[0][1]
     assert all(anchor["bias"].tolist() == values for anchor, values in kept)
 

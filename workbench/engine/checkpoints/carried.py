@@ -109,7 +109,7 @@ class Carried:
         """Put back what `take` gave. What changed only after that gets its first value again.
 
         Args:
-            everything: If false, leave plain values outside the layers, and what no step reads.
+            everything: If false, restore only the arrays and layers' settings that a step reads.
         """
         outlines, values = stored.get("outlines", {}), self._values()
         wanted = self._first | stored["values"]
@@ -136,8 +136,8 @@ class Carried:
             )
         if left:
             logger.warning(
-                "load() leaves %s as it is, since no layer holds it. To go on from the run's own "
-                "value, use fit(resume=...).",
+                "load() leaves %s as it is, since that is neither an array nor a layer's setting. "
+                "To go on from the run's own value, use fit(resume=...).",
                 _listed(map(_last_part, left)),
             )
 
@@ -149,14 +149,14 @@ class Carried:
         for name in wanted.keys() & values.keys():
             node, now = values[name]
             has_arrays = bool(arrays_in([wanted[name], now]))
-            is_setting = isinstance(node.value, PLAIN) and wanted[name] is not _ABSENT
+            is_setting = isinstance(node.value, (*PLAIN, tuple)) and wanted[name] is not _ABSENT
             way = [node, *node.ancestors()]
             layers = [n for n, o in enumerate(way) if isinstance(o.value, nn.Module | Optimizer)]
             # MLX's own layers read their arrays and settings without the user's code naming them.
             outside = way[layers[-1] :] if layers and (has_arrays or is_setting) else way
             if not all(_is_named(above, names) for above in outside):
                 del wanted[name]
-            elif not (layers or has_arrays):
+            elif not (has_arrays or (layers and is_setting)):
                 left += [] if encoding.is_same(wanted.pop(name), now, False) else [name]
         return sorted(left)
 
