@@ -15,6 +15,7 @@ import numpy as np
 from tests.browser.lab import Lab, chromium
 
 SKIPPED_STEPS = 5
+TARGET = 1.05
 SET_UP = """
 import mlx.optimizers as optim, numpy as np, workbench as wb
 from benchmarks.models import WORKLOADS
@@ -68,7 +69,7 @@ def main() -> None:
     without, shown = np.median(times, axis=0)
     low, ratio, high = np.percentile(times[:, 1] / times[:, 0], [25, 50, 75])
     print(f"Digit CNN step: {without:.0f} ms alone, {shown:.0f} ms with the dashboard")
-    print(f"Ratio {ratio:.2f} (quartiles {low:.2f} to {high:.2f})")
+    print(f"Ratio {ratio:.2f} (quartiles {low:.2f} to {high:.2f}); the target is {TARGET}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import importlib.util
 import json
 import os
 import platform
+import random
 import subprocess
 import sys
 import tempfile
@@ -130,7 +131,10 @@ def measure(
             if not np.allclose(losses[system], losses[systems[0]], rtol=LOSS_TOLERANCE):
                 sys.exit(f"The systems disagree on the losses of {model}: {losses}")
             worker.warm_up()
+        order = random.Random(0)
         while waiting := [worker for worker in workers.values() if worker.wants_turn(seconds)]:
+            # A turn is slower after some systems than after others, so none has a fixed place.
+            order.shuffle(waiting)
             for worker in waiting:
                 worker.take_turn()
         for worker in workers.values():

@@ -33,6 +33,29 @@ class Job:
         return dict(np.load(self.folder / f"{name}.npz"))
 
 
+class TurnClock:
+    """A clock that stands still during the other systems' turns.
+
+    The trainer spends a share of the clock's time on tracing the step again. By the real clock it
+    would spend the share of every system's turn in its own.
+    """
+
+    def __init__(self) -> None:
+        self._idle, self._stopped = 0.0, time.perf_counter()
+
+    def start(self) -> None:
+        self._idle += time.perf_counter() - self._stopped
+
+    def stop(self) -> None:
+        self._stopped = time.perf_counter()
+
+    def __call__(self) -> float:
+        return time.perf_counter() - self._idle
+
+
+turn_clock = TurnClock()
+
+
 def train_torch(job: Job, batches: Iterable[Batch], dropout: bool) -> list[float]:
     import torch
 
@@ -59,7 +82,9 @@ def train_mlx(job: Job, batches: Iterable[Batch], dropout: bool) -> list[float]:
 
     import workbench as wb  # Importing it sets the BLAS, as WORKBENCH_BLAS says.
     from benchmarks.models import WORKLOADS
+    from workbench.engine.execution import compiler
 
+    compiler.perf_counter = turn_clock
     mx.set_default_device(getattr(mx, job.device))
     workload = WORKLOADS[job.model]
     model = workload.build(dropout)
@@ -96,8 +121,10 @@ def on_request(batch: Batch, finish: Callable[[], None]) -> Iterator[Batch]:
     """For each count on standard input, yield that many batches and report the time taken."""
     for line in sys.stdin:
         start, work = time.perf_counter(), time.process_time()
+        turn_clock.start()
         yield from itertools.repeat(batch, int(line))
         finish()
+        turn_clock.stop()
         report([time.perf_counter() - start, time.process_time() - work])
 
 
