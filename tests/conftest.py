@@ -8,10 +8,13 @@ import mlx.nn as nn
 import pytest
 
 import workbench as wb
+from tests import hostgpu
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 
 
 def pytest_configure():
+    # On an M5 or with CUDA, float32 products would otherwise have half precision's digits.
+    os.environ["MLX_ENABLE_TF32"] = "0"
     if os.environ.get("CI") and not importlib.util.find_spec("torch"):
         raise pytest.UsageError("CI must run the tests that compare with PyTorch. Install torch.")
     # MLX writes its compiled CPU kernels in place, so one worker could load another's half-written.
@@ -54,3 +57,11 @@ def leaves_mlx_as_it_was():
 def gpu(request):
     """The `gpu` argument for each GPU that is present: the stand-in, and a real one if any."""
     return wb.SimulatedGPU() if request.param == "simulated" else None
+
+
+@pytest.fixture
+def host_gpu():
+    """The controls of the host-computed GPU, on which faults can be planted."""
+    if not hostgpu.is_installed():
+        pytest.skip("needs the host-computed GPU, which `make test` adds in its second pass")
+    return hostgpu

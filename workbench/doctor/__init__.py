@@ -7,8 +7,8 @@ import sys
 from collections import Counter
 from typing import Any
 
-from workbench.doctor.supervisor import FAULTS, STAND_IN, TRAINING, Result, supervise
-from workbench.engine.backend import blas, installation
+from workbench.doctor.supervisor import FAULTS, MLX, STAND_IN, TRAINING, Result, supervise
+from workbench.engine.backend import assumptions, blas, installation
 from workbench.engine.devices.device import devices
 
 _PACKAGES = ("numpy", "jupyterlab", "ipykernel", "ipywidgets", "anywidget", "plotly")
@@ -39,9 +39,16 @@ def describe(results: list[Result]) -> dict[str, Any]:
         "platform": platform.platform(),
         "blas": blas.describe(),
         "devices": [dataclasses.asdict(device) for device in devices()],
-        "problems": installation.problems(installed),
+        "problems": [
+            *installation.problems(installed),
+            *filter(None, [installation.compiler_problem()]),
+        ],
+        "tested_mlx": list(assumptions.TESTED_VERSIONS),
+        "assumptions": [dataclasses.asdict(r) for r in results if r.device == MLX],
         "training": [dataclasses.asdict(r) for r in results if r.probe == TRAINING],
-        "probes": [dataclasses.asdict(r) for r in results if r.probe != TRAINING],
+        "probes": [
+            dataclasses.asdict(r) for r in results if r.probe != TRAINING and r.device != MLX
+        ],
         "differences": _differences(results),
     }
 
@@ -55,7 +62,7 @@ def _differences(results: list[Result]) -> list[dict[str, str]] | None:
     return [
         {"probe": real.probe, "gpu": real.outcome, STAND_IN: other.outcome, "message": real.message}
         for real, other in pairs
-        if real.outcome != other.outcome
+        if real.outcome.replace("imprecise", "works") != other.outcome
     ]
 
 
@@ -65,6 +72,10 @@ def as_text(report: dict[str, Any]) -> str:
         "Versions": [", ".join(versions), report["platform"], f"BLAS: {report['blas']}"],
         "Devices": [*map(_device_line, report["devices"]), *report["problems"]],
         "Training": [f"{r['device']}: {r['outcome']}. {r['message']}" for r in report["training"]],
+        f"Assumptions about MLX (tested with {', '.join(report['tested_mlx'])})": [
+            f"holds: {r['probe']}" if r["outcome"] == "works" else f"{r['outcome']}: {r['message']}"
+            for r in report["assumptions"]
+        ],
         "Ops and types": _probe_lines(report["probes"]),
         "The GPU against the stand-in": _difference_lines(report["differences"]),
     }
@@ -90,7 +101,7 @@ def _probe_lines(probes: list[dict[str, str]]) -> list[str]:
     return lines + [
         f"{probe['device']} {probe['probe']}: {probe['outcome']}. {probe['message']}".strip()
         for probe in probes
-        if probe["outcome"] in FAULTS
+        if probe["outcome"] in (*FAULTS, "imprecise")
     ]
 
 

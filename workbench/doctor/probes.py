@@ -12,7 +12,7 @@ import numpy as np
 from workbench.engine.backend.calls import Call, type_name
 from workbench.engine.backend.trees import arrays_in, evaluate
 from workbench.engine.devices.device import Device, streams, use_stream
-from workbench.engine.parity import measure, tolerances
+from workbench.engine.parity import known_losses, measure, tolerances
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 WIDE = (mx.float32, mx.int32, mx.int64, mx.complex64)
@@ -39,6 +39,12 @@ def _attention(head_size: int) -> Callable[[mx.Dtype], tuple[mx.array, ...]]:
     return lambda dtype: (_values(dtype, 1, 2, 16, head_size),) * 3
 
 
+def _wide_convolution(dtype: mx.Dtype) -> tuple[mx.array, ...]:
+    """The smallest that Metal computes by Winograd's method."""
+    shapes = (1, 64, 64, 32), (224, 3, 3, 32)
+    return tuple(measure.from_numpy(measure.noise(s, n), dtype) for n, s in enumerate(shapes))
+
+
 def _scatter(dtype: mx.Dtype) -> tuple[mx.array, ...]:
     return _values(dtype, 8), mx.array([1, 5]), _values(dtype, 2)
 
@@ -54,6 +60,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "at.add": lambda array, index, value: array.at[index].add(value),
 }
 
+_WIDE = {"padding": 1}
 _FUSED = {"scale": 0.125, "force_fused": True}
 _ATTENTION = "fast.scaled_dot_product_attention"
 
@@ -62,6 +69,8 @@ _TABLE: list[tuple[str, tuple[mx.Dtype, ...], Callable[[mx.Dtype], Any], dict[st
     ("exp tanh erf sum softmax logsumexp", (*FLOATS, mx.float64), _matrix, {}),
     ("matmul", (*FLOATS, mx.float64, mx.complex64), lambda t: _matrix(t) * 2, {}),
     ("conv2d", FLOATS, lambda t: (_values(t, 2, 8, 8, 3), _values(t, 4, 3, 3, 3)), {}),
+    ("conv2d", FLOATS, _wide_convolution, _WIDE),
+    ("fast.cross_entropy", (mx.float32,), lambda t: (*_matrix(t), _values(mx.int32, 8) - 1), {}),
     ("gather_mm", FLOATS, lambda t: (_values(t, 2, 8, 8),) * 2, {}),
     ("fast.rms_norm", FLOATS, lambda t: (*_matrix(t), _values(t, 8), 1e-5), {}),
     (_ATTENTION, FLOATS, _attention(64), {"scale": 0.125}),
@@ -99,6 +108,8 @@ def table() -> dict[str, Callable[[], Call]]:
             name = f"{op} {type_name(dtype)}"
             if "ord" in kwargs:
                 name += f" ord={kwargs['ord']}"
+            if kwargs is _WIDE:
+                name += " wide 3 x 3"
             if kwargs is _FUSED:
                 name += f" fused, head size {arguments(dtype)[0].shape[-1]}"
             probes[name] = functools.partial(_call, op, dtype, arguments, kwargs)
@@ -120,6 +131,9 @@ def outcome(make_call: Callable[[], Call], device: Device) -> tuple[str, str]:
     if device.name == "gpu" and outcome(make_call, cpu := Device("cpu"))[0] == "works":
         for output, expected in zip(outputs, arrays_in(cpu.build(call)), strict=True):
             error_seen = measure.error(measure.to_numpy(output), measure.to_numpy(expected))
-            if error_seen > tolerances.of_op(call, output, outputs):
-                return "wrong", f"It differs from the CPU's result by {error_seen:.2%}."
+            ruling = measure.Ruling(error_seen, tolerances.of_op(call, output, outputs), "gpu")
+            if ruling.status == "differs":
+                ruling = known_losses.excused(call, ruling)
+                message = f"It differs from the CPU's result by {error_seen:.2%}. {ruling.note}"
+                return ruling.excuse or "wrong", message.strip()
     return "works", ""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 MARK = "workbench-doctor: "
 STAND_IN = "stand-in"
 TRAINING = "training"
+# In place of a device's name, for the tests of what the engine assumes about MLX.
+MLX = "mlx"
 
 # The outcomes that mean a broken machine. A refusal is only a limit.
 FAULTS = ("wrong", "failed", "crashed", "timed out")
@@ -18,7 +20,10 @@ _MOST_RESTARTS = 10
 
 @dataclass(frozen=True)
 class Result:
-    """One job. `outcome` is "works", "refused at build", "refused at eval", or one of `FAULTS`."""
+    """One job.
+
+    `outcome` is "works", "imprecise", "refused at build", "refused at eval", or one of `FAULTS`.
+    """
 
     device: str
     probe: str

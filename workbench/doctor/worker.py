@@ -12,7 +12,8 @@ import mlx.optimizers as optim
 import numpy as np
 
 from workbench.doctor import probes
-from workbench.doctor.supervisor import MARK, STAND_IN, TRAINING
+from workbench.doctor.supervisor import MARK, MLX, STAND_IN, TRAINING
+from workbench.engine.backend import assumptions
 from workbench.engine.devices.device import Device, gpu_problem, logger
 from workbench.engine.devices.simulated import SimulatedGPU
 from workbench.engine.parity import check
@@ -52,14 +53,24 @@ def train(device: Device) -> tuple[str, str]:
     return "works" if last < first / 10 else "wrong", message
 
 
+def self_test(assumption: assumptions.Assumption) -> tuple[str, str]:
+    problem = assumption.problem()
+    return "failed" if problem else "works", problem
+
+
 def jobs(gpu: Device | None) -> list[Job]:
     real = {"cpu": Device("cpu")} | ({"gpu": gpu} if gpu else {})
     training: list[Job] = [(n, TRAINING, functools.partial(train, d)) for n, d in real.items()]
-    return training + [
-        (name, probe, functools.partial(probes.outcome, make_call, device))
-        for probe, make_call in probes.table().items()
-        for name, device in (real | {STAND_IN: SimulatedGPU()}).items()
-    ]
+    tests: list[Job] = [(MLX, a.claim, functools.partial(self_test, a)) for a in assumptions.ALL]
+    return (
+        training
+        + tests
+        + [
+            (name, probe, functools.partial(probes.outcome, make_call, device))
+            for probe, make_call in probes.table().items()
+            for name, device in (real | {STAND_IN: SimulatedGPU()}).items()
+        ]
+    )
 
 
 def serve(todo: list[Job]) -> None:

@@ -23,7 +23,6 @@ from workbench.engine.step.objective import Objective
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.step.update import Update
 from workbench.engine.tracing.error_notes import with_short_tracebacks
-from workbench.engine.tracing.find_refusal import Probe
 from workbench.engine.tracing.plan import plan_of
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
@@ -109,6 +108,7 @@ class Trainer(Front):
             whole_number("accumulate", accumulate),
             placed.approve,
             self._log.note_finding,
+            self._log.note_row,
         )
         settings = {
             "optimizer": type(optimizer).__name__,
@@ -217,7 +217,7 @@ class Trainer(Front):
             x: All of it is one batch. With none, the latest batch trained on.
         """
         with dry_run(self, x, y) as step:
-            trace = step.rehearse(lambda tracer: tracer.attach(Probe)).tracer.trace
+            trace = step.rehearse(lambda tracer: tracer.trace)
         if not self._placed.trace.ops:
             self._placed.set_trace(trace, replan=True)
         return plan_of(self._placed.routing, trace)
@@ -297,7 +297,7 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
                 tasks,
                 tasks.executor.fork(),
                 batch,
-                replace(work, approve=Work.approve, notify=Work.notify),
+                replace(work, approve=Work.approve, notify=Work.notify, log_row=Work.log_row),
             )
     finally:
         if log.live and log.live.status == "running":  # A pause is left out already.

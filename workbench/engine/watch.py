@@ -3,7 +3,8 @@
 import asyncio
 import math
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +15,8 @@ from workbench.display import in_notebook, panels
 from workbench.engine.backend.hooks import intercepting
 from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
-from workbench.engine.devices.device import Device, use_stream
+from workbench.engine.devices.device import Device, has_gpu
+from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.step.means import Means
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
@@ -113,7 +115,9 @@ class Session(Front):
             if self._verbose and in_notebook():
                 panels().follow(self)
             stack.enter_context(routing.devices.evaluating())
-            stack.enter_context(use_stream(_new_stream()))
+            stack.enter_context(_defaults_restored())
+            stack.callback(mx.clear_cache)
+            self._renew_default_stream()
             modules = routing.placement.layers.by_path.values()
             stack.enter_context(intercepting(self._loop.tracer, modules, optimizers=True))
             self._open = stack.pop_all()
@@ -175,6 +179,7 @@ class Session(Front):
             )
             self._log.note_finding(Finding("non-finite", "", step, message))
         self._log.add_step(values, samples)
+        trim_cache(self._placed.routing.devices.named("auto").working_set)
 
     def _take_trace(self, step: int) -> None:
         trace = self._loop.take_trace(next_step=step + 1)
@@ -190,8 +195,18 @@ class Session(Front):
         rules = self._placed.routing.placement.rules
         if self._log.live and rules != self._rules:
             self._rules = rules
-            with observed_by(None):
-                mx.set_default_stream(_new_stream())
+            self._renew_default_stream()
+
+    def _renew_default_stream(self) -> None:
+        """Make the loss's device the default, with a stream under which nothing is compiled yet.
+
+        MLX keeps a compiled graph for each default stream. So the user's compiled step, whenever it
+        was made, follows the present placement, and has its old graph back after the session.
+        """
+        with observed_by(None):
+            device = self._placed.routing.device_of(LOSS).stream.device
+            mx.set_default_device(device)
+            mx.set_default_stream(mx.new_stream(device))
 
     def _finish(self, error: BaseException | None) -> bool:
         """Close the run. Returns whether `error` was only a request to stop."""
@@ -211,13 +226,17 @@ class Session(Front):
         return f"{text}\n{self.run}" if self.run else text
 
 
-def _new_stream() -> mx.Stream:
-    """A default stream under which every compiled function is traced anew.
-
-    MLX keeps a compiled graph for each default stream. So the user's compiled step, whenever it
-    was made, follows the present placement, and has its old graph back after the session.
-    """
-    return mx.new_stream(mx.default_device())
+@contextmanager
+def _defaults_restored() -> Iterator[None]:
+    """Put back MLX's default device and the default stream of each device."""
+    device = mx.default_device()
+    kept = [mx.default_stream(each) for each in (mx.cpu, mx.gpu)[: 1 + has_gpu()]]
+    try:
+        yield
+    finally:
+        for stream in kept:
+            mx.set_default_stream(stream)
+        mx.set_default_device(device)
 
 
 def _number(name: str, value: Any) -> float:

@@ -20,7 +20,7 @@ def bytes_in(tree: Any) -> int:
     return sum({id(array): array.nbytes for array in arrays_in(tree)}.values())
 
 
-def total_memory(devices: Devices) -> int:
+def _total_memory(devices: Devices) -> int:
     """The memory that MLX's arrays are allocated from."""
     info = devices.gpu.info if devices.gpu else {}
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -30,11 +30,11 @@ def total_memory(devices: Devices) -> int:
 def memory_limit(devices: Devices) -> tuple[int, str]:
     """The bytes that a step should stay under, and a phrase that names that limit."""
     info = devices.gpu.info if devices.gpu else {}
-    if recommended := info.get("max_recommended_working_set_size"):
+    if recommended := devices.named("auto").working_set:
         return int(recommended), "the GPU's recommended working set"
     is_real_gpu = devices.gpu is not None and not devices.gpu.simulated
     owner = "the GPU's" if is_real_gpu and "total_memory" in info else "this machine's"
-    return total_memory(devices), f"{owner} memory"
+    return _total_memory(devices), f"{owner} memory"
 
 
 def refuse_past(ceiling: int) -> None:

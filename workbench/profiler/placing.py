@@ -34,10 +34,15 @@ _made: "weakref.WeakKeyDictionary[Trainer, list[Rule]]" = weakref.WeakKeyDiction
 
 @dataclass
 class _Candidates:
-    """The placements to race by name, why others are left out, and what was measured for them."""
+    """The placements to race by name, why others are left out, and what was measured for them.
+
+    Attributes:
+        hopeless: The seconds of those that one step has shown to be far too slow.
+    """
 
     placements: dict[str, Placement] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    hopeless: dict[str, float] = field(default_factory=dict)
     layers: list[LayerCost] = field(default_factory=list)
     crossing_ms: float = 0.0
 
@@ -65,11 +70,14 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         candidates = _Candidates() if obstacle else _candidates(timer, choices)
         steps, same_as = _warmed_up(timer, candidates, log_of(trainer).placed.raises_on_fallback)
         kept, seconds = search.race({name: each.time for name, each in steps.items()}, BEFORE)
+    seconds = {name: [one] for name, one in candidates.hopeless.items()} | seconds
 
     trials = []
     for name in (BEFORE, *candidates.placements, *candidates.failures):
         times = seconds.get(same_as.get(name, name))
         remark = f"The same as {same_as[name]!r}." if name in same_as else ""
+        if not remark and times and len(times) < search.ROUNDS:
+            remark = "Dropped after one much slower step."
         median, spread = (median_ms(times), spread_ms(times)) if times else (None, None)
         remark = candidates.failures.get(name, remark)
         trials.append(Trial(name, median, spread, name == kept, remark))
@@ -126,18 +134,33 @@ def _under(timer: Timer, placement: Placement, compile: bool | None = None) -> T
     return Timer(timer.step.under(replace(timer.routing, placement=placement), compile))
 
 
+def _timed_by_op(trial: Timer, to_beat: float, is_cold: bool) -> tuple[OnDevice, float]:
+    """Each layer's time, and the seconds of all of them. A hopeless step is run only once."""
+    if is_cold:
+        trial.time()  # A GPU loads each kernel at its first use, which would look hopeless.
+    passes = []
+    for _ in range(_PASSES):
+        passes.append(trial.time_each_op())
+        times = Times(passes)
+        layer_ms = {row.layer: row.self_ms for row in times.layers(times.ops())}
+        if search.is_hopeless(seconds := sum(layer_ms.values()) / 1000, to_beat):
+            break
+    return OnDevice(passes[-1].tracer.trace, layer_ms), seconds
+
+
 def _candidates(timer: Timer, choices: Choices) -> _Candidates:
-    candidates, measured = _Candidates(), {}
+    candidates, measured, to_beat = _Candidates(), {}, timer.time()
+    if timer.compiled:  # Ops that are timed one by one gain nothing from fusion.
+        to_beat = max(to_beat, timer.time_unfused()[1])
     for device, name in _EVERYTHING_ON.items():
         trial = _under(timer, choices.placement(dict.fromkeys(choices.movable, device)), False)
         try:
-            trial.time()  # This learns what the device refuses, and warms it up.
-            times = Times([trial.time_each_op() for _ in range(_PASSES)])
+            measured[device], seconds = _timed_by_op(trial, to_beat, is_cold=device == "gpu")
         except DeviceError as error:
             candidates.failures[name] = str(error)
             continue
-        layer_ms = {row.layer: row.self_ms for row in times.layers(times.ops())}
-        measured[device] = OnDevice(trial.trace, layer_ms)
+        if search.is_hopeless(seconds, to_beat):
+            candidates.hopeless[name] = seconds
 
     # A layer that is already on a device that refuses part of it may stay. None is moved there.
     routing = timer.routing
@@ -174,6 +197,9 @@ def _warmed_up(
         trial = _under(timer, placement)
         if devices(trial) in seen:
             same_as[name] = seen[devices(trial)]
+            continue
+        if name in candidates.hopeless:
+            seen[devices(trial)] = name
             continue
         try:
             trial.warm_up()

@@ -89,6 +89,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         memory=Memory(*parts, sum(parts), max(cache, samples.cache), *memory_limit(devices)),
         timeline=Rows(Span, times.timeline(), note),
         find_trainer=weakref.ref(trainer),
+        noise_ms=times.noise_ms,
     )
     if trainer.run:
         record_of(trainer.run).attach("profile", result.to_dict())

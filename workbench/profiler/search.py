@@ -13,6 +13,8 @@ Node = str | tuple[str]
 # A smaller gain is not worth a change, however steady the clock.
 LEAST_GAIN = 0.05
 ROUNDS = 7
+# A step this many times as slow as another, and slower by this many seconds, needs no second try.
+_HOPELESS_FACTOR, _HOPELESS_SECONDS = 4, 0.02
 
 
 @dataclass
@@ -72,6 +74,10 @@ def _reachable(room: Mapping[Node, Mapping[Node, int]]) -> dict[Node, Node]:
     return came_from
 
 
+def is_hopeless(seconds: float, to_beat: float) -> bool:
+    return seconds > max(_HOPELESS_FACTOR * to_beat, to_beat + _HOPELESS_SECONDS)
+
+
 def race(
     timers: Mapping[str, Callable[[], float]], holder: str
 ) -> tuple[str, dict[str, list[float]]]:
@@ -80,21 +86,23 @@ def race(
     `holder`, the current one, is kept unless another is clearly faster twice. The best of several
     noisy timings is biased low, so the winner is timed against `holder` again.
     """
-    times = _in_turns(timers)
+    times = _in_turns(timers, holder)
     best = min(times, key=lambda name: np.median(times[name]))
     if best == holder or not _clearly_faster(times[best], times[holder]):
         return holder, times
-    again = _in_turns({name: timers[name] for name in (holder, best)})
+    again = _in_turns({name: timers[name] for name in (holder, best)}, holder)
     times |= again
     return best if _clearly_faster(again[best], again[holder]) else holder, times
 
 
-def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+def _in_turns(timers: Mapping[str, Callable[[], float]], holder: str) -> dict[str, list[float]]:
     names = deque(timers)
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(ROUNDS):
         for name in names:
             times[name].append(timers[name]())
+        fastest = min(times[name][-1] for name in names)
+        names = deque(n for n in names if n == holder or not is_hopeless(times[n][-1], fastest))
         names.rotate()
     return times
 

@@ -10,14 +10,15 @@ import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.mlx_errors import has_no_value
+from workbench.engine.backend.observer import observed_by, present_stream
 from workbench.engine.backend.trees import arrays_in, evaluate, keeping_graphs, map_arrays
 from workbench.engine.devices.device import use_stream
 from workbench.engine.placement.routing import Route
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.profiler.flops import forward_flops
-from workbench.profiler.memory import refuse_past, total_memory
+from workbench.profiler.memory import memory_limit, refuse_past
 from workbench.records.plan import OPTIMIZER, PlannedOp
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -26,7 +27,6 @@ FORWARD, BACKWARD = "forward", "backward"
 OTHER, SUMS, NORMS = "(other)", "(gradient sums)", "(gradient norms)"
 
 _WAITS_BETWEEN_SYNC_SAMPLES = 32
-_HAS_NO_VALUE = "[eval] Attempting to eval an array"
 
 
 class Work(NamedTuple):
@@ -97,7 +97,7 @@ class _Taps:
 
     def on(self, tree: Any, phase: str, *, outputs: bool) -> Any:
         """Tap each array of `tree`: the inputs or the `outputs` of the op, or of its gradient."""
-        stream = mx.default_stream(mx.default_device())
+        stream = present_stream()
         identity: Any = mx.custom_function(lambda array: array)
 
         @identity.vjp
@@ -178,7 +178,7 @@ class Stopwatch(Observer):
         self._taps: _Taps | None = None  # of the op being built
         self._depth = 0
         self._waits: Counter[str] = Counter()
-        self._ceiling = total_memory(self.tracer.devices) * 9 // 10
+        self._ceiling = memory_limit(self.tracer.devices)[0] * 9 // 10
 
     def run(self, proceed: Function, *args: Any) -> Any:
         try:
@@ -286,7 +286,7 @@ class Stopwatch(Observer):
                 self.readings.append(Reading(mark.work, mark.phase, seconds, mark.taps))
             except (ValueError, RuntimeError) as error:
                 # One sample's stand-ins inside `mx.vmap` have no values. The taps see the batch's.
-                if not str(error).startswith(_HAS_NO_VALUE):
+                if not has_no_value(error):
                     raise
             mark.arrays.clear()
             refuse_past(self._ceiling)

@@ -18,6 +18,7 @@ class Times:
 
     Attributes:
         sync_ms: That cost, by device.
+        noise_ms: About how much of the rows' sum is only the variation of that cost.
     """
 
     def __init__(self, passes: list[Stopwatch]) -> None:
@@ -39,6 +40,12 @@ class Times:
         unseen = np.array([work.op in (OTHER, SUMS) for work, _, _ in readings])
         net[unseen & (np.median(net, axis=1) < sync)] = 0.0
         self._net, self._medians = net, np.median(net, axis=1).tolist()
+        jitter = _jitter_ms(stopwatch.sync_seconds for stopwatch in passes)
+        # A piece counts as noise as far as a wait for nothing might have taken as long.
+        self.noise_ms = sum(
+            min(ms, jitter.get(work.device, 0.0))
+            for (work, _, _), ms in zip(self._keys, self._medians, strict=True)
+        )
 
     def ops(self) -> list[OpTime]:
         """One row for each op, in the order that they first ran."""
@@ -126,16 +133,30 @@ class Times:
         for index in indices:
             phases[self._keys[index][1]] += self._medians[index]
         totals = sorted(self._net[indices].sum(axis=0).tolist())
-        low, _, high = statistics.quantiles(totals, method="inclusive")
+        low, _, high = statistics.quantiles(totals, method="inclusive") if totals[1:] else (0, 0, 0)
         return phases[FORWARD], phases[BACKWARD], high - low
 
 
-def _medians_ms(samples: Iterable[dict[str, list[float]]]) -> dict[str, float]:
+def _pooled(samples: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
     pooled: defaultdict[str, list[float]] = defaultdict(list)
     for by_device in samples:
         for device, seconds in by_device.items():
             pooled[device] += seconds
-    return {device: max(1000 * statistics.median(seen), 0.0) for device, seen in pooled.items()}
+    return pooled
+
+
+def _medians_ms(samples: Iterable[dict[str, list[float]]]) -> dict[str, float]:
+    return {
+        name: max(1000 * statistics.median(seen), 0.0) for name, seen in _pooled(samples).items()
+    }
+
+
+def _jitter_ms(samples: Iterable[dict[str, list[float]]]) -> dict[str, float]:
+    """The range of each device's samples, without the tenth at either end."""
+    return {
+        name: 1000 * float(np.ptp(np.percentile(seen, (10, 90))))
+        for name, seen in _pooled(samples).items()
+    }
 
 
 def _gflops(flops: float, ms: float) -> float | None:

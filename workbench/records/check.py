@@ -15,6 +15,10 @@ from workbench.records.rows import Rows
 
 # Used in place of an op's name for the code in a layer that cannot be replayed op by op.
 OWN_CODE = "*"
+# Likewise, for the row that compares all of the step's gradients across the devices.
+WHOLE_STEP = "(whole step)"
+
+NAN_ON_BOTH = "It is NaN on both sides, so it could not be compared."
 
 _MOST_FAULTS_PRINTED = 20
 
@@ -25,8 +29,8 @@ class Compared:
 
     Attributes:
         error: The largest difference, as a share of the largest value.
-        status: "agrees", "differs", "avoided" (it differs, and is kept off the wrong device), or
-            "skipped" (the devices could not both run it).
+        status: "agrees", "differs", "avoided" (it differs, and is kept off the wrong device),
+            "imprecise" (a known loss of precision), or "skipped" (it could not be compared).
         device: The one at fault. `None` if they agree, or float64 could not decide.
         compiled: Whether this compares the compiled step with the uncompiled one.
     """
@@ -56,6 +60,8 @@ class Compared:
     @property
     def subject(self) -> str:
         """A phrase that names what was compared, for use in a sentence."""
+        if self.op == WHOLE_STEP:
+            return "the whole step"
         layer = {"": "the model", "*": "several layers"}.get(self.layer, f"layer {self.layer!r}")
         what = f"the code of {layer}" if self.op == OWN_CODE else f"{self.op} in {layer}"
         return f"{what}, once compiled" if self.compiled else what
@@ -77,7 +83,7 @@ class Check(HasPanel):
     Attributes:
         rows: One for each layer, op and phase, in the order that a step computes them.
         faults: The rows that differ. None inherits its error: both devices had the same inputs.
-        reason: Why nothing could be compared, or "".
+        reason: Why the step could not be compared, or "".
         applied: Whether `apply` has been called.
     """
 
@@ -97,8 +103,8 @@ class Check(HasPanel):
 
     @property
     def ok(self) -> bool | None:
-        """Whether no fault remains. `None` when there is no second device."""
-        return None if self.reason else not self.faults
+        """Whether no fault remains. `None` if there is no second device, or the step gives NaN."""
+        return None if self.reason and not self.faults else not self.faults
 
     @property
     def first(self) -> Compared | None:
@@ -135,8 +141,9 @@ class Check(HasPanel):
     @property
     def verdict(self) -> str:
         """The result in a few sentences."""
-        if self.reason:
-            return f"Nothing was compared. {self.reason}"
+        if self.ok is None:
+            what = "The step could not be compared" if self.rows else "Nothing was compared"
+            return f"{what}. {self.reason}"
         if self.first is None:
             return self._agreement()
         sentences = [self._describe_fault(self.first), self.first.note]
@@ -170,6 +177,12 @@ class Check(HasPanel):
             sentence += f", but for {_count(avoided, 'op')} already kept off the wrong device"
         if skipped := ops("skipped"):
             sentence += f". {_count(skipped, 'op')} could not be compared"
+        if imprecise := [row for row in self.rows if row.status == "imprecise"]:
+            worst = max(imprecise, key=lambda row: row.error or 0)
+            sentence += (
+                f". There is a known loss of precision in {_count(ops('imprecise'), 'op')}, of up "
+                f"to {_percent(worst.error)} for {worst.subject}. {worst.note.rstrip('.')}"
+            )
         return f"{sentence}."
 
     def to_pandas(self) -> Any:
@@ -190,7 +203,7 @@ class Check(HasPanel):
         return check
 
     def __repr__(self) -> str:
-        if self.reason:
+        if self.ok is None:
             return self.verdict
         if self.faults:
             return f"{self.verdict}\n{self.faults[:_MOST_FAULTS_PRINTED]}"
@@ -204,7 +217,11 @@ def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
         for phase in ("forward", "backward")
     )
     statuses = {row.status for row in rows}
-    status = next(s for s in ("differs", "avoided", "agrees", "skipped") if s in statuses)
+    status = next(
+        s for s in ("differs", "avoided", "imprecise", "agrees", "skipped") if s in statuses
+    )
+    if status == "agrees" and any(row.note == NAN_ON_BOTH for row in rows):
+        status = "skipped"
     return CheckedLayer(layer, forward, backward, status)
 
 

@@ -125,6 +125,7 @@ class Profile(HasPanel):
         spread_ms: Its interquartile range.
         unfused_ms: Evaluating the whole step uncompiled, which is what the rows add up to.
         sync_ms: The fixed cost of waiting for each device, which is taken out of the rows.
+        noise_ms: About how much of the rows' sum is only the variation of that cost.
         data_share: The part of the latest run's time spent waiting for data, if there is a run.
         accumulate: How many batches make one of the trainer's steps. The profile times one batch.
     """
@@ -147,6 +148,7 @@ class Profile(HasPanel):
     timeline: Rows[Span]
     # Gives the trainer while it lives, so that a panel can move layers.
     find_trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
+    noise_ms: float = 0.0
 
     @property
     def rows_ms(self) -> float:
@@ -281,6 +283,13 @@ def _dominant(profile: Profile) -> str:
     row = max(profile.layers, key=lambda row: row.self_ms)
     if not row.self_ms:
         return "No layer takes long enough to be timed by itself. Profile a larger batch."
+    # Rows that add up to far more than the same graph takes at once are mostly waiting too.
+    if max(profile.noise_ms, profile.rows_ms - profile.unfused_ms) > profile.rows_ms / 2:
+        return (
+            "The rows are mostly the noise of waiting for the device, because the ops are too "
+            "short to be timed one by one. They do not show which layer is slow. Profile a larger "
+            "batch."
+        )
     parts = {LOSS: "The loss", OPTIMIZER: "The optimizer", "": "The model's own code"}
     name = parts.get(row.layer, f"Layer {row.layer} ({row.type})")
     op = max((op for op in profile.ops if op.layer == row.layer), key=lambda op: op.total_ms)

@@ -17,7 +17,7 @@ class WrongOnTheGPU(nn.Module):
         self.inner, self.factor = nn.Linear(8, 8), factor
 
     def __call__(self, x):
-        return self.inner(x) * (self.factor if zoo.on_the_stand_in() else 1.0)
+        return self.inner(x) * (self.factor if zoo.on_the_gpu() else 1.0)
 
 
 def with_custom_gradient(gradient):
@@ -49,7 +49,7 @@ def test_such_a_layer_alone_is_named_when_its_output_is_a_dataclass():
 
     class Wraps(WrongOnTheGPU):
         def __call__(self, x):
-            return Output(self.inner(x) * (1.5 if zoo.on_the_stand_in() else 1.0))
+            return Output(self.inner(x) * (1.5 if zoo.on_the_gpu() else 1.0))
 
     class Unwraps(nn.Module):
         def __call__(self, output):
@@ -75,7 +75,7 @@ def test_two_such_layers_and_a_faulty_op_are_all_reported():
 def test_a_branch_for_each_device_that_only_rounds_differently_raises_no_alarm():
     class TwoWays(nn.Module):
         def __call__(self, x):
-            return mx.tanh(x) if zoo.on_the_stand_in() else 2 * mx.sigmoid(2 * x) - 1
+            return mx.tanh(x) if zoo.on_the_gpu() else 2 * mx.sigmoid(2 * x) - 1
 
     result = wb.check(zoo.trainer(build=lambda: zoo.mlp(TwoWays())), *zoo.batch())
     assert result.ok
@@ -85,7 +85,7 @@ def test_a_branch_for_each_device_that_only_rounds_differently_raises_no_alarm()
 @pytest.mark.parametrize("wrong", ["gpu", "cpu"])
 def test_a_custom_gradient_is_refereed_on_either_device(wrong):
     def gradient(x, incoming):
-        is_wrong = zoo.on_the_stand_in() == (wrong == "gpu")
+        is_wrong = zoo.on_the_gpu() == (wrong == "gpu")
         return incoming * mx.cos(x) * (1.01 if is_wrong else 1.0)
 
     trainer = zoo.trainer(build=lambda: with_custom_gradient(gradient), device=wrong)
@@ -111,7 +111,7 @@ def test_a_gradient_that_is_not_the_derivative_on_purpose_raises_no_alarm():
 
 def test_a_loss_that_depends_on_its_device_is_named():
     def loss(output, target):
-        return nn.losses.cross_entropy(output, target) * (1.01 if zoo.on_the_stand_in() else 1.0)
+        return nn.losses.cross_entropy(output, target) * (1.01 if zoo.on_the_gpu() else 1.0)
 
     result = wb.check(zoo.trainer(loss=loss), *zoo.batch())
     assert zoo.named([result.first]) == [("<loss>", "*", "forward", "gpu")]
@@ -121,7 +121,7 @@ def test_a_loss_that_depends_on_its_device_is_named():
 def test_an_optimizer_that_depends_on_its_device_is_named():
     class Eager(optim.SGD):
         def apply_single(self, gradient, parameter, state):
-            return parameter - gradient * (0.101 if zoo.on_the_stand_in() else 0.1)
+            return parameter - gradient * (0.101 if zoo.on_the_gpu() else 0.1)
 
     result = wb.check(zoo.trainer(optimizer=Eager(0.1)), *zoo.batch())
     assert zoo.named(result.faults) == [("<optimizer>", "*", "forward", "gpu")]

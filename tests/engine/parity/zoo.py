@@ -112,7 +112,8 @@ def trainer(name="mlp", gpu=None, *, build=None, optimizer=None, **options):
     if "objective" not in options:
         options.setdefault("loss", "cross_entropy")
     model = (build or MODELS[name][0])()
-    return wb.Trainer(model, optimizer or optim.SGD(0.1), gpu=gpu or wb.SimulatedGPU(), **options)
+    gpu = gpu or (None if wb.has_gpu() else wb.SimulatedGPU())
+    return wb.Trainer(model, optimizer or optim.SGD(0.1), gpu=gpu, **options)
 
 
 def named(rows):
@@ -170,6 +171,5 @@ def _from_the_end(call):
     return reversed_input
 
 
-def on_the_stand_in():
-    """Whether MLX's default stream is the stand-in's, as code that asks for the device sees it."""
-    return mx.default_stream(mx.default_device()) == wb.SimulatedGPU().stream
+def on_the_gpu():
+    return mx.default_device() == mx.gpu

@@ -15,6 +15,7 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from workbench.engine.backend import op_names
+from workbench.engine.backend.assumptions import CLASS_HOOKS, holds
 from workbench.engine.backend.observer import current, observed_by
 
 Function = Callable[..., Any]
@@ -30,6 +31,7 @@ class Receiver(Protocol):
     def overwrite(self, array: mx.array, value: mx.array) -> None: ...
     def layer(self, module: nn.Module, method: Function, args: Any, kwargs: Any) -> Any: ...
     def stream(self, stream: Any) -> AbstractContextManager[Any]: ...
+    def default_device(self, real: mx.Device) -> mx.Device: ...
     def gpu_stream(self) -> mx.Stream: ...
     def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any: ...
     def in_this_layer(self, function: Function) -> Function: ...
@@ -115,18 +117,41 @@ def _array_hooks() -> dict[str, Any]:
             if (attribute := form.format(word)) in _array:
                 hooks[attribute] = make_hook(name, _array[attribute])
     for attribute, name in op_names.PROPERTIES.items():
-        hooks[attribute] = property(_op(name, _array[attribute].fget))
+        if attribute in _array:
+            hooks[attribute] = property(_op(name, _array[attribute].fget))
     hooks["at"] = property(_hook(_array["at"].fget, lambda observer, args, kwargs: _At(*args)))
     return hooks
 
 
-def _stream_of_device(original: Function) -> Function:
-    def handle(observer: Receiver, args: Any, kwargs: Any) -> mx.Stream:
-        device = args[0] if args else kwargs["device"]
-        asks_for_gpu = getattr(device, "type", device) == mx.gpu
-        return observer.gpu_stream() if asks_for_gpu else original(device)
+def _taking_a_device(original: Function, for_gpu: Callable[[mx.Stream], Any]) -> Function:
+    """A call that names the GPU becomes `for_gpu`, on the stream that stands for it."""
+
+    def handle(observer: Receiver, args: Any, kwargs: Any) -> Any:
+        device = next(iter((*args, *kwargs.values())), None)
+        if isinstance(device, mx.Device | mx.DeviceType) and mx.Device(mx.gpu) == device:
+            with observed_by(None):
+                return for_gpu(observer.gpu_stream())
+        return original(*args, **kwargs)
 
     return _hook(original, handle)
+
+
+def _make_default(stream: mx.Stream) -> None:
+    mx.set_default_device(stream.device)
+    mx.set_default_stream(stream)
+
+
+def _device_patches() -> Iterator[Patch]:
+    real = mx.default_device
+    yield mx, "default_device", _hook(real, lambda observer, *_: observer.default_device(real()))
+    for_gpu: dict[str, Function] = {
+        "default_stream": lambda stream: stream,
+        "new_stream": lambda stream: stream,
+        "synchronize": mx.synchronize,
+        "set_default_device": _make_default,
+    }
+    for name, function in for_gpu.items():
+        yield mx, name, _taking_a_device(getattr(mx, name), function)
 
 
 def _mlx_patches() -> list[Patch]:
@@ -136,8 +161,7 @@ def _mlx_patches() -> list[Patch]:
         *((space, name, hooks[id(function)]) for space, name, _, function in op_names.FUNCTIONS),
         *((mx.array, attribute, hook) for attribute, hook in _array_hooks().items()),
         (mx, "stream", _hook(mx.stream, lambda o, args, kw: o.stream(*args, *kw.values()))),
-        (mx, "default_stream", _stream_of_device(mx.default_stream)),
-        (mx, "new_stream", _stream_of_device(mx.new_stream)),
+        *_device_patches(),
         (
             mx,
             "checkpoint",
@@ -274,8 +298,11 @@ def intercepting(
         optimizers: Whether to send every optimizer's update too, as the call of a layer.
     """
     update = (Optimizer, "apply_gradients", _layer_hook(Optimizer.apply_gradients))
+    patches = _MLX_PATCHES
+    if not holds(CLASS_HOOKS):
+        patches = [patch for patch in patches if not isinstance(patch[0], type)]
     with (
-        _installed.holding([*_MLX_PATCHES, update] if optimizers else _MLX_PATCHES),
+        _installed.holding([*patches, update] if optimizers else patches),
         _installed.holding(_model_patches(list(modules), functions)),
         observed_by(observer),
     ):

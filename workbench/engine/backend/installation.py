@@ -1,7 +1,9 @@
 """What is wrong with how Python and MLX are installed. It needs no MLX, which may fail to load."""
 
+import functools
 import importlib.metadata
 import platform
+import shutil
 import subprocess
 from dataclasses import dataclass
 
@@ -37,14 +39,29 @@ def version_of(package: str) -> str | None:
         return None
 
 
-def _macos_flag(name: str) -> bool:
+def _ask_macos(*command: str) -> bytes:
     if platform.system() != "Darwin":
-        return False
+        return b""
     try:
-        answer = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, timeout=5)
+        return subprocess.run(command, capture_output=True, timeout=5).stdout.strip()
     except (OSError, subprocess.TimeoutExpired):
-        return False
-    return answer.stdout.strip() == b"1"
+        return b""
+
+
+def _macos_flag(name: str) -> bool:
+    return _ask_macos("/usr/sbin/sysctl", "-n", name) == b"1"
+
+
+@functools.cache
+def compiler_problem() -> str:
+    """Why MLX cannot build its fused CPU kernels, with the remedy, or "" if it can."""
+    if platform.system() == "Darwin":
+        # Every Mac has a g++, but without the developer tools it only offers to install them.
+        found, remedy = bool(_ask_macos("xcode-select", "-p")), "Run `xcode-select --install`"
+    else:
+        found, remedy = bool(shutil.which("g++")), "Install g++"
+    missing = "There is no C++ compiler, which MLX needs to compile a step that uses the CPU."
+    return "" if found else f"{missing} {remedy}, and restart Python."
 
 
 def problems(installed: Installation) -> list[str]:

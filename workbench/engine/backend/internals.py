@@ -1,4 +1,7 @@
-"""The private parts of MLX's layers, optimizers and scheduler that the engine needs."""
+"""The private parts of MLX's layers, optimizers and scheduler that the engine needs.
+
+If one is gone, its function does no harm, and `assumptions` says what is off.
+"""
 
 import ctypes
 from collections.abc import Iterable
@@ -9,20 +12,35 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
+# The attributes in which a layer and an optimizer keep what a checkpoint stores in its own way.
+BOOKKEEPING = ("_no_grad", "_schedulers", "_initialized")
+OPTIMIZER_STATE = "_state"
+
 
 def frozen_keys(module: nn.Module) -> set[str]:
     """The layer's own set of frozen attributes. Changing it freezes or unfreezes them."""
-    return module._no_grad
+    return vars(module).get("_no_grad", set())
 
 
 def set_training(module: nn.Module, training: bool) -> None:
     """Set one layer's mode, and not that of its children."""
-    module._set_training_mode(training)
+    getattr(type(module), "_set_training_mode", nn.Module.train)(module, training)
 
 
 def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     """The optimizer's own dict of schedules, by the name of the setting that each one drives."""
-    return optimizer._schedulers
+    return vars(optimizer).get("_schedulers", {})
+
+
+def is_in_mlxs_losses(site: str) -> bool:
+    """Whether a file and line is inside `mlx.nn.losses`."""
+    return site.startswith(nn.losses.__file__)
+
+
+def failing_array() -> mx.array:
+    """A scalar that builds, and on the CPU raises at every evaluation, compiled or not."""
+    half = mx.ones((1, 1), mx.float16)
+    return mx.block_masked_mm(half, half, 32, mx.ones((1, 1), mx.bool_)).reshape(())
 
 
 def forget_failed_tasks(streams: Iterable[mx.Stream]) -> None:

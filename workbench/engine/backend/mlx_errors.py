@@ -23,24 +23,41 @@ _OUT_OF_MEMORY = re.compile(
     r"^\[(metal::)?malloc\]|Insufficient Memory|ErrorOutOfMemory|cuda\w+.* failed: out of memory"
 )
 _COMMAND_FAILED = re.compile(r"^\[METAL\] Command buffer execution failed")
+# The causes of a failed command buffer, in the system's words. The first that matches counts.
+_COMMAND_CAUSES = {
+    "ignored": re.compile(r"Submissions ?Ignored|Ignored \(for causing"),
+    "address": re.compile(r"Address Fault|Page ?Fault|Invalid ?Resource"),
+    "display": re.compile(r"Impacting ?Interactivity"),
+    "timeout": re.compile(r"Timeout"),
+    "reset": re.compile(""),
+}
+_NO_DERIVATIVE = re.compile(
+    r"^\[Primitive::(vjp|jvp)\] Not impl|^\[\w+\] (VJP|JVP) not (yet )?impl"
+)
+_CPU_KERNEL_NOT_BUILT = re.compile(r"^\[Compile::eval_cpu\] Failed to compile")
 _FACTORISATION_FAILED = re.compile(r"^\[(Inverse|SVD|Eigh?|LUF|QRF|Cholesky)::eval\w*\].* failed")
 _READS_A_VALUE = "[eval] Attempting to eval an array during function transformations"
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """`device` would not run an op. `kind` is "unsupported" or "dtype"."""
+    """`device` would not run an op. `kind` is "unsupported", "dtype" or "gradient"."""
 
     device: str
     kind: str
     message: str
     source: str = ""
 
+    @property
+    def is_of_float64(self) -> bool:
+        return self.message.startswith("float64")
+
     @classmethod
     def of(cls, error: BaseException, device: str, source: str = "") -> "Refusal":
         message = str(error).strip()
         of_type = _TYPE_REFUSALS.search(message) or _HALF_REFUSAL.search(message)
-        return cls(device, "dtype" if of_type else "unsupported", message, source)
+        kind = "dtype" if of_type else "gradient" if lacks_a_gradient(error) else "unsupported"
+        return cls(device, kind, message, source)
 
 
 def _says(error: BaseException, *patterns: re.Pattern[str]) -> bool:
@@ -60,6 +77,35 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_incurable(error: BaseException) -> bool:
     """Whether the device failed as a whole. Memory is shared, so moving an op would not help."""
     return _says(error, _OUT_OF_MEMORY, _COMMAND_FAILED)
+
+
+def command_failure(error: BaseException) -> str:
+    """Why a command buffer failed, as a key of `_COMMAND_CAUSES`. For any other error, ""."""
+    if not _says(error, _COMMAND_FAILED) or is_out_of_memory(error):
+        return ""
+    return next(cause for cause, words in _COMMAND_CAUSES.items() if words.search(str(error)))
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the system ended the GPU's work for a reason that a second attempt may not meet."""
+    return command_failure(error) in ("display", "timeout", "reset")
+
+
+def lacks_a_gradient(error: BaseException) -> bool:
+    return _says(error, _NO_DERIVATIVE)
+
+
+def is_unbuilt_cpu_kernel(error: BaseException) -> bool:
+    return _says(error, _CPU_KERNEL_NOT_BUILT)
+
+
+def reads_an_uncaptured_array(error: BaseException) -> bool:
+    return "uncaptured inputs" in str(error)
+
+
+def is_half_mask_product(error: BaseException) -> bool:
+    """Whether the CPU refused a `block_masked_mm` in half precision, as it does at evaluation."""
+    return str(error).startswith("[BlockMaskedMM::eval]")
 
 
 def reads_a_value(error: BaseException) -> bool:
@@ -85,7 +131,9 @@ def remedy(refusal: Refusal, layer: str, op: str, device: str, widened: bool) ->
     """What the user can do about an op that went to `device`."""
     if widened and refusal.device == device:
         return "It is computed in float32 and cast back. Cast its input to float32 to make it so."
-    if refusal.message.startswith("float64"):
+    if layer == "*":
+        return "No smaller move cures it, so the whole step runs on the CPU. Report it to MLX."
+    if refusal.is_of_float64:
         return "The GPU has no float64. Use float32 here to stay on it, if the precision allows."
     if refusal.kind == "dtype" and refusal.device == "gpu":
         return "The GPU cannot scatter 64-bit values. Cast the array to int32 to stay on it."

@@ -30,13 +30,18 @@ def observed_by(observer: Any) -> Iterator[None]:
         current.observer = previous
 
 
+def present_stream() -> mx.Stream:
+    """The stream on which MLX would build an op that no hook sees."""
+    with observed_by(None):
+        return mx.default_stream(mx.default_device())
+
+
 def on_this_stream(function: Callable[P, T]) -> Callable[P, T]:
     """Make `function` run unobserved on the present default stream, whenever it is called.
 
     MLX calls a custom gradient long after its op returned, when another stream is the default.
     """
-    with observed_by(None):
-        stream = mx.default_stream(mx.default_device())
+    stream = present_stream()
 
     @functools.wraps(function)
     def pinned(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.engine.arguments import whole_number
+from workbench.engine.backend.assumptions import RANDOM_STATE, holds
 from workbench.errors import WorkbenchError
 
 Key = list[int]
@@ -26,13 +27,23 @@ def global_generators() -> list[Any]:
     return found if torchs is None else [*found, torchs]
 
 
+def key_arrays() -> list[mx.array]:
+    """MLX's random state, unevaluated. It is one array, or none if this MLX keeps it otherwise."""
+    return [mx.random.state[0]] if holds(RANDOM_STATE) else []  # type: ignore[index]
+
+
+def key_of(arrays: list[mx.array]) -> Key:
+    return arrays[0].tolist() if arrays else [0, 0]  # type: ignore[return-value]
+
+
 def current_key() -> Key:
-    return mx.random.state[0].tolist()  # type: ignore[index]
+    return key_of(key_arrays())
 
 
 def set_key(key: Key) -> None:
     # MLX's state cannot be assigned, but a seed is simply the key's two halves.
-    mx.random.seed((key[0] << 32) | key[1])
+    if holds(RANDOM_STATE):
+        mx.random.seed((key[0] << 32) | key[1])
 
 
 def checked_seed(seed: object) -> int:

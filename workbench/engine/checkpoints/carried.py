@@ -21,7 +21,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.optimizers import Optimizer
 
-from workbench.engine.backend.internals import frozen_keys
+from workbench.engine.backend.internals import BOOKKEEPING, OPTIMIZER_STATE, frozen_keys
 from workbench.engine.backend.random_state import GENERATORS
 from workbench.engine.backend.trees import arrays_in, map_arrays
 from workbench.engine.backend.walk import CONTAINERS, Node, is_container
@@ -32,8 +32,6 @@ from workbench.engine.execution.captured import Captured, KeyPath, is_slot, name
 from workbench.engine.execution.reach import MAX_ITEMS, PLAIN
 from workbench.engine.execution.transaction import State, overwrite
 
-# A checkpoint holds these in other ways.
-_STORED_ELSEWHERE = ("_no_grad", "_schedulers", "_initialized")
 # Restoring one of these either works or is reported, so it needs no outline.
 _ALWAYS_STORED = (bool, int, float, str, type(None), mx.array, dict, list, tuple, deque)
 _GONE = "gone"
@@ -215,8 +213,8 @@ def _lies_in(name: str, others: Any) -> bool:
 
 
 def _is_elsewhere(node: Node) -> bool:
-    is_optimizers = node.path[0] == "optimizer" and node.attribute.key == "_state"
-    return node.path[0] == "masters" or is_optimizers or node.attribute.key in _STORED_ELSEWHERE
+    is_optimizers = node.path[0] == "optimizer" and node.attribute.key == OPTIMIZER_STATE
+    return node.path[0] == "masters" or is_optimizers or node.attribute.key in BOOKKEEPING
 
 
 def _is_in_model(node: Node) -> bool:

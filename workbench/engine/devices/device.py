@@ -63,6 +63,11 @@ class Device:
         """MLX's `device_info`."""
         return mx.device_info(self.stream.device)
 
+    @property
+    def working_set(self) -> int | None:
+        """The bytes that Metal recommends staying under. Other devices name no such figure."""
+        return self.info.get("max_recommended_working_set_size")
+
     def build(self, call: Call) -> Any:
         """Add one op to the graph, on this device."""
         with use_stream(self.stream):
@@ -106,6 +111,13 @@ class Devices:
             return "gpu"
         device = getattr(stream, "device", stream)
         return "gpu" if getattr(device, "type", device) == mx.gpu else "cpu"
+
+    @property
+    def streams(self) -> list[mx.Stream]:
+        return [self.cpu.stream, self.named("gpu").stream]
+
+    def other_than(self, device: Device) -> Device:
+        return self.named("gpu" if device.name == "cpu" else "cpu")
 
     def evaluating(self) -> AbstractContextManager[object]:
         return self.gpu.evaluating() if self.gpu else nullcontext()

@@ -9,7 +9,10 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.arguments import real_number
+from workbench.engine.backend.assumptions import TRIPWIRE, holds
 from workbench.engine.backend.calls import Call, type_name
+from workbench.engine.backend.internals import failing_array
+from workbench.engine.backend.mlx_errors import is_half_mask_product
 from workbench.engine.backend.observer import on_this_stream
 from workbench.engine.backend.op_names import canonical_name
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in, cast, map_arrays
@@ -21,9 +24,6 @@ _MOMENTS = ("build", "eval")
 
 # Metal has half-precision kernels for these, and the CPU has not.
 _FLOAT32_ONLY_ON_CPU = ("gather_mm", "block_masked_mm")
-
-# A compiled graph runs no Python, so a refusal at evaluation needs a node that fails by itself.
-_TRIPWIRE_MESSAGE = "[BlockMaskedMM::eval]"
 
 
 class SimulatedGPU(Device):
@@ -107,17 +107,18 @@ class SimulatedGPU(Device):
 
     def fail_when_evaluated(self, tree: Any, error: Exception) -> Any:
         """`tree`, made to raise `error` whenever it is evaluated, compiled or not."""
-        self._planted = error
-        half = mx.ones((1, 1), mx.float16)
-        tripwire = mx.block_masked_mm(half, half, 32, mx.ones((1, 1), mx.bool_))
-        return map_arrays(lambda array: array + tripwire.reshape(()).astype(array.dtype), tree)
+        if not holds(TRIPWIRE):
+            raise error
+        # A compiled graph runs no Python, so this needs a node that fails by itself.
+        self._planted, tripwire = error, failing_array()
+        return map_arrays(lambda array: array + tripwire.astype(array.dtype), tree)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if self._planted is None or not str(error).startswith(_TRIPWIRE_MESSAGE):
+            if self._planted is None or not is_half_mask_product(error):
                 raise
             raise copy.copy(self._planted).with_traceback(error.__traceback__) from None
 
@@ -132,7 +133,13 @@ def _build_as_metal_would(call: Call) -> Any:
     if call.op in _FLOAT32_ONLY_ON_CPU and call.inputs[0].dtype in HALF_TYPES:
         args, kwargs = cast((call.args, call.kwargs), HALF_TYPES, mx.float32)
         return call.function(*args, **kwargs).astype(mx.result_type(*call.inputs[:2]))
-    return call.build()
+    result = call.build()
+    if call.op == "fast.cross_entropy":
+        # The CPU's form of this op cancels. Metal's takes the largest logit out first, in float32.
+        logits = call.argument(0, "logits").astype(mx.float32)
+        shifted = logits - mx.stop_gradient(logits.max(axis=-1, keepdims=True))
+        return call.function(shifted, call.argument(1, "targets"))
+    return result
 
 
 def _by_op(argument: str, faults: Mapping[str, Any] | None) -> dict[str, Any]:

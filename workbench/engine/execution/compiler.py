@@ -13,8 +13,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend.assumptions import can_guard_compilation
 from workbench.engine.backend.code import Calls
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.installation import compiler_problem
 from workbench.engine.backend.random_state import HostRandomState, global_generators
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.captured import Captured
@@ -52,7 +54,8 @@ class Compiler:
     """
 
     def __init__(self, routing: Routing, state: State, enabled: bool, looks: bool = True) -> None:
-        self.enabled, self.unseen_change, self.programs_made = enabled, "", 0
+        self.enabled = enabled and can_guard_compilation()
+        self.unseen_change, self.programs_made = "", 0
         self._routing, self._state, self._looks = routing, state, looks
         self._programs: OrderedDict[tuple[Any, ...], Program] = OrderedDict()
         self._compiled_for: tuple[object, ...] = ()
@@ -60,6 +63,7 @@ class Compiler:
         self._looked_at: set[Function] = set()
         self._next_look = math.inf
         self._mlx_compiles = compile_is_enabled()
+        self._lacks_a_compiler = not compile_is_enabled(on_cpu=True) and bool(compiler_problem())
 
     def fork(self, routing: Routing, enabled: bool) -> "Compiler":
         """A compiler for a dry run. It takes no looks, which would spoil a timing."""
@@ -100,6 +104,9 @@ class Compiler:
             guard.uncompiled = None
             raise Retry
         before, changed = guard.captured, guard.see(state)
+        if self.enabled and self._lacks_a_compiler and self._routing.device_of("").name == "cpu":
+            work.log_row(why_uncompiled.for_no_compiler(self._routing), work.step)
+            return self._interpret(work, guard)
         if not self.compiles(work.task):
             return self._interpret(work, guard)
         key = self._key(work)

@@ -1,21 +1,31 @@
 """Runs one piece of work as a transaction, and tries again after anything that can be cured."""
 
 import functools
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from workbench.engine.backend.mlx_errors import is_left_from_a_trace, is_refusal, reads_a_value
+from workbench.engine.backend.mlx_errors import (
+    Refusal,
+    is_left_from_a_trace,
+    is_refusal,
+    lacks_a_gradient,
+    may_pass,
+    reads_a_value,
+)
+from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
+from workbench.engine.devices.failures import raise_if_incurable, retry_row
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.compiler import PATIENCE, Compiler
 from workbench.engine.execution.transaction import State, Transaction
 from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
-from workbench.engine.tracing.error_notes import annotate, raise_if_incurable
+from workbench.engine.tracing.error_notes import annotate
 from workbench.engine.tracing.find_refusal import find_refusal
 from workbench.engine.tracing.indices import IndexRangeError
 from workbench.engine.tracing.trace import Trace
@@ -24,11 +34,18 @@ from workbench.errors import DeviceError, WorkbenchError
 
 T = TypeVar("T")
 
+# The pause before a step is run again after a failed command buffer, for the GPU to recover.
+_RECOVERY_SECONDS = 0.2
+
 _LOST_ARRAY = (
     "The step uses an array that has no value. An earlier compiled step stored it in a place that "
     "the trainer cannot watch, such as a library's object or a very large container. Make that "
     "object anew, and pass compile=False or keep the array as an attribute of a layer. The "
     "weights are those of the last whole step."
+)
+_SPOILT = (
+    "This came from computing arrays that your code gave the model or the optimizer, so those may "
+    "be spoilt. Make them again, or load a checkpoint."
 )
 
 
@@ -52,6 +69,23 @@ class Executor:
         routing = routing or self.routing.copy()
         enabled = self.compiler.enabled if compile is None else compile
         return Executor(routing, self.state, self.compiler.fork(routing, enabled))
+
+    def settle(self) -> None:
+        """Compute what the user's code has left lazy in the state.
+
+        Inside a step, a failed command buffer would spoil those arrays beyond a second attempt.
+        """
+        gpu = self.routing.devices.gpu
+        if gpu is None or gpu.simulated:
+            return
+        try:
+            evaluate((self.state.read(), key_arrays()))
+            mx.synchronize(gpu.stream)
+        except RuntimeError as error:
+            if is_left_from_a_trace(error):
+                raise WorkbenchError(_LOST_ARRAY) from error
+            error.add_note(_SPOILT)
+            raise
 
     def launch(self, work: Work) -> Launch:
         """Build `work` and start the device on it. Leave the state alone until `finish`."""
@@ -91,7 +125,7 @@ class Executor:
         begun: Transaction | None = None,
         rehearsing: bool = False,
     ) -> T:
-        routing, unexplained, ran_python = self.routing, False, False
+        routing, unexplained, ran_python, was_interrupted = self.routing, False, False, False
         while True:
             if ran_python and (iterators := self.state.captured.iterators):
                 work.report(why_uncompiled.repeated_step(iterators[0]))
@@ -106,13 +140,17 @@ class Executor:
                 except Retry:
                     continue
                 except Exception as error:
+                    if may_pass(error) and not was_interrupted:
+                        was_interrupted = True
+                        transaction.undo(python_too=True)
+                        self._recover(work, error)
+                        continue
                     raise_if_incurable(error, routing.devices, work.step)
                     if isinstance(error, IndexRangeError) and work.step:
                         error.add_note(f"Raised at step {work.step}.")
                     if is_left_from_a_trace(error) and not compiled:
                         raise WorkbenchError(_LOST_ARRAY) from error
-                    from_mlx = type(error) in (ValueError, RuntimeError)
-                    if not (is_refusal(error) or (self._is_evaluating and from_mlx)):
+                    if not self._may_be_cured_by_a_move(error):
                         annotate(error, "", "", work.args, work.step)
                         if not compiled or self._is_evaluating or isinstance(error, WorkbenchError):
                             raise
@@ -129,12 +167,24 @@ class Executor:
                 self.compiler.give_up(
                     work.task, why_uncompiled.for_a_fused_kernel(failure, routing)
                 )
-            elif unexplained:
+            elif unexplained and not routing.leave_gpu(Refusal.of(failure, "gpu")):
                 raise DeviceError(
                     f"The step fails as a whole, though each op works alone. MLX says: {failure}\n"
                     "Try device='cpu'. The weights are those of the last whole step."
                 ) from failure
             unexplained = not compiled
+
+    def _may_be_cured_by_a_move(self, error: Exception) -> bool:
+        if lacks_a_gradient(error):  # The layer may have another branch for the other device.
+            return self.routing.devices.gpu is not None
+        from_mlx = type(error) in (ValueError, RuntimeError)
+        return is_refusal(error) or (self._is_evaluating and from_mlx)
+
+    def _recover(self, work: Work, error: Exception) -> None:
+        work.log_row(retry_row(error), work.step)
+        time.sleep(_RECOVERY_SECONDS)
+        with suppress(RuntimeError):  # The step's other command buffers may have failed too.
+            mx.synchronize(self.routing.devices.named("gpu").stream)
 
     def _try_uncompiled(self, work: Work, error: Exception) -> None:
         # A penalty towards the first weights can be compiled once the weights have moved on.
@@ -143,11 +193,12 @@ class Executor:
 
     def _find_refusal(self, work: Work) -> bool:
         try:
-            return find_refusal(self.routing, functools.partial(self._rehearse, work))
+            return find_refusal(self.routing, functools.partial(self._rehearse, work), work.step)
         except (ValueError, RuntimeError) as error:
             raise_if_incurable(error, self.routing.devices, work.step)
             if is_left_from_a_trace(error):
                 raise WorkbenchError(_LOST_ARRAY) from error
+            annotate(error, "", "", work.args, work.step)
             raise
 
     def _launch(self, work: Work, transaction: Transaction) -> Launch:
@@ -185,7 +236,7 @@ class Executor:
 
     def _evaluate(self, graph: Graph, wait: bool) -> None:
         self._is_evaluating = True
-        outputs = (graph.result, graph.arrays, mx.random.state[0])  # type: ignore[index]
+        outputs = (graph.result, graph.arrays, key_arrays())
         with self.routing.devices.evaluating():
             if graph.may_have_float64:
                 evaluate(outputs, mx.eval if wait else mx.async_eval)

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.backend.trees import arrays_in, host_view, map_arrays, with_arrays
 from workbench.engine.execution.signature import Signature, Signer
 from workbench.engine.execution.transaction import State
@@ -62,7 +63,7 @@ class Program:
     ) -> list[Any]:
         state.before_python()
         state.write(arrays)
-        inputs = [*arrays, *arrays_in(work.args), mx.random.state[0]]  # type: ignore[index]
+        inputs = [*arrays, *arrays_in(work.args), *key_arrays()]
         tracer = work.tracer(routing, compiled=True)
         signer = tracer.attach(Signer)
         graph = interpret(work, state, tracer)

@@ -5,7 +5,6 @@ the arrays and every primitive, hooked or not, but no values. A signature is mad
 """
 
 import copy
-import io
 import itertools
 import zlib
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from workbench.engine.backend.calls import Call
+from workbench.engine.backend.drawing import Drawn, draw
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.mlx_errors import has_no_value
 from workbench.engine.backend.trees import arrays_in, host_view
@@ -72,9 +72,9 @@ class Signer(Observer):
         """The signature, and for each of `extras` whether it can be computed outside `mx.vmap`."""
         self._add_unknown(outputs)
         results = [array for _, array in self._calls]
-        lines, names = _draw([*outputs, *extras], [*results, *self._unknown, *inputs])
+        graph, names = draw([*outputs, *extras], [*results, *self._unknown, *inputs])
         positions = {names[id(array)]: position for position, array in enumerate(inputs)}
-        nodes = _digests(lines, positions, {names[id(array)]: array for array in self._unknown})
+        nodes = _digests(graph, positions, {names[id(array)]: array for array in self._unknown})
         digests = {name: digest for name, (digest, _) in nodes.items()}
         ops = [
             Op(call.layer, call.op, str(call.args), digests.get(names[id(array)]), call.source)
@@ -83,22 +83,6 @@ class Signer(Observer):
         self._calls, self._built, self._unknown = [], {}, []
         signature = Signature(ops, [digests[names[id(array)]] for array in outputs])
         return signature, [nodes[names[id(array)]][1] != _UNCOMPUTABLE for array in extras]
-
-
-def _draw(ends: list[mx.array], others: list[mx.array]) -> tuple[list[str], dict[int, str]]:
-    """The lines of MLX's drawing of all that leads to `ends`, and each array's name in it, by id.
-
-    MLX lets a caller name only 1,024 arrays. So each list is made the inputs of one more node,
-    behind an anchor, and there the drawing lists MLX's own names for them in order.
-    """
-    anchor, drawing = mx.stop_gradient(mx.array(0), stream=mx.cpu), io.StringIO()
-    mx.export_to_dot(drawing, mx.depends(anchor, ends), mx.depends(anchor, others), anchor=anchor)
-    graph, *lists = (part.splitlines()[1:] for part in drawing.getvalue().split('"anchor" -> '))
-    return graph, {
-        id(array): edge.split('"')[1]
-        for arrays, edges in zip((ends, others), lists, strict=True)
-        for array, edge in zip(arrays, edges, strict=False)
-    }
 
 
 def _text_of(argument: Any) -> Any:
@@ -112,32 +96,19 @@ def _checksum(values: np.ndarray) -> int:
 
 
 def _digests(
-    lines: list[str], inputs: dict[str, int], unknown: dict[str, mx.array]
+    graph: list[Drawn], inputs: dict[str, int], unknown: dict[str, mx.array]
 ) -> dict[str, tuple[int, int]]:
-    """Each array's digest and kind, from a drawing that lists inputs before what uses them."""
+    """Each array's digest and kind."""
     nodes: dict[str, tuple[int, int]] = {}
-
-    def add(name: str, digest: int, kind: int) -> None:
+    for name, primitive, sources, output in graph:
+        operands = tuple([nodes[source] for source in sources])
+        kind = max([kind for _, kind in operands], default=_CONSTANT)
         if name in inputs:
-            digest, kind = hash(("input", inputs[name])), _VARIABLE
+            nodes[name] = hash(("input", inputs[name])), _VARIABLE
         elif name in unknown and kind == _CONSTANT:
-            digest, kind = _digest_of_values(unknown[name])
-        nodes[name] = digest, kind
-
-    recipe: list[Any] = []
-    kind = _CONSTANT
-    for line in lines:
-        before, text, after = line.split('"')
-        if before == "{ rank=source; ":
-            add(text, 0, _CONSTANT)
-        elif before.endswith("label ="):  # A primitive. Its inputs follow, and then its outputs.
-            recipe, kind = [text], _CONSTANT
-        elif after.startswith(" -> "):
-            recipe.append(nodes[text][0])
-            kind = max(kind, nodes[text][1])
-        elif before.endswith(" -> "):
-            add(text, hash(tuple(recipe)), kind)
-            recipe.append("next output")
+            nodes[name] = _digest_of_values(unknown[name])
+        else:
+            nodes[name] = hash((primitive, operands, output)), kind
     return nodes
 
 

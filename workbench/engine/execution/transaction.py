@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from workbench.engine.backend.random_state import HostRandomState, set_key
+from workbench.engine.backend.random_state import HostRandomState, key_arrays, key_of, set_key
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.backend.walk import Node
 from workbench.engine.execution.captured import FORM, Captured
@@ -209,7 +209,7 @@ class Transaction:
         self.python: _PythonSnapshot | None = None
         self._captured, self._identity = state.captured, state.identity
         self.arrays = state.read()
-        self._key = mx.random.state[0]  # type: ignore[index]
+        self._key = key_arrays()
 
     def __enter__(self) -> "Transaction":
         self._kept = False
@@ -236,6 +236,6 @@ class Transaction:
         state = self._state
         state.captured, state.identity = self._captured, self._identity
         state.write(self.arrays)
-        set_key(self._key.tolist())
+        set_key(key_of(self._key))
         if self.python:
             state.scan()

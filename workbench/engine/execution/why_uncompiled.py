@@ -5,7 +5,12 @@ import functools
 import mlx.core as mx
 
 from workbench.engine.backend.calls import layer_name
-from workbench.engine.backend.mlx_errors import reads_a_value
+from workbench.engine.backend.installation import compiler_problem
+from workbench.engine.backend.mlx_errors import (
+    is_unbuilt_cpu_kernel,
+    reads_a_value,
+    reads_an_uncaptured_array,
+)
 from workbench.engine.backend.walk import Node
 from workbench.engine.execution.captured import Captured, is_slot
 from workbench.engine.execution.signature import Op
@@ -39,7 +44,7 @@ def for_an_error(error: Exception, routing: Routing) -> Fallback:
     if reads_a_value(error):
         return _row(routing, layer, source, str(error), _KEEP_IN_ARRAYS)
     remedy = "To compile it, change the line that this error comes from."
-    if "uncaptured inputs" in str(error):
+    if reads_an_uncaptured_array(error):
         remedy = (
             "It reads one of the model's arrays from a variable outside the model. To compile it "
             "from the first step, keep a copy there, as in `array * 1`."
@@ -53,7 +58,16 @@ def for_a_caught_read(error: BaseException, source: str, routing: Routing) -> Fa
 
 def for_a_fused_kernel(error: Exception, routing: Routing) -> Fallback:
     remedy = "Each op works alone, so the fault is in a fused kernel. Report it to MLX."
+    if is_unbuilt_cpu_kernel(error):
+        remedy = compiler_problem() or (
+            "MLX could not build a fused CPU kernel with g++. Check that g++ works, and that the "
+            "folder for temporary files can be written to."
+        )
     return _row(routing, "", "", str(error).strip(), remedy)
+
+
+def for_no_compiler(routing: Routing) -> Fallback:
+    return _row(routing, "", "", "MLX does not compile for the CPU here.", compiler_problem())
 
 
 def for_random_draws(captured: Captured, routing: Routing) -> Fallback:

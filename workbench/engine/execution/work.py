@@ -18,7 +18,7 @@ from workbench.engine.tracing.factorisations import Factorisations
 from workbench.engine.tracing.indices import Indices
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
-from workbench.records.logs import Finding
+from workbench.records.logs import Fallback, Finding
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Work:
         checks_indices: False for a timing of single ops, which a check would evaluate early.
         approve: A function that sees the trace before anything is evaluated, and may raise.
         notify: A function that receives each finding.
+        log_row: A function that receives each fallback that no trace holds, and its step.
     """
 
     task: Function
@@ -46,6 +47,7 @@ class Work:
     checks_indices: bool = True
     approve: Callable[[Trace], object] = lambda trace: None
     notify: Callable[[Finding], object] = lambda finding: None
+    log_row: Callable[[Fallback, int | None], object] = lambda row, step: None
 
     def tracer(self, routing: Routing, *, compiled: bool = False, thorough: bool = False) -> Tracer:
         """With `thorough`, an uncompiled pass also checks the indices that the model computes."""

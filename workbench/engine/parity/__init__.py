@@ -5,25 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.engine.devices.device import gpu_problem
-from workbench.engine.parity import by_layer, by_op, compiled, cures
+from workbench.engine.parity import by_layer, by_op, compiled, cures, whole_step
 from workbench.engine.parity.recording import Recorder
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.trainer import Trainer, dry_run
 from workbench.engine.training.front import log_of
-from workbench.records.check import Check, Compared
+from workbench.records.check import WHOLE_STEP, Check, Compared
 from workbench.records.run import record_of
 
 # A value that is wholly wrong, such as NaN or zero, hides the faults behind it. So the comparison
 # is made again with that op moved, up to this many times in all.
 _MOST_ROUNDS = 3
+_NAN = (
+    "The loss or a gradient is NaN on both devices, which would hide any fault. Check a batch on "
+    "which the step is finite; `fit` names the op that first gives NaN."
+)
 
 
 def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
     """Compare the two devices on one training step, without changing anything.
 
     Each op and each layer gets the same inputs, random draws and incoming gradients on both
-    devices, and float64 decides which is wrong. The compiled step is then compared with the
-    uncompiled one.
+    devices, and float64 decides which is wrong. The whole step's gradients are then compared across
+    the devices, and the compiled step with the uncompiled one.
 
     Args:
         x: All of it is one batch. With none, the latest batch trained on.
@@ -49,7 +53,8 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
         attach()
 
     if devices.gpu:
-        result = Check(rows, devices.hardware, move=move)
+        is_nan = any((row.op, row.status) == (WHOLE_STEP, "skipped") for row in rows)
+        result = Check(rows, devices.hardware, _NAN * is_nan, move)
     elif devices.forced:
         result = Check((), devices.hardware, "WORKBENCH_DEVICE=cpu hides the GPU. Unset it.")
     else:
@@ -64,19 +69,27 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
 
 def _compare(step: DryRun) -> list[Compared]:
     routing = step.routing
-    for _ in range(_MOST_ROUNDS):
-        rows = _uncompiled_rows(step)
+
+    def cured(rows: list[Compared]) -> tuple[DryRun, list[Compared]]:
         faults = [row for row in rows if row.device and cures.is_in_use(step.routing, row)]
-        step = step.under(step.routing.copy(placement=cures.cured(step.routing, faults)))
+        return step.under(step.routing.copy(placement=cures.cured(step.routing, faults))), faults
+
+    for _ in range(_MOST_ROUNDS):
+        recorder = step.rehearse(lambda tracer: tracer.attach(Recorder))
+        rows = _uncompiled_rows(step, recorder)
+        step, faults = cured(rows)
         if not any(row.phase == "forward" and (row.error or 0) >= 1 for row in faults):
             break
+    whole = whole_step.compare(step, rows, recorder.tracer.trace)
+    step, _ = cured(whole)
+    found = {(row.layer, row.op, row.phase) for row in whole}
+    rows = [row for row in rows if (row.layer, row.op, row.phase) not in found] + whole
     rows = [replace(row, status="avoided") if cures.is_cured(routing, row) else row for row in rows]
     return rows + compiled.compare(step)
 
 
-def _uncompiled_rows(step: DryRun) -> list[Compared]:
+def _uncompiled_rows(step: DryRun, recorder: Recorder) -> list[Compared]:
     """The worst row of each layer, op and phase, in the order of the step."""
-    recorder = step.rehearse(lambda tracer: tracer.attach(Recorder))
     timed = by_op.compare(step, recorder) + by_layer.compare(step, recorder.borders)
     worst: dict[tuple[str, str, str], Compared] = {}
     for _, row in sorted(timed, key=lambda pair: pair[0]):
@@ -87,4 +100,4 @@ def _uncompiled_rows(step: DryRun) -> list[Compared]:
 
 
 def _severity(row: Compared) -> tuple[bool, bool, bool, float]:
-    return not row.ok, row.device is not None, row.error is not None, row.ratio
+    return not row.ok, row.device is not None, row.status != "agrees", row.ratio

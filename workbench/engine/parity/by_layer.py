@@ -14,25 +14,34 @@ import mlx.core as mx
 
 from workbench.engine.backend.calls import Call
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.internals import is_in_mlxs_losses
 from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.source_lines import callers
 from workbench.engine.backend.trees import arrays_in, is_float, map_arrays
 from workbench.engine.parity import cures, measure, referee, tolerances
 from workbench.engine.parity.recording import Borders, Crossing
 from workbench.engine.placement.routing import Route, Routing
-from workbench.engine.placement.rules import Placement
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.check import OWN_CODE, Compared
 
-_BRANCH = "The referee runs on the CPU, so it follows any branch that the code has for the CPU."
+_BRANCH = (
+    "The code computes something else on each device, and only you know which branch is meant. "
+    "Correct the other, or place the layer on the device whose branch is right."
+)
 
 
-class _Swapped(Routing):
-    """Puts each layer on the other device, and leaves each op where it was."""
+class _SameLosses(Observer):
+    """Makes MLX's losses take the branch that they took at first. Their ops are compared apart."""
 
-    def wanted(self, layer: str, op: str | None = None) -> tuple[str, str]:
-        name, reason = super().wanted(layer, op)
-        return (name if op else cures.other(self.devices.named(name).name)), reason
+    def __init__(self, tracer: Tracer, first: Routing) -> None:
+        super().__init__(tracer)
+        self._first = first
+
+    def default_device(self, proceed: Function, real: mx.Device) -> mx.Device:
+        if not is_in_mlxs_losses(callers()[0]):
+            return proceed(real)
+        return mx.Device(getattr(mx, self._first.device_of(self.tracer.path).name))
 
 
 class _Referee(Observer):
@@ -40,15 +49,11 @@ class _Referee(Observer):
 
     def prepare(self, proceed: Function, call: Call, route: Route) -> tuple[Call, str]:
         usual, kernel = proceed(call, route)
-        wide = referee.in_float64(call)
-        if wide is None or route.device.name != "cpu" or call.op.startswith("linalg."):
+        # These have no float64 form that all of MLX's transforms can pass through.
+        is_kept = call.op in referee.IN_NUMPY or call.op.startswith("linalg.")
+        if is_kept or route.device.name != "cpu" or not (wide := referee.in_float64(call)):
             return usual, kernel
-
-        def rounded(*args: Any, **kwargs: Any) -> Any:
-            types = iter(array.dtype for array in arrays_in(usual.function(*args, **kwargs)))
-            return map_arrays(lambda a: a.astype(next(types)), wide.function(*args, **kwargs))
-
-        return dataclasses.replace(call, function=rounded), "stock"
+        return referee.rounded(wide, usual), "stock"
 
     def custom_function(self, proceed: Function, function: Function, args: Any, kwargs: Any) -> Any:
         def with_floats(tree: Any, arrays: Any) -> Any:
@@ -78,20 +83,21 @@ def compare(step: DryRun, first: Borders) -> list[tuple[int, Compared]]:
     given = {key: c for key, c in first.crossings.items() if step.has_values(c.array)}
     first.crossings.clear()
     routing = step.routing
-    swapped = _Swapped(**vars(routing.copy()))
 
-    def observe(tracer: Tracer, referee: type[Observer] = Observer) -> dict[Hashable, Crossing]:
-        tracer.attach(referee)
-        return tracer.attach(functools.partial(Borders, given=given)).crossings
+    def run(choose: Any, referee: type[Observer] = Observer) -> dict[Hashable, Crossing]:
+        def observe(tracer: Tracer) -> dict[Hashable, Crossing]:
+            tracer.attach(referee)
+            tracer.attach(functools.partial(_SameLosses, first=routing))
+            return tracer.attach(functools.partial(Borders, given=given)).crossings
 
-    second = step.under(swapped).rehearse(observe)
+        return step.under(cures.rerouted(routing, choose)).rehearse(observe)
+
+    second = run(lambda layer, op: None if op else cures.other(routing.device_of(layer).name))
 
     @functools.cache
-    def refereed() -> dict[Hashable, Crossing]:
-        on_cpu = step.under(
-            routing.copy(default="cpu", placement=Placement(routing.placement.layers))
-        )
-        crossings = step.attempt(lambda: on_cpu.rehearse(lambda tracer: observe(tracer, _Referee)))
+    def refereed(branch: str) -> dict[Hashable, Crossing]:
+        """The step in float64 on the CPU, with its Python told that the device is `branch`."""
+        crossings = step.attempt(lambda: run(lambda layer, op: "cpu" if op else branch, _Referee))
         return {} if isinstance(crossings, Exception) else crossings
 
     coarsest = _types_by_layer(first.tracer)
@@ -106,11 +112,14 @@ def compare(step: DryRun, first: Borders) -> list[tuple[int, Compared]]:
         }
         tolerance = tolerances.of_layer([crossing.array.dtype, *coarsest.get(crossing.layer, ())])
         ruling = measure.rule(values, None, tolerance)
-        if ruling.status == "differs" and key in refereed():
-            ruling = measure.rule(values, measure.to_numpy(refereed()[key].array), tolerance)
-        note = _BRANCH if ruling.device == "gpu" and crossing.phase == "forward" else ruling.note
-        figures = (ruling.error, ruling.tolerance, ruling.status, ruling.device)
-        row = Compared(crossing.layer, OWN_CODE, crossing.phase, *figures, note=note)
+        if ruling.status == "differs" and all(key in refereed(branch) for branch in values):
+            truth, other = (measure.to_numpy(refereed(branch)[key].array) for branch in values)
+            if measure.error(other, truth) <= tolerance:
+                ruling = measure.rule(values, truth, tolerance)
+            else:
+                ruling = dataclasses.replace(ruling, note=_BRANCH)
+        figures = (*ruling.figures, ruling.status, ruling.device)
+        row = Compared(crossing.layer, OWN_CODE, crossing.phase, *figures, note=ruling.note)
         rows.append((crossing.time, row))
     return rows
 

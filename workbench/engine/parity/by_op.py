@@ -11,7 +11,7 @@ from workbench.engine.backend.calls import Call
 from workbench.engine.backend.random_state import current_key, set_key
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in, is_float
 from workbench.engine.devices.device import Device, use_stream
-from workbench.engine.parity import measure, referee, ties, tolerances
+from workbench.engine.parity import known_losses, measure, referee, ties, tolerances
 from workbench.engine.parity.measure import Ruling
 from workbench.engine.parity.recording import Recorder, Site, with_inputs
 from workbench.engine.placement.routing import Route
@@ -79,7 +79,7 @@ class _Replay:
         status, note = ruling.status, ruling.note
         if ruling.device and site.pinned_to:
             status, note = (status, _PINNED) if site.pinned_to == ruling.device else ("avoided", "")
-        figures = (*name, ruling.error, ruling.tolerance, status, ruling.device)
+        figures = (*name, *ruling.figures, status, ruling.device)
         return time, Compared(*figures, source=call.source, note=note)
 
     # Running
@@ -169,7 +169,7 @@ class _Replay:
         floor = tolerances.floor_of(self._call, result, phase, tolerance)
         values = {device: read(of_device) for device, of_device in results.items()}
         ruling = measure.rule(values, None, tolerance, floor)
-        if ruling.status == "agrees" or (truth := read(self._truth)) is None:
+        if ruling.status != "differs" or (truth := read(self._truth)) is None:
             return ruling
         if tolerance and (phase == "backward" or tolerances.accumulates(self._call.op)):
             # Where terms cancel, rounding them moves the result by far more than its own rounding.
@@ -177,12 +177,21 @@ class _Replay:
                 moved = read(self._in_float64(ruling.tolerance / 4, draw))
                 if moved is not None and np.isfinite(by := measure.error(moved, truth, floor)):
                     tolerance = max(tolerance, 2 * by)
-        return measure.rule(values, truth, tolerance, floor)
+        ruling = measure.rule(values, truth, tolerance, floor)
+        if ruling.status == "differs" and known_losses.cancels(self._call, values["cpu"], truth):
+            ruling = known_losses.without_the_cpu(
+                measure.rule(values | {"cpu": truth}, truth, tolerance, floor),
+                ruling,
+                self._site.device,
+            )
+        return known_losses.excused(self._call, ruling)
 
 
 def _incoming_gradient(output: mx.array, index: int, shake: Any) -> mx.array:
     """A cotangent of noise for `output`. Unlike the step's own gradient, it is never zero."""
     values = measure.noise(output.shape, 100 + index)
+    if output.dtype == mx.complex64:
+        values = values + 1j * measure.noise(output.shape, 150 + index)
     gradient = measure.from_numpy(values, output.dtype)
     return measure.shaken(gradient, *shake) if shake else gradient
 

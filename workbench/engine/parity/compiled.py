@@ -8,19 +8,16 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from workbench.engine.backend.trees import is_float, map_arrays
 from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.transaction import Transaction
-from workbench.engine.parity import cures, measure, tolerances
+from workbench.engine.parity import cures, figures, measure, tolerances
+from workbench.engine.parity.figures import Figures
 from workbench.engine.placement.rules import EVERYTHING, Placement, Rule
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.tracing.find_refusal import first_culprit
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.records.check import OWN_CODE, Compared
-
-# Figures by their kind ("loss", "gradient" or "change") and the parameter's path.
-Figures = dict[tuple[str, str], np.ndarray]
 
 _FLOAT32_TOLERANCE = 1e-3
 _MOST_CULPRITS = 4
@@ -35,15 +32,18 @@ class _Gap:
     error: float
     tolerance: float
     trace: Trace
+    has_nan: bool
 
     @property
     def differs(self) -> bool:
         return self.error > self.tolerance
 
     def row(self, layer: str = "", op: str = OWN_CODE, **fields: Any) -> Compared:
-        status = "differs" if self.differs else "agrees"
-        figures = (self.error, self.tolerance, status)
-        return Compared(layer, op, self.phase, *figures, compiled=True, **fields)
+        ruling = measure.Ruling(self.error, self.tolerance).unless_nan(self.has_nan)
+        outcome = (*ruling.figures, ruling.status)
+        return replace(
+            Compared(layer, op, self.phase, *outcome, compiled=True, note=ruling.note), **fields
+        )
 
 
 def compare(step: DryRun) -> list[Compared]:
@@ -100,23 +100,25 @@ class _Pair:
         half = tolerances.is_half(eps)
         tolerance = 8 * eps if half else _FLOAT32_TOLERANCE
         floors = self._floors(plain, tolerance)
-        errors = _errors(fused, plain, floors)
+        errors = figures.errors(fused, plain, floors)
         moved = dict.fromkeys(errors, 0.0)
         if max(errors.values()) > tolerance:
             # Fused kernels round differently, and a deep model or a ReLU at zero magnifies that.
             # A fault is still there with the weights' last bits changed, and outweighs the change.
             fused, shaken, _ = self._both(shake=eps if half else 8 * eps)
-            again = _errors(fused, shaken, floors)
+            again = figures.errors(fused, shaken, floors)
             errors = {key: min(error, again[key]) for key, error in errors.items()}
-            moved = _errors(shaken, plain, floors)
+            moved = figures.errors(shaken, plain, floors)
         allowed = {
             key: max(tolerance, 4 * by if math.isfinite(by) else 0) for key, by in moved.items()
         }
         worst = max(errors, key=lambda key: errors[key] / allowed[key])
-        loss = ("loss", "")
+        loss = figures.LOSS
         loss_is_right = errors[loss] <= max(eps if half else 32 * eps, 4 * moved[loss])
         phase = "backward" if worst[0] == "gradient" and loss_is_right else "forward"
-        return _Gap(phase, errors[worst], allowed[worst], trace)
+        return _Gap(
+            phase, errors[worst], allowed[worst], trace, figures.both_have_nan(fused, plain)
+        )
 
     def _step(self, tracer: Tracer, given: Any, *parts: Any) -> Any:
         """One step. The optimizer gets the `given` gradients, as it magnifies tiny differences."""
@@ -125,13 +127,8 @@ class _Pair:
         return values, gradients, report
 
     def _both(self, shake: float = 0.0) -> tuple[Figures, Figures, Trace]:
-        model, executor = self._tasks.model, self._dry_run.executor
-        with Transaction(executor.state):
-            if shake:
-                weights = model.parameters()
-                model.update(
-                    map_arrays(lambda w: measure.shaken(w, shake) if is_float(w) else w, weights)
-                )
+        executor = self._dry_run.executor
+        with figures.shaken_weights(self._dry_run, shake):
             fused, gradients, trace = self._run(executor, None)
             plain, _, _ = self._run(executor.fork(compile=False), gradients)
         return fused, plain, trace
@@ -142,48 +139,19 @@ class _Pair:
         with Transaction(executor.state):
             (values, gradients, _), trace = executor.run(work)
             after = self._weights()
-        figures = {("loss", ""): measure.to_numpy(values["loss"])}
-        for path, gradient in dict(tree_flatten(gradients)).items():
-            figures["gradient", path] = measure.to_numpy(gradient)
-            new, old = measure.to_numpy(after[path]), measure.to_numpy(before[path])
+        found = figures.of_pass(values, gradients)
+        for path, weight in after.items():
             with np.errstate(invalid="ignore"):
-                figures["change", path] = new - old
-        return figures, gradients, trace
+                found["change", path] = measure.to_numpy(weight) - measure.to_numpy(before[path])
+        return found, gradients, trace
 
     def _weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self._tasks.model.trainable_parameters()))
 
-    def _floors(self, figures: Figures, tolerance: float) -> dict[tuple[str, str], float]:
-        """The norm that each figure is measured against, if its own is smaller.
-
-        A bias before a normalisation has only rounding for a gradient, so a gradient's floor is
-        the largest in its layer. A change cannot be finer than the last bit of its weight.
-        """
-        owner_of = self._dry_run.routing.placement.layers.owner_of
-        weights, by_layer = self._weights(), dict[str, float]()
-        for path in weights:
-            norm = _norm(figures["gradient", path])
-            by_layer[owner_of(path)] = max(by_layer.get(owner_of(path), 0.0), norm)
-        floors = {("loss", ""): 0.0}
-        for path, weight in weights.items():
-            floors["gradient", path] = by_layer[owner_of(path)]
-            last_bit = tolerances.epsilon([weight.dtype]) * _norm(measure.to_numpy(weight))
+    def _floors(self, plain: Figures, tolerance: float) -> dict[figures.Key, float]:
+        """A change cannot be finer than the last bit of its weight."""
+        floors = {figures.LOSS: 0.0} | figures.gradient_floors(self._dry_run, plain)
+        for path, weight in self._weights().items():
+            last_bit = tolerances.epsilon([weight.dtype]) * figures.norm(measure.to_numpy(weight))
             floors["change", path] = last_bit / tolerance
         return floors
-
-
-def _norm(values: np.ndarray) -> float:
-    finite = np.abs(values[np.isfinite(values)]).astype(np.float64)
-    return math.sqrt(finite @ finite)
-
-
-def _errors(values: Figures, truths: Figures, floors: dict[Any, float]) -> dict[Any, float]:
-    """Each figure's relative error in the L2 norm, which one flipped ReLU barely changes."""
-
-    def error(value: np.ndarray, truth: np.ndarray, floor: float) -> float:
-        if (largest := measure.error(value, truth)) in (0.0, math.inf):
-            return largest
-        with np.errstate(invalid="ignore"):
-            return _norm(value - truth) / max(_norm(truth), floor, measure.NEGLIGIBLE)
-
-    return {key: error(values[key], truth, floors[key]) for key, truth in truths.items()}

@@ -1,6 +1,7 @@
 """The rules that keep faulty parts off the device that gets them wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
@@ -9,6 +10,23 @@ from workbench.records.check import OWN_CODE, Compared
 
 def other(device: str | None) -> str:
     return "cpu" if device == "gpu" else "gpu"
+
+
+@dataclass
+class _Rerouted(Routing):
+    choose: Callable[[str, str | None], str | None] = lambda layer, op: None
+
+    def wanted(self, layer: str, op: str | None = None) -> tuple[str, str]:
+        name, reason = super().wanted(layer, op)
+        return self.choose(layer, op) or name, reason
+
+
+def rerouted(routing: Routing, choose: Callable[[str, str | None], str | None]) -> Routing:
+    """A copy in which `choose` may name another device for an op, or with no op for its layer.
+
+    Unlike rules, that can part a layer's own code from its ops.
+    """
+    return _Rerouted(**vars(routing.copy()), choose=choose)
 
 
 def is_in_use(routing: Routing, row: Compared) -> bool:

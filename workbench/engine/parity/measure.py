@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import streams
+from workbench.records.check import NAN_ON_BOTH
 
 # Metal flushes denormals to zero, so values below this count as zero.
 NEGLIGIBLE = 1e-30
@@ -86,22 +87,48 @@ def error(value: np.ndarray, truth: np.ndarray, floor: float = 0.0) -> float:
 
 @dataclass(frozen=True)
 class Ruling:
-    """The outcome of one comparison. `device` is the one at fault, if the referee could tell."""
+    """The outcome of one comparison.
+
+    Attributes:
+        device: The one at fault, if the referee could tell.
+        excuse: A status that holds whatever the error is.
+    """
 
     error: float
     tolerance: float
     device: str | None = None
     note: str = ""
+    excuse: str = ""
 
     @property
     def status(self) -> str:
-        return "differs" if self.error > self.tolerance else "agrees"
+        return self.excuse or ("differs" if self.error > self.tolerance else "agrees")
+
+    @property
+    def figures(self) -> tuple[float | None, float | None]:
+        """The error and the tolerance, as a row shows them."""
+        return (None, None) if self.status == "skipped" else (self.error, self.tolerance)
+
+    def unless_nan(self, both_have_nan: bool) -> "Ruling":
+        """NaN on both sides would hide any error, so it is no agreement."""
+        is_hollow = both_have_nan and self.status == "agrees"
+        return replace(self, excuse="skipped", note=NAN_ON_BOTH) if is_hollow else self
+
+
+def share_a_nan(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.dtype.kind in "fc" and bool(np.isnan(first).any() and np.isnan(second).any())
 
 
 def rule(
     results: Mapping[str, np.ndarray], truth: np.ndarray | None, tolerance: float, floor: float = 0
 ) -> Ruling:
     """Judge the "cpu" and "gpu" results against the referee's `truth`."""
+    return _rule(results, truth, tolerance, floor).unless_nan(share_a_nan(*results.values()))
+
+
+def _rule(
+    results: Mapping[str, np.ndarray], truth: np.ndarray | None, tolerance: float, floor: float
+) -> Ruling:
     apart = error(results["gpu"], results["cpu"], floor)
     if apart <= tolerance:
         return Ruling(apart, tolerance)

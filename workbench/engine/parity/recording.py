@@ -116,12 +116,14 @@ class Site:
 
     Attributes:
         phase: "backward" for the ops of a custom gradient.
+        device: The one that the placement asks for.
         pinned_to: The device that a stream in the user's code chose, if one did.
         gradient_times: For each input that needs a gradient, when that gradient was built.
     """
 
     phase: str
     time: int
+    device: str
     pinned_to: str | None
     calls: list[Call] = field(default_factory=list)
     gradient_times: dict[int, int] = field(default_factory=dict)
@@ -140,7 +142,7 @@ class Recorder(Observer):
         phase = "forward" if self.borders.depth else "backward"
         key = (call.place, phase, *((array.shape, array.dtype) for array in call.inputs))
         pinned_to = wanted.name if reason == "code" else None
-        site = self.sites.setdefault(key, Site(phase, next(self.clock), pinned_to))
+        site = self.sites.setdefault(key, Site(phase, next(self.clock), wanted.name, pinned_to))
         # New handles, because the user's code may go on to change an array in place.
         site.calls[_CALLS_KEPT - 1 :] = [with_inputs(call, [a.__copy__() for a in call.inputs])]
         if call.layer == OPTIMIZER:

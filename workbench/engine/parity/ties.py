@@ -20,6 +20,11 @@ _UNORDERED = ("partition", "topk")
 _ROUTING_GRADIENTS = ("sort", "partition", "topk", "median", "cummax", "cummin")
 
 
+def may_choose(op: str) -> bool:
+    """Whether two right devices may give different results, or gradients, for `op`."""
+    return op in _AXES or op in _ROUTING_GRADIENTS
+
+
 def _axis(call: Call) -> int | None:
     position, default = _AXES[call.op]
     return call.argument(position, "axis", default)

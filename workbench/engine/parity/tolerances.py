@@ -60,6 +60,10 @@ def accumulates(op: str) -> bool:
     return op in _PRODUCTS or op in _ALONG_AN_AXIS or op in _REDUCTIONS
 
 
+def saturates(op: str) -> bool:
+    return op in _SATURATING
+
+
 def of_op(call: Call, result: mx.array, outputs: list[mx.array]) -> float:
     """The tolerance for `result`, which is one of the op's `outputs` or an input's gradient."""
     if not mx.issubdtype(result.dtype, mx.inexact):
@@ -83,6 +87,8 @@ def floor_of(call: Call, result: mx.array, phase: str, tolerance: float) -> floa
     """The size below which `result` is too small to be measured against itself."""
     if phase == "backward" and call.op in _SATURATING:
         return 4 * epsilon([result.dtype]) / tolerance  # incoming gradients are about 1
+    if call.op == "fast.cross_entropy":  # A small loss is the logarithm of a sum just above 1.
+        return 4 * epsilon([result.dtype]) / tolerance
     return 2.0**-14 if result.dtype == mx.float16 else 0.0  # its smallest normal number
 
 

@@ -17,6 +17,7 @@ from workbench.errors import DeviceError
 
 # A `Call.place`, or a layer's path and "*" for the code in it that no hook sees.
 Place = tuple[str, ...]
+WHOLE_STEP = (("*", "*"), "gpu")
 
 
 class Retry(BaseException):
@@ -41,12 +42,21 @@ class Routing:
 
     def wanted(self, layer: str, op: str | None = None) -> tuple[str, str]:
         """The device that the rules ask for, and the reason."""
+        if WHOLE_STEP in self.refused:
+            return "cpu", "fallback"
         rule = self.placement.rule_for(layer, op)
         return (rule.device, "rule") if rule else (self.default, "default")
 
     def device_of(self, layer: str, op: str | None = None) -> Device:
         """The device that the rules give a layer, or an op in it."""
         return self.devices.named(self.wanted(layer, op)[0])
+
+    def leave_gpu(self, refusal: Refusal) -> bool:
+        """As a last resort, put everything on the CPU. Returns whether that changes anything."""
+        if self.devices.gpu is None or WHOLE_STEP in self.refused:
+            return False
+        self.refused[WHOLE_STEP] = refusal
+        return True
 
     def copy(self, **changes: Any) -> "Routing":
         return dataclasses.replace(self, refused=dict(self.refused), **changes)

@@ -8,11 +8,11 @@ import mlx.core as mx
 
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.data.batch import Batch
+from workbench.engine.devices.failures import raise_if_incurable
 from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
 from workbench.engine.step.tasks import Tasks
-from workbench.engine.tracing.error_notes import raise_if_incurable
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import WorkbenchError
 

@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 
 from workbench.engine.backend.trees import fields_of, map_leaves
 from workbench.engine.data.batch import Batch, Feed
+from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
@@ -50,10 +51,12 @@ def predict(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> Any:
 
 def _batches(tasks: Tasks, feed: Feed) -> Iterator[Batch]:
     tasks.executor.compiler.look_again()
+    working_set = tasks.executor.routing.devices.named("auto").working_set
     for batch in feed.batches(1):
         if batch.rows is None:  # The user's iterator ran, and may have changed the model.
             tasks.refresh()
         yield batch
+        trim_cache(working_set)
 
 
 def _on_host(leaf: Any) -> Any:

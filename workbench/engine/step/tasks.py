@@ -28,7 +28,7 @@ from workbench.engine.step.update import Update, read_report
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import WorkbenchError
-from workbench.records.logs import Finding
+from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import OPTIMIZER
 
 Figures = dict[str, float]
@@ -85,6 +85,7 @@ class Tasks:
         accumulate: How many batches make one step.
         approve: A function that sees each trace before it is evaluated, and may raise.
         notify: A function that receives each finding.
+        log_row: A function that receives each fallback that no trace holds, and its step.
 
     Attributes:
         latest: The training step that was launched last.
@@ -99,6 +100,7 @@ class Tasks:
         accumulate: int,
         approve: Callable[[Trace], object],
         notify: Callable[[Finding], object],
+        log_row: Callable[[Fallback, int | None], object],
     ) -> None:
         self.model, self.objective, self.update = objective.model, objective, update
         self.schedules, self.accumulate = Schedules(update.optimizer), accumulate
@@ -106,7 +108,8 @@ class Tasks:
         self.state = State(roots | {"objective": objective.code})
         self.executor = Executor(routing, self.state, Compiler(routing, self.state, compile))
         self.latest: Step | None = None
-        self._approve, self._notify = approve, notify
+        self._notify = notify
+        self._hooks: dict[str, Any] = {"approve": approve, "notify": notify, "log_row": log_row}
         self._last_work: Work | None = None
         self._prepared_for: object = None
 
@@ -114,6 +117,7 @@ class Tasks:
         """Take in whatever the user's code has changed since the last call."""
         self.schedules.yield_to_user()
         self.state.scan()
+        self.executor.settle()
 
     def prepare(self) -> None:
         """Get the refreshed state ready to train."""
@@ -171,14 +175,7 @@ class Tasks:
         count = means.weights["loss"]
         # The shares were of the samples, as the total of the counts was not known yet.
         scale = None if count in (samples, 0) else mx.array(samples / count)
-        work = Work(
-            self._apply,
-            (ranks.mean(gradients), scale),
-            step.number,
-            True,
-            approve=self._approve,
-            notify=self._notify,
-        )
+        work = Work(self._apply, (ranks.mean(gradients), scale), step.number, True, **self._hooks)
         return functools.partial(
             self._outcome, executor.launch(work), count, means.values(empty=0.0), traces
         )
@@ -224,9 +221,14 @@ class Tasks:
         **options: Any,
     ) -> Work:
         targets = [known for known in (batch.targets, *others) if known]
-        hooks: dict[str, Any] = {"approve": self._approve, "notify": self._notify}
         return Work(
-            task, batch.parts, step, targets=targets, columns=batch.columns, **hooks, **options
+            task,
+            batch.parts,
+            step,
+            targets=targets,
+            columns=batch.columns,
+            **self._hooks,
+            **options,
         )
 
     def _figures(self, values: Values, samples: float) -> tuple[Figures, float]:

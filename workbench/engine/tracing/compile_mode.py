@@ -8,7 +8,7 @@ import mlx.core as mx
 from workbench.engine.devices.device import has_gpu, streams, use_stream
 
 
-def compile_is_enabled() -> bool:
+def compile_is_enabled(*, on_cpu: bool = False) -> bool:
     """MLX cannot be asked, so see whether a compiled function's Python runs a second time.
 
     It also does on a CPU with no C++ compiler, which is why a GPU is asked where there is one.
@@ -20,7 +20,7 @@ def compile_is_enabled() -> bool:
         return array
 
     compiled, array = mx.compile(count), mx.array(0)
-    with use_stream(streams.gpu if has_gpu() else streams.cpu):
+    with use_stream(streams.gpu if has_gpu() and not on_cpu else streams.cpu):
         compiled(array)
         compiled(array)
     return len(calls) == 1

@@ -4,10 +4,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from workbench.engine.backend.calls import Call, LayerCall, layer_name
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.internals import is_in_mlxs_losses
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Device
 from workbench.engine.tracing.tracer import Observer, Tracer
@@ -65,7 +65,7 @@ class DoubleSoftmax(Observer):
                     self._probabilities[id(array)] = array, origin
 
     def _see(self, call: Call, result: Any) -> Finding | None:
-        if call.site.startswith(nn.losses.__file__):
+        if is_in_mlxs_losses(call.site):
             self._adopt(call.inputs[:1])
         self._latest = result
         if isinstance(result, mx.array):
@@ -75,7 +75,7 @@ class DoubleSoftmax(Observer):
         if not call.inputs or id(call.inputs[0]) not in self._probabilities:
             return None
         _, origin = self._probabilities[id(call.inputs[0])]
-        in_mlx_loss = call.site.startswith(nn.losses.__file__)
+        in_mlx_loss = is_in_mlxs_losses(call.site)
         # MLX's cross-entropy subtracts the largest logit first.
         if call.op in _REARRANGING or (in_mlx_loss and call.op == "subtract"):
             self._probabilities[id(result)] = result, origin

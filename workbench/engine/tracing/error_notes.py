@@ -8,19 +8,13 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-import mlx.core as mx
-
 from workbench.engine.backend.calls import Call, layer_name, type_name
 from workbench.engine.backend.internals import forget_failed_tasks
-from workbench.engine.backend.mlx_errors import (
-    is_failed_factorisation,
-    is_incurable,
-    is_out_of_memory,
-)
+from workbench.engine.backend.mlx_errors import is_failed_factorisation
 from workbench.engine.backend.source_lines import is_engine, last_user_line
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices, logger
-from workbench.errors import DataError, DeviceError, WorkbenchError
+from workbench.errors import DataError, WorkbenchError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -117,7 +111,7 @@ def check_factorisation(
     """Explain `error` if it is LAPACK's, by the linear algebra among the `Call.place`s given."""
     if not is_failed_factorisation(error):
         return
-    forget_failed_tasks(device.stream for device in (devices.cpu, devices.named("gpu")))
+    forget_failed_tasks(devices.streams)
     ops = [
         f"{op} in {layer_name(layer)} ({rest[1] or rest[0]})"
         for layer, op, *rest in places
@@ -128,36 +122,4 @@ def check_factorisation(
         f"because its matrix is singular or not finite. MLX says: {error}\nAdd a small multiple of "
         "the identity to the matrix, or use linalg.pinv. The weights are those of the last whole "
         "step."
-    ) from error
-
-
-def raise_if_incurable(error: Exception, devices: Devices, step: int | None = None) -> None:
-    """Raise a `DeviceError` for a failure that moving an op cannot cure."""
-    if not is_incurable(error):
-        return
-    figures = {
-        "in use": mx.get_active_memory(),
-        "peak": mx.get_peak_memory(),
-        "cached": mx.get_cache_memory(),
-        "recommended limit": devices.named("auto").info.get("max_recommended_working_set_size"),
-    }
-    memory = ", ".join(
-        f"{n / 2**20:,.0f} MB {name}" for name, n in figures.items() if n is not None
-    )
-    mx.clear_cache()
-    if is_out_of_memory(error):
-        what = "ran out of memory"
-        remedy = (
-            "The CPU shares that memory, so moving a layer cannot help. Lower batch_size and raise "
-            "accumulate to match, or use precision='bfloat16' or gradient checkpointing."
-        )
-    else:
-        what = "timed out or was reset"
-        remedy = (
-            "macOS's watchdog ends GPU work that takes or waits more than a few seconds. Lower "
-            "batch_size, or place on the CPU the layers that wait for a slow CPU op."
-        )
-    raise DeviceError(
-        f"The device {what}{f' at step {step}' if step else ''}: {error}\nMemory: {memory}.\n"
-        f"{remedy} The weights are those of the last whole step."
     ) from error

@@ -1,36 +1,54 @@
-"""Finds what a device refused, when the error names no op: by evaluating piece by piece."""
+"""Finds what a device refused, when the error names no op: by trying piece by piece."""
 
 import bisect
 import dis
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.mlx_errors import Refusal, is_incurable, is_refusal
+from workbench.engine.backend.internals import forget_failed_tasks
+from workbench.engine.backend.mlx_errors import (
+    Refusal,
+    is_failed_factorisation,
+    is_incurable,
+    is_refusal,
+    lacks_a_gradient,
+)
+from workbench.engine.backend.random_state import current_key, set_key
 from workbench.engine.backend.trees import evaluate_if_allowed
 from workbench.engine.devices.device import Device
-from workbench.engine.placement.routing import Place, Route, Routing, no_device_error
+from workbench.engine.placement.routing import WHOLE_STEP, Place, Route, Routing, no_device_error
 from workbench.engine.tracing.error_notes import check_factorisation, origin_of
 from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.tracing.trial import Trial
 from workbench.errors import DeviceError, WorkbenchError
+
+Rehearse = Callable[[Callable[[Tracer], None]], object]
+
+
+class _Visits(Observer):
+    """Notes each place in the order it ran, and the name of its device."""
+
+    def __init__(self, tracer: Tracer, visited: dict[Place, str]) -> None:
+        super().__init__(tracer)
+        self._visited = visited
+
+    def call_layer(self, proceed: Function, call: LayerCall) -> Any:
+        self._visited.setdefault((call.path, "*"), self.tracer.routing.device_of(call.path).name)
+        return proceed(call)
+
+    def built(self, proceed: Function, call: Call, route: Route, *outcome: Any) -> Any:
+        self._visited.setdefault(call.place, route.device.name)
+        return proceed(call, route, *outcome)
 
 
 class Probe(Observer):
-    """Evaluates each op as it is built, so that a refusal at evaluation meets the op at fault.
-
-    The op then moves at once, and `routing.refused` remembers it.
-
-    Attributes:
-        visited: Each place in the order it ran, and the name of its device.
-    """
+    """Evaluates each op as it is built, so that an error comes out of the op or layer at fault."""
 
     can_retry = False
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer)
-        self.visited: dict[Place, str] = {}
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         # Evaluating at both borders pins a failure of unhooked code on the right layer.
@@ -40,49 +58,40 @@ class Probe(Observer):
             return result
 
         self._evaluate((call.args, call.kwargs))
-        self.visited.setdefault((call.path, "*"), self.tracer.routing.device_of(call.path).name)
         return proceed(replace(call, function=evaluated))
 
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         self._evaluate(call.inputs)
+        if call.op.startswith("random."):
+            self._key = current_key()
         return proceed(call, wanted, reason)
+
+    def prepare(self, proceed: Function, call: Call, route: Route) -> Any:
+        if call.op.startswith("random."):
+            set_key(self._key)  # A refused draw leaves its split of the key on the device.
+        return proceed(call, route)
 
     def verify(self, proceed: Function, result: Any, device: Device) -> None:
         with device.evaluating():
             evaluate_if_allowed(result)
-
-    def built(self, proceed: Function, call: Call, route: Route, *outcome: Any) -> Any:
-        self.visited.setdefault(call.place, route.device.name)
-        return proceed(call, route, *outcome)
 
     def _evaluate(self, tree: Any) -> None:
         with self.tracer.devices.evaluating():
             evaluate_if_allowed(tree)
 
 
-@dataclass(frozen=True)
-class _Suspects:
-    """The ops on one device, or with `layers` the unhooked code of the layers on it."""
-
-    device: str
-    layers: bool
-
-    def include(self, place: Place, device: str) -> bool:
-        return device == self.device and (place[1] == "*") == self.layers
-
-
 class _Moves(Observer):
-    """Moves every suspect off its device, except those that are `kept`."""
+    """Moves every op and layer off one device, except those that are `kept`."""
 
-    def __init__(self, tracer: Tracer, suspects: _Suspects, kept: list[Place]) -> None:
+    def __init__(self, tracer: Tracer, device: str, kept: list[Place]) -> None:
         super().__init__(tracer)
-        self._suspects, self._kept = suspects, set(kept)
+        self._device, self._kept = device, set(kept)
 
     def prefers_elsewhere(self, proceed: Function, place: Place, device: Device) -> bool:
-        return self._suspects.include(place, device.name) and place not in self._kept
+        return device.name == self._device and place not in self._kept
 
 
-def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]], object]) -> bool:
+def find_refusal(routing: Routing, rehearse: Rehearse, step: int | None) -> bool:
     """Add what a failed step's device refused to `routing.refused`.
 
     Args:
@@ -92,47 +101,20 @@ def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]]
     Returns:
         Whether anything was found. If not, the step works when it is not compiled.
     """
-    probes: list[Probe] = []
-
-    def failure_of(moves: Callable[[Tracer], Observer] = Observer) -> Exception | None:
-        def observe(tracer: Tracer) -> None:
-            probes[1:] = [tracer.attach(Probe)]
-            tracer.attach(moves)
-
-        try:
-            rehearse(observe)
-        except (ValueError, RuntimeError) as error:
-            if is_incurable(error) or isinstance(error, WorkbenchError):
-                raise
-            return error
-        return None
-
-    known = len(routing.refused)
-    failure = failure_of()
-    if failure is None:
+    known, search = len(routing.refused), _Search(routing, rehearse)
+    failure = search.failure(functools.partial(_Visits, visited=search.visited))
+    if failure and is_failed_factorisation(failure):
+        forget_failed_tasks(routing.devices.streams)
+    elif failure and search.move_culprit(failure):
+        return True
+    # What no single move cures is met again slowly, which tells where it comes from.
+    if not (failure and (failure := search.failure(Probe))):
         return len(routing.refused) > known
-    check_factorisation(failure, probes[0].visited, probes[0].tracer.step, routing.devices)
-    origin = origin_of(failure)
-    if origin and not is_refusal(failure):
-        raise failure
-
-    # Left are the backward pass, `mx.vmap` and unhooked code. Search for a move that cures it.
-    for layers in (False, True) if routing.devices.gpu and not origin else (False,):
-        for device in ("gpu", "cpu") if routing.devices.gpu else ():
-            suspects = _Suspects(device, layers)
-            places = [p for p, on in probes[0].visited.items() if suspects.include(p, on)]
-
-            def fails(kept: list[Place], suspects: _Suspects = suspects) -> bool:
-                return str(failure_of(lambda tracer: _Moves(tracer, suspects, kept))) == str(
-                    failure
-                )
-
-            place = first_culprit(places, fails)
-            if place and (place, device) not in routing.refused:
-                routing.refused[place, device] = Refusal.of(failure, device)
-                return True
-    if origin:
+    check_factorisation(failure, search.visited, step, routing.devices)
+    if origin_of(failure) and is_refusal(failure):
         _move_layer(routing, failure)
+        return True
+    if search.leave_gpu(failure):
         return True
     if not is_refusal(failure):
         raise failure
@@ -140,6 +122,59 @@ def find_refusal(routing: Routing, rehearse: Callable[[Callable[[Tracer], None]]
         f"No placement can run this step's backward pass. MLX says: {failure}\n"
         "Use another op or type there. The weights are those of the last whole step."
     ) from failure
+
+
+class _Search:
+    """Rehearses one step again and again. Each op has a trial of its own on each device."""
+
+    def __init__(self, routing: Routing, rehearse: Rehearse) -> None:
+        self._routing, self._rehearse = routing, rehearse
+        self._trial = functools.partial(Trial, tried=set())
+        self.visited: dict[Place, str] = {}
+
+    def failure(self, observer: Callable[[Tracer], Observer] = Observer) -> Exception | None:
+        def observe(tracer: Tracer) -> None:
+            tracer.attach(self._trial)
+            tracer.attach(observer)
+
+        try:
+            self._rehearse(observe)
+        except (ValueError, RuntimeError) as error:
+            if is_incurable(error) or isinstance(error, WorkbenchError):
+                raise
+            return error
+        return None
+
+    def move_culprit(self, failure: Exception) -> bool:
+        """Look in the backward pass and in unhooked code for one move that cures `failure`."""
+        is_known = is_refusal(failure) or lacks_a_gradient(failure)
+        for device in ("gpu", "cpu") if self._routing.devices.gpu else ():
+
+            def fails(kept: list[Place], device: str = device) -> bool:
+                error = self.failure(lambda tracer: _Moves(tracer, device, kept))
+                # After a known refusal, another error is progress. It gets its own search.
+                return error is not None and (str(error) == str(failure) or not is_known)
+
+            places = [place for place, name in self.visited.items() if name == device]
+            # A layer's device may decide which ops it has, so the layers are cleared first.
+            place = first_culprit(sorted(places, key=lambda place: place[1] != "*"), fails)
+            if place and (place, device) not in self._routing.refused:
+                origin = origin_of(failure)
+                source = origin.source if origin and origin.layer == place[0] else ""
+                self._routing.refused[place, device] = Refusal.of(failure, device, source)
+                return True
+        return False
+
+    def leave_gpu(self, failure: Exception) -> bool:
+        """Put the whole step on the CPU, if that cures it."""
+        is_cured = False
+        if self._routing.leave_gpu(Refusal.of(failure, "gpu")):
+            try:
+                is_cured = self.failure() is None
+            finally:
+                if not is_cured:
+                    del self._routing.refused[WHOLE_STEP]
+        return is_cured
 
 
 def first_culprit(places: list[Place], fails: Callable[[list[Place]], bool]) -> Place | None:

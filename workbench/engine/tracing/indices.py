@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from workbench.engine.backend.calls import Call, type_name
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.internals import is_in_mlxs_losses
 from workbench.engine.backend.op_names import SCATTERS
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in
 from workbench.engine.devices.device import Device
@@ -96,7 +96,7 @@ class Indices(Observer):
         result = proceed(call, wanted, reason)  # MLX refuses a malformed call first.
         where = call.where
         takes_labels = call.op == "fast.cross_entropy" or (
-            call.op == "take_along_axis" and call.site.startswith(nn.losses.__file__)
+            call.op == "take_along_axis" and is_in_mlxs_losses(call.site)
         )
         for index, size in _indexed_axes(call):
             judge = functools.partial(_judge_range, size, where, takes_labels)

@@ -69,7 +69,7 @@ class Trace:
                 self.moved(call.layer, call.op, call.source, refusal, route)
 
     def moved(self, layer: str, op: str, source: str, refusal: Refusal, route: Route) -> None:
-        if refusal.message.startswith("float64"):
+        if refusal.is_of_float64:
             # Every op of a float64 island is refused, for one cause.
             if layer in self._float64_layers:
                 return

@@ -21,6 +21,7 @@ from workbench.engine.data.batch import TargetRange
 from workbench.engine.devices.device import Device, logger, use_stream
 from workbench.engine.gradients.supply import with_gradient
 from workbench.engine.placement.routing import (
+    WHOLE_STEP,
     Place,
     Retry,
     Route,
@@ -145,6 +146,8 @@ class Tracer:
         """Trace `function(self, *args)`. `code` is the user's functions that it will call."""
         modules = self.routing.placement.layers.by_path.values()
         self._boundary = inspect.currentframe()
+        if refusal := self.routing.refused.get(WHOLE_STEP):
+            self.trace.moved("*", "*", "", refusal, Route(self.devices.cpu))
         try:
             with inner_functions_uncompiled(), intercepting(self, modules, code):
                 return function(self, *args)
@@ -181,8 +184,10 @@ class Tracer:
         return result
 
     def _device_of_layer(self, path: str) -> Device:
-        device, _ = self._wanted(path, None, self._code_stream)
-        other = self.devices.named("gpu" if device.name == "cpu" else "cpu")
+        return self._unless_refused(path, self._wanted(path, None, self._code_stream)[0])
+
+    def _unless_refused(self, path: str, device: Device) -> Device:
+        other = self.devices.other_than(device)
         if refusal := self.routing.refused.get(((path, "*"), device.name)):
             self.trace.moved(path, "*", refusal.source, refusal, Route(other))
             return other
@@ -192,8 +197,8 @@ class Tracer:
     def unobserved(self, path: str, arrays: Any = ()) -> Iterator[None]:
         """For the workbench's own arithmetic on `arrays`, which is no part of the user's step."""
         float64 = any(array.dtype == mx.float64 for array in arrays_in(arrays))
-        device = self.devices.cpu if float64 else self.routing.device_of(path)
-        with observed_by(None), use_stream(device.stream):
+        device = self._unless_refused(path, self.routing.device_of(path))
+        with observed_by(None), use_stream((self.devices.cpu if float64 else device).stream):
             yield
 
     def in_this_layer(self, function: Function) -> Function:
@@ -236,6 +241,13 @@ class Tracer:
         finally:
             self._code_stream = outer
 
+    @stage
+    def default_device(self, real: mx.Device) -> mx.Device:
+        """The answer to `mx.default_device()`. On the stand-in it is the GPU, as on a Mac."""
+        gpu = self.devices.gpu
+        on_stand_in = gpu and gpu.simulated and self._device_of_layer(self.path).name == "gpu"
+        return mx.Device(mx.gpu) if on_stand_in else real
+
     def gpu_stream(self) -> mx.Stream:
         return self._wanted(self.path, None, mx.gpu)[0].stream
 
@@ -270,14 +282,16 @@ class Tracer:
         with self.unobserved(self.path, value):
             array[...] = value
 
+    def routes(self, call: Call, wanted: Device) -> list[Route]:
+        routes = routes_for(call, wanted, self.devices)
+        return sorted(routes, key=lambda route: self.prefers_elsewhere(call.place, route.device))
+
     @stage
     def build(self, call: Call, wanted: Device, reason: str) -> Any:
         """Build `call` on the first route that takes it."""
-        routes = routes_for(call, wanted, self.devices)
-        routes.sort(key=lambda route: self.prefers_elsewhere(call.place, route.device))
         refused: list[Refusal] = []
         learned = {}
-        for route in routes:
+        for route in self.routes(call, wanted):
             key = (call.place, route.device.name)
             if not route.widened and key in self.routing.refused:
                 refused.append(self.routing.refused[key])

@@ -1,23 +1,20 @@
 """Tracing a loop of the user's own, where no step can be undone or run again."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.mlx_errors import Refusal, is_refusal
-from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, map_arrays
-from workbench.engine.devices.device import Device, streams, use_stream
-from workbench.engine.placement.routing import Place
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.devices.device import Device
 from workbench.engine.tracing.compile_mode import inner_functions_uncompiled
 from workbench.engine.tracing.double_softmax import DoubleSoftmax
 from workbench.engine.tracing.indices import Indices
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.tracing.trial import Trial
 from workbench.records.logs import Fallback
 from workbench.records.plan import LOSS
 
@@ -40,7 +37,8 @@ class WatchedLoop(Observer):
         super().__init__(tracer)
         self.samples = 0
         self._on_fallback = on_fallback
-        self._tried: set[tuple[Place, str]] = set()
+        # The loop's own `mx.eval` would be too late to meet a refusal.
+        tracer.attach(lambda tracer: Trial(tracer, set()))
         self._of_this_step: list[Observer] = []
         self.take_trace(1)
 
@@ -65,25 +63,4 @@ class WatchedLoop(Observer):
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         if len(self.tracer.trace.ops) > _MAX_OPS:
             self.take_trace(self.tracer.step or 1)
-        key = (call.place, wanted.name)
-        if key not in self._tried:
-            self._tried.add(key)
-            if refusal := _try_on_zeros(call, wanted):
-                self.tracer.routing.refused[key] = refusal
         return proceed(call, wanted, reason)
-
-
-def _try_on_zeros(call: Call, device: Device) -> Refusal | None:
-    """Evaluate a new op on stand-in inputs, since the loop's own `mx.eval` would be too late."""
-    if device.name == "cpu" and not any(array.dtype in HALF_TYPES for array in call.inputs):
-        return None
-    with use_stream(streams.cpu):
-        args, kwargs = map_arrays(lambda a: mx.zeros(a.shape, a.dtype), (call.args, call.kwargs))
-    if call.op.startswith("random.") and call.op != "random.split":
-        kwargs["key"] = mx.random.key(0)
-    try:
-        with device.evaluating():
-            evaluate(device.build(dataclasses.replace(call, args=args, kwargs=kwargs)))
-    except Exception as error:  # Anything but a refusal may be due to the zeros.
-        return Refusal.of(error, device.name) if is_refusal(error) else None
-    return None

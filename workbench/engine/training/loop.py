@@ -108,7 +108,8 @@ class Loop:
         self.interrupts = Interrupts()
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
-        self._buffers = BufferCache(log.placed.routing.cpu_kernels)
+        routing = log.placed.routing
+        self._buffers = BufferCache(routing.cpu_kernels, routing.devices.named("auto").working_set)
         self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
         self._traces: list[Trace] = []
         self._epoch_means = tasks.objective.new_means()
@@ -160,8 +161,8 @@ class Loop:
         except WorkbenchError as error:  # another rank failed
             cause = error
         finally:
-            self._buffers.release()
             with self.interrupts.hold(), ExitStack() as last_things:
+                last_things.callback(self._buffers.release)
                 if self._checkpointer:
                     last_things.callback(self._checkpointer.close)
                 last_things.callback(self.log.end, cause)
@@ -371,6 +372,7 @@ class Loop:
                     values, weight, trace = self._tasks.evaluate(batch, self._cursor.step)
                 means.add(values, weight, batch.size)
                 self.log.note_inference(trace)
+                self._buffers.fit()
             yield
         return means.over(self.ranks).values()
 

@@ -115,9 +115,12 @@ def _routes(trace: Trace) -> list[tuple[str, ...]]:
 
 def describe_fallback(row: Fallback) -> str:
     op = "an op" if row.op == "*" else row.op
-    where = layer_name(row.layer) + (f" ({row.source})" if row.source else "")
+    where = ("the step" if row.layer == "*" else layer_name(row.layer)) + (
+        f" ({row.source})" if row.source else ""
+    )
     headline = {
         "no-gpu": "the GPU was asked for, and there is none.",
+        "retry": "the system ended the GPU's work on a step.",
         "compile": f"{where} cannot be compiled.",
         "gradient": f"MLX has no gradient for {op} in {where}.",
     }.get(row.kind, f"the {row.from_device.upper()} refused {op} in {where}.")

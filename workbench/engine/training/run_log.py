@@ -11,11 +11,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.backend import blas
+from workbench.engine.backend import assumptions, blas
 from workbench.engine.backend.installation import version_of
 from workbench.engine.devices.device import logger
 from workbench.engine.findings.monitors import Divergence, MemoryGrowth
 from workbench.engine.tracing.trace import Trace, no_gpu_row
+from workbench.engine.training.awake import StayAwake
 from workbench.engine.training.placed_model import PlacedModel, describe_fallback
 from workbench.errors import StopTraining
 from workbench.records.events import PlacementChanged, Signal
@@ -46,6 +47,7 @@ class RunLog:
         self._said_outside_runs: set[tuple[str, str]] = set()
         placed.changed.connect(self._on_new_plan)
         self._note_missing_gpu()
+        self.note_finding(_broken_assumptions())
 
     @property
     def live(self) -> RunRecord | None:
@@ -75,9 +77,12 @@ class RunLog:
         self._divergence, self._memory = Divergence(), MemoryGrowth()
         self._clock_start, self._has_trace = perf_counter() - record.seconds, False
         self.loading.clear()
+        StayAwake(record)
         placement = self.placed.routing.placement.to_json()
         if not record.placements or record.placements[-1].placement != placement:
             record.placements.append(PlacementChanged(record.step + 1, "start", placement))
+        if (finding := _broken_assumptions()) and finding not in record.findings:
+            record.findings.append(finding)  # It was logged when the trainer was made.
         self.placed.replan()
 
     def end(self, cause: BaseException | None) -> None:
@@ -133,6 +138,9 @@ class RunLog:
         rows = [row for cause, row in trace.fallbacks.items() if cause not in known]
         step = record_of(self.run).step if self.run else 0
         self.note_fallbacks(rows, step)
+
+    def note_row(self, row: Fallback, step: int | None) -> None:
+        self.note_fallbacks([row], step or 0)
 
     def note_fallbacks(self, rows: Iterable[Fallback], step: int, count: int = 1) -> None:
         for row in self._fallbacks.add(map(self.placed.with_source, rows), step, count):
@@ -194,10 +202,17 @@ def status_after(cause: BaseException | None) -> str:
     )
 
 
+def _broken_assumptions() -> Finding | None:
+    if not (messages := assumptions.broken().values()):
+        return None
+    remedy = f"Upgrade mlx-workbench, or install MLX {assumptions.TESTED_VERSIONS[-1]}."
+    return Finding("untested-mlx", "", 0, " ".join([*messages, remedy]))
+
+
 def _versions() -> dict[str, str]:
     return {
         "mlx-workbench": version_of("mlx-workbench") or "unknown",
-        "mlx": mx.__version__,  # type: ignore[attr-defined]
+        "mlx": assumptions.version(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "blas": blas.describe(),

@@ -1,10 +1,11 @@
 """Strict JSON, format versions, and files that are either whole or absent."""
 
+import fcntl
 import json
 import os
 import reprlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,21 @@ def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError:
         if not path.is_dir():  # Some network file systems cannot sync a folder.
             raise
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's cache. Not every file system has the full kind.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
 
 
 def replace_file(path: Path, pieces: Iterable[str], durable: bool = False) -> None:

@@ -5,7 +5,7 @@ import { badge, banner, choice, deviceBadge, empty, heading, layerLink, task } f
 
 const MAX_ROWS = 600;
 const DECADES = 4; // The bars run from this many powers of ten below the tolerance to as many above.
-const TONES = { agrees: "good", differs: "bad", avoided: "warn", skipped: "" };
+const TONES = { agrees: "good", differs: "bad", avoided: "warn", imprecise: "warn", skipped: "" };
 
 const figure = (value) => (value === "inf" ? Infinity : value);
 
