@@ -1,14 +1,23 @@
 # `make lab` and `make test` need only Python 3.11 or later. PYTHON=/path/to/python picks one.
 BIN := .venv/bin
+ON_HOST_GPU := tests/engine tests/profiler tests/doctor tests/recipes tests/test_lora.py
 
-.PHONY: lab test lint format
+.PHONY: lab test test-plain test-host-gpu lint format
 
 lab: .venv/installed-examples  ## Open the quickstart notebook
 	$(BIN)/workbench lab notebooks
 
 # One BLAS thread for each of the two workers. Tests of one file share a worker and its fixtures.
-test: .venv/installed-dev  ## Run the tests; ARGS goes to pytest
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -ra $(ARGS)
+PYTEST := -m pytest -n 2 --dist loadfile -ra
+test test-plain test-host-gpu: export OPENBLAS_NUM_THREADS = 1
+
+test: test-plain test-host-gpu  ## Run the tests, in both passes
+
+test-plain: .venv/installed-dev  ## With this machine's own devices; ARGS goes to pytest
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-host-gpu: .venv/installed-dev  ## With the host-computed GPU, or say why there is none
+	$(BIN)/python -m tests.hostgpu $(PYTEST) -o testpaths="$(ON_HOST_GPU)" $(ARGS)
 
 lint: .venv/installed-dev  ## Check style, types, the direction of imports and private names
 	$(BIN)/ruff check

@@ -10,6 +10,7 @@ import workbench as wb
 from workbench import doctor
 from workbench.doctor import worker
 from workbench.doctor.supervisor import Result, supervise
+from workbench.engine.backend import installation
 from workbench.engine.backend.installation import Installation, problems
 
 CRASHING_WORKER = """
@@ -44,6 +45,8 @@ def test_the_command_reports_this_machine_from_any_folder(tmp_path, monkeypatch,
     assert {row["device"] for row in report["probes"]} == {*real, "stand-in"}
     assert (report["differences"] is None) == (not wb.has_gpu())
     text = doctor.as_text(report)
+    assert {row["outcome"] for row in report["assumptions"]} == {"works"}
+    assert "holds: the random state" in text
     assert f"mlx {report['versions']['mlx']}" in text
     assert ("gpu: unavailable" in text) == (not wb.has_gpu())
     assert [path.name for path in tmp_path.iterdir()] == ["random.py"]
@@ -67,6 +70,22 @@ def test_a_gpu_that_is_not_what_the_stand_in_assumes_is_reported():
     assert "conv2d float32: refused at eval on the GPU, works on the stand-in" in text
     assert "fell back: linalg.norm" in text
     assert "wrong value for tanh" in text
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1.013, "imprecise"), (1.1, "wrong")])
+def test_a_wide_convolution_is_probed_for_winograds_error(factor, outcome, monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+    jobs = worker.jobs(wb.SimulatedGPU(skew={"conv2d": factor}))
+    wide = [Result(d, p, *job()) for d, p, job in jobs if p == "conv2d float32 wide 3 x 3"]
+    report = doctor.describe(wide)
+    assert f"gpu conv2d float32 wide 3 x 3: {outcome}" in doctor.as_text(report)
+    assert report["ok"] == ("MLX_ENABLE_TF32=0" in doctor.as_text(report)) == (factor < 1.1)
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(installation, "compiler_problem", installation.compiler_problem.__wrapped__)
+    assert "no C++ compiler" in doctor.as_text(doctor.describe([]))
 
 
 def test_a_crash_is_one_result_and_the_rest_still_run():

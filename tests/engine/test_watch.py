@@ -139,3 +139,32 @@ def test_errors_end_the_run_and_say_what_to_do(gpu):
         session.log(loss=float("nan"))
     assert "val_loss 2" in repr(session.run)
     assert [finding.code for finding in session.run.findings] == ["non-finite"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_sessions_device_is_mlxs_default_and_afterwards_all_is_as_it_was(device, gpu):
+    def defaults():
+        return (
+            mx.default_device(),
+            mx.default_stream(mx.cpu),
+            mx.default_stream(mx.default_device()),
+        )
+
+    before, other = defaults(), "gpu" if device == "cpu" else "cpu"
+    with wb.watch(network(), device=device, gpu=gpu, runs_dir=None) as session:
+        assert mx.default_device() == getattr(mx, device)
+        mx.synchronize(mx.default_device())
+        session.place("*", other)
+        assert mx.default_device() == getattr(mx, other)
+    assert defaults() == before
+
+
+@both_ways
+def test_a_loop_watched_on_the_cpu_launches_nothing_on_the_gpu(compile, host_gpu):
+    model = stateful()
+    mx.eval(model.parameters(), mx.random.state[0])
+    with wb.watch(model, device="cpu", runs_dir=None) as session:
+        host_gpu.launches()
+        for loss in own_steps(model, compile):
+            session.log(loss=loss)
+        assert not host_gpu.launches()

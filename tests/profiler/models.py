@@ -1,4 +1,4 @@
-"""Small models for the profiler's tests, and devices that are really slow at one op."""
+"""Small models for the profiler's tests, and devices that are slow at one op."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -38,16 +38,18 @@ def by_layer(rows):
 NOISE = mx.array(np.random.default_rng(1).random(150_000, np.float32))
 
 
-def after_long_work(array):
+def after_long_work(array, noise=NOISE):
     """`array`, but only once a long sort is done, which dwarfs these models."""
-    return array + 0 * mx.sort(NOISE)[0]
+    return array + 0 * mx.sort(noise)[0]
 
 
 class _SlowAt:
     def build(self, call):
         result = super().build(call)
         with use_stream(self.stream):
-            return after_long_work(result) if call.op in self.slow_ops else result
+            # With two sizes, neither op reuses the other's buffer, which the clock would miss.
+            noise = NOISE if call.op == "tanh" else NOISE[:120_000]
+            return after_long_work(result, noise) if call.op in self.slow_ops else result
 
 
 class SlowGPU(_SlowAt, wb.SimulatedGPU):

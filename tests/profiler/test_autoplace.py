@@ -1,4 +1,4 @@
-"""Automatic placement from end to end, on devices that are really slow at different ops."""
+"""Automatic placement from end to end, on devices that are slow at different ops."""
 
 import json
 
@@ -84,3 +84,21 @@ def test_with_nothing_to_choose_nothing_changes(monkeypatch):
         assert reason in str(result)
         assert not result.rules
         assert result.before_ms == result.after_ms > 0
+
+
+def test_a_hopeless_device_gets_one_step_and_its_layers_still_get_their_times():
+    class Counted(SlowCPU):
+        steps = 0
+
+        def build(self, call):
+            Counted.steps += call.op == "tanh"
+            return super().build(call)
+
+    trainer = trainer_of(mlp(), gpu=wb.SimulatedGPU())
+    log_of(trainer).placed.routing.devices.cpu = Counted("tanh")
+    result = wb.autoplace(trainer, X, Y)
+    assert Counted.steps == 1
+    (trial,) = (trial for trial in result.trials if trial.placement == "all CPU")
+    assert (trial.kept, trial.remark) == (False, "Dropped after one much slower step.")
+    tanh = by_layer(result.layers)["layers.1"]
+    assert trial.step_ms >= tanh.cpu_ms > 10 * tanh.gpu_ms

@@ -63,6 +63,13 @@ def test_the_sentences_name_the_dominant_layer_the_fallback_and_the_stand_in(pro
     assert overhead(profile, "crossings").detail.startswith("4 at")
 
 
+def test_rows_that_are_mostly_noise_name_no_dominant_layer(profile):
+    for noisy in ({"noise_ms": 0.6 * profile.rows_ms}, {"unfused_ms": 0.4 * profile.rows_ms}):
+        text = " ".join(dataclasses.replace(profile, **noisy).summary)
+        assert text.startswith("The rows are mostly the noise of waiting")
+        assert "takes the most" not in text
+
+
 def test_the_trace_has_a_lane_for_each_device_and_no_overlap(profile, tmp_path):
     trace = json.loads(profile.save_trace(tmp_path / "new" / "step.json").read_text())
     names = [e["args"]["name"] for e in trace["traceEvents"] if e["name"] == "thread_name"]

@@ -110,3 +110,8 @@ def test_the_rules_give_each_layer_its_device_and_leave_the_users_layers_alone(u
             assert rule is before.rule_for(path)
         elif device := wanted.get(before.layers.aliases(path)[0]):
             assert (rule.device if rule else "gpu") == device
+
+
+def test_a_much_slower_candidate_leaves_the_race_after_one_step():
+    kept, times = race({"old": lambda: 1.0, "slow": lambda: 9.0, "fast": lambda: 0.5}, "old")
+    assert (kept, len(times["slow"]), len(times["fast"])) == ("fast", 1, 7)

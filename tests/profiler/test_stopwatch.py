@@ -160,12 +160,14 @@ def test_ops_inside_a_map_are_timed_and_counted_for_the_whole_batch():
             self.inner = nn.Linear(8, 8)
 
         def __call__(self, x):
-            wide = mx.vmap(lambda row: mx.sin(mx.outer(self.inner(row), mx.arange(10_000))).mean(1))
+            wide = mx.vmap(
+                lambda row: mx.cumsum(mx.outer(self.inner(row), mx.arange(10_000)), 1).mean(1)
+            )
             return wide(x)
 
     profile = wb.profile(trainer_of(with_layer(Mapped())), X, Y)
-    top = max(profile.ops, key=lambda row: row.total_ms)
-    assert (top.layer, top.op, top.calls) == ("layers.1", "sin", 1)
+    (top,) = (row for row in profile.ops if row.op == "cumsum")
+    assert (top.layer, top.calls) == ("layers.1", 1)
     assert (top.shape, top.output_bytes) == ((16, 8, 10_000), 16 * 8 * 10_000 * 4)
     assert min(top.forward_ms, top.backward_ms) > by_layer(profile.layers)["layers.0"].self_ms
 
@@ -210,7 +212,7 @@ def test_a_recomputation_is_backward_time_and_no_new_call():
 
 
 def test_a_pass_stops_before_memory_runs_out(monkeypatch):
-    monkeypatch.setattr(stopwatch, "total_memory", lambda devices: 100)
+    monkeypatch.setattr(stopwatch, "memory_limit", lambda devices: (100, ""))
     trainer = trainer_of(mlp())
     before = trainer.model.layers[0].weight.tolist()
     with pytest.raises(wb.WorkbenchError, match="smaller batch"):

@@ -90,3 +90,9 @@ def test_attention_counts_its_two_products():
     call = Call("", "fast.scaled_dot_product_attention", None, (q,), {"k": k, "v": v})
     output = mx.fast.scaled_dot_product_attention(q, k, v, scale=1.0)
     assert forward_flops(call, output) == 2 * (2 * 4 * 3) * 5 * (8 + 6)
+
+
+def test_as_much_of_a_row_as_a_wait_varies_counts_as_noise():
+    # The CPU's waits vary by 49 ms, and the GPU's not at all.
+    readings = [(PRODUCT, "forward", 11), (PRODUCT, "backward", 101), (TANH, "forward", 7)]
+    assert times_of(readings, readings, readings).noise_ms == pytest.approx(10 + 49)

@@ -207,7 +207,21 @@ def test_unhooked_code_moves_with_its_layer():
     assert_same(trainer.model, plainly_trained(stateful(lambda x: x)))
 
 
-@pytest.mark.skipif(wb.has_gpu(), reason="needs a machine with no GPU")
+@both_ways
+def test_a_gpu_branch_with_no_gradient_moves_its_layer(gpu, compile):
+    def branching(x):
+        on_gpu = mx.default_device() == mx.gpu
+        return mx.tanh(x.view(mx.int32).view(mx.float32) if on_gpu else x)
+
+    trainer = trained(stateful(branching), gpu=gpu, compile=compile)
+    assert rows(trainer) == [("layers.1", "*", "gradient")]
+    assert [row.layer for row in trainer.plan().layers if row.device == "cpu"] == ["layers.1"]
+    assert_same(trainer.model, plainly_trained(stateful(mx.tanh)))
+    with pytest.raises(ValueError, match="Not implemented for View"):
+        trained(network(lambda x: x.view(mx.int32).view(mx.float32)), gpu=gpu, compile=compile)
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="needs a machine with no Metal")
 @pytest.mark.parametrize("gpu", [None, wb.SimulatedGPU()])
 def test_an_op_that_no_device_runs_gives_one_error_with_its_layer_and_line(gpu):
     kernel = mx.fast.metal_kernel("copy", ["x"], ["out"], "out[0] = x[0];")

@@ -31,12 +31,31 @@ def with_custom_gradient(gradient):
     return zoo.mlp(Sine())
 
 
-def test_a_layer_that_depends_on_its_device_is_named_and_moved_without_its_child():
-    trainer = zoo.trainer(build=lambda: zoo.mlp(WrongOnTheGPU()))
+@pytest.mark.parametrize("wrong", ["gpu", "cpu"])
+def test_a_layer_with_a_branch_for_each_device_is_named_and_neither_is_blamed(wrong):
+    class Branching(WrongOnTheGPU):
+        def __call__(self, x):
+            return self.inner(x) * (1.01 if mx.default_device() == getattr(mx, wrong) else 1.0)
+
+    trainer = zoo.trainer(build=lambda: zoo.mlp(Branching()))
     result = wb.check(trainer, *zoo.batch())
-    assert zoo.named([result.first]) == [("layers.1", "*", "forward", "gpu")]
-    assert {row.layer for row in result.faults} == {"layers.1"}
+    assert zoo.named([result.first]) == [("layers.1", "*", "forward", None)]
+    assert {(row.layer, row.device) for row in result.faults} == {("layers.1", None)}
+    assert "only you know which branch" in result.verdict
     result.apply()
+    assert trainer.placement["rules"] == []
+
+
+def test_a_layer_whose_own_gradient_is_wrong_is_moved_without_its_child():
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(lambda x, incoming, output: incoming * (1.01 if zoo.on_the_gpu() else 1.0))
+
+    class Wrapping(WrongOnTheGPU):
+        def __call__(self, x):
+            return identity(self.inner(x))
+
+    trainer = zoo.trainer(build=lambda: zoo.mlp(Wrapping()))
+    wb.check(trainer, *zoo.batch()).apply()
     devices = {row.layer: row.device for row in trainer.plan(*zoo.batch()).layers}
     assert [layer for layer, device in devices.items() if device == "cpu"] == ["layers.1"]
     assert wb.check(trainer, *zoo.batch()).ok
@@ -66,9 +85,9 @@ def test_two_such_layers_and_a_faulty_op_are_all_reported():
     trainer = zoo.trainer(gpu=wb.SimulatedGPU(skew={"tanh": 1.1}), build=build, device="cpu")
     faults = wb.check(trainer, *zoo.batch()).faults
     assert zoo.named(row for row in faults if row.phase == "forward") == [
-        ("layers.1.layers.0", "*", "forward", "gpu"),
+        ("layers.1.layers.0", "*", "forward", None),
         ("layers.1.layers.1", "tanh", "forward", "gpu"),
-        ("layers.1.layers.2", "*", "forward", "gpu"),
+        ("layers.1.layers.2", "*", "forward", None),
     ]
 
 
@@ -114,7 +133,7 @@ def test_a_loss_that_depends_on_its_device_is_named():
         return nn.losses.cross_entropy(output, target) * (1.01 if zoo.on_the_gpu() else 1.0)
 
     result = wb.check(zoo.trainer(loss=loss), *zoo.batch())
-    assert zoo.named([result.first]) == [("<loss>", "*", "forward", "gpu")]
+    assert zoo.named([result.first]) == [("<loss>", "*", "forward", None)]
     assert {row.layer for row in result.faults} == {"<loss>"}
 
 
@@ -124,7 +143,7 @@ def test_an_optimizer_that_depends_on_its_device_is_named():
             return parameter - gradient * (0.101 if zoo.on_the_gpu() else 0.1)
 
     result = wb.check(zoo.trainer(optimizer=Eager(0.1)), *zoo.batch())
-    assert zoo.named(result.faults) == [("<optimizer>", "*", "forward", "gpu")]
+    assert zoo.named(result.faults) == [("<optimizer>", "*", "forward", None)]
 
 
 def test_layers_may_be_given_modules_and_lists_to_fill():

@@ -115,14 +115,8 @@ def test_the_cpus_own_running_sum_in_bfloat16_is_found_wrong():
     assert zoo.named(result.faults) == [("<loss>", "cumsum", "forward", "cpu")]
 
 
-@pytest.mark.parametrize(
-    ("op", "layer"),
-    [
-        ("fft.rfft", lambda x: x + mx.abs(mx.fft.rfft(x))[:, :1]),
-        ("random.normal", lambda x: x + mx.random.normal(x.shape)),
-    ],
-)
-def test_where_float64_cannot_run_the_device_is_undecided(op, layer):
+def test_a_random_draw_has_no_referee_so_the_device_is_undecided():
+    op, layer = "random.normal", lambda x: x + mx.random.normal(x.shape)
     trainer = zoo.trainer(gpu=wb.SimulatedGPU(skew={op: 1.5}), build=lambda: zoo.mlp(layer))
     result = wb.check(trainer, *zoo.batch())
     assert zoo.named(result.faults) == [("", op, "forward", None)]

@@ -49,7 +49,7 @@ def along_axes(
     axes: Any = None,
     norm: str = "backward",
 ) -> Result:
-    axes = axes or default_axes or range(-len(s or a.shape), 0)
+    axes = axes or default_axes or range(a.ndim)
     complex_kind = kind.replace("r", "")
     steps = [(complex_kind, n, axis) for n, axis in zip(s or [None] * len(axes), axes, strict=True)]
     # The last axis is the real one. It comes first going forward, and last going back.

@@ -13,6 +13,8 @@ def plan_of(routing: Routing, trace: Trace) -> Plan:
 
     def where(path: str, op: str | None = None) -> tuple[str, str]:
         name, reason = routing.wanted(path, op)
+        if op is None and ((path, "*"), (device := devices.named(name)).name) in routing.refused:
+            return devices.other_than(device).name, "fallback"
         missing = name == "gpu" and devices.gpu is None and not devices.forced
         return devices.named(name).name, "fallback" if missing else reason
 
