@@ -26,7 +26,7 @@ find_python() {
         set -- "$PYTHON"
     else
         # The python3 that ships with macOS is too old, so look for a newer one beside it.
-        set -- python3 python3.14 python3.13 python3.12 python3.11
+        set -- python3 python3.15 python3.14 python3.13 python3.12 python3.11
     fi
     for candidate; do
         if [ -z "$(objection "$candidate")" ]; then

@@ -56,7 +56,8 @@ def _classes_take_hooks() -> bool:
             call()
         finally:
             setattr(kind, name, original)
-    return len(seen) == len(calls)
+    internals.assign(array := mx.zeros(2), mx.ones(2))  # The hooks of `+=` and its kin need this.
+    return len(seen) == len(calls) and array.tolist() == [1, 1]
 
 
 def _seed_restores_the_key() -> bool:

@@ -32,6 +32,11 @@ def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     return vars(optimizer).get("_schedulers", {})
 
 
+def assign(array: Any, value: Any) -> None:
+    """Give a handle on an array of any shape a new value, which all who hold it then see."""
+    array[()] = value
+
+
 def is_in_mlxs_losses(site: str) -> bool:
     """Whether a file and line is inside `mlx.nn.losses`."""
     return site.startswith(nn.losses.__file__)

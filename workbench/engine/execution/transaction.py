@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from workbench.engine.backend.internals import assign
 from workbench.engine.backend.random_state import HostRandomState, key_arrays, key_of, set_key
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.backend.walk import Node
@@ -173,7 +174,7 @@ def overwrite(node: Node, value: Any) -> None:
         refill(old, value)
     elif isinstance(old, mx.array | np.ndarray) and FORM(old) == FORM(value):
         with mx.stream(mx.cpu):
-            old[...] = value
+            assign(old, value)
     else:
         node.assign(value)
 

@@ -13,6 +13,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.calls import Call, LayerCall, type_name
 from workbench.engine.backend.hooks import Function, intercepting
+from workbench.engine.backend.internals import assign
 from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.source_lines import callers
@@ -280,7 +281,7 @@ class Tracer:
     def overwrite(self, array: mx.array, value: mx.array) -> None:
         self.overwritten.add(id(array))
         with self.unobserved(self.path, value):
-            array[...] = value
+            assign(array, value)
 
     def routes(self, call: Call, wanted: Device) -> list[Route]:
         routes = routes_for(call, wanted, self.devices)
