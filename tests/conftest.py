@@ -30,6 +30,10 @@ def _hookable():
     return [dict(vars(owner)) for owner in owners]
 
 
+def _default_streams():
+    return mx.default_stream(mx.default_device()), mx.default_stream(mx.cpu)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     """No test's draws depend on which tests ran before it."""
@@ -40,7 +44,7 @@ def seeded():
 def leaves_mlx_as_it_was():
     """Fails any test that leaves a hook, a stream or a compile mode behind."""
     compiling = compile_is_enabled()
-    before, stream = _hookable(), mx.default_stream(mx.default_device())
+    before, streams = _hookable(), _default_streams()
     yield
     left = [
         name
@@ -49,7 +53,7 @@ def leaves_mlx_as_it_was():
         if new[name] is not value
     ]
     assert not left
-    assert mx.default_stream(mx.default_device()) == stream
+    assert _default_streams() == streams
     assert compile_is_enabled() == compiling
 
 

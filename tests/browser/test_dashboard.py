@@ -181,7 +181,7 @@ def test_profile_and_autoplace_during_a_run(notebook):
     output = start(notebook)
     output.get_by_role("tab", name="Profile").click()
     button(output, "Profile").click()
-    expect(output.locator(".wb-sentences")).to_contain_text("takes the most")
+    expect(output.locator(".wb-sentences")).to_contain_text("The rows are timed one op at a time")
     measured = notebook.value("run._record.attachments['profile']")
     slowest = max(measured["layers"], key=lambda row: row["self_ms"])["layer"]
     rows = output.locator("[data-row]")

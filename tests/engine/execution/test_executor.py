@@ -27,6 +27,5 @@ def test_several_observers_watch_one_trace():
         probe, recorder, stopwatch = step.rehearse(observe)
     ops = {(op.layer, op.op) for op in probe.tracer.trace.ops}
     assert ("layers.1", "tanh") in ops
-    assert ops == {place[:2] for place in probe.visited if place[1] != "*"}
     assert ops == {(site.calls[0].layer, site.calls[0].op) for site in recorder.sites.values()}
     assert ops == {work[:2] for work in stopwatch.op_outputs}

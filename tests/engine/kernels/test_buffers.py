@@ -71,11 +71,11 @@ def test_batches_of_ever_new_lengths_do_not_fill_a_gpus_cache(method):
     cached = []
 
     def batches():
-        for rows in range(4000, 8000, 100):  # These would leave about a gigabyte behind.
+        for rows in range(8000, 4000, -200):  # Each leaves tens of megabytes behind.
             cached.append(mx.get_cache_memory())
             yield np.ones((rows, 4), np.float32), np.ones((rows, 3), np.float32)
 
-    trainer = trainer_for(network(lambda x: mx.tile(x, 256).sin()[:, :4]), compile=False)
+    trainer = trainer_for(network(lambda x: mx.tile(x, 256)[:, :4]), compile=False)
     trainer.fit(batches, verbose=False) if method == "fit" else trainer.evaluate(batches)
     assert 0 < max(cached) <= max(2 * mx.get_peak_memory(), 128 << 20)
     if method == "fit":

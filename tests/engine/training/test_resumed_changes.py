@@ -309,13 +309,15 @@ def test_load_leaves_alone_what_the_user_keeps_beside_the_model(tmp_path, caplog
 
 def test_a_run_does_not_hold_its_first_weights(tmp_path):
     def note(event):
-        gc.collect()
-        used.append(mx.get_active_memory() - before)
+        if isinstance(event, wb.EpochFinished) and len(trainer.run.steps["loss"]) == 25:
+            gc.collect()
+            used.append(mx.get_active_memory() - before)
 
     gc.collect()
     before, used, size = mx.get_active_memory(), [], 4 * 2**20
     model = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3))
-    fit(trainer_for(model, optim.SGD(1e-6), device="cpu"), steps=25, callbacks=[note])
+    trainer = trainer_for(model, optim.SGD(1e-6), device="cpu")
+    fit(trainer, steps=25, callbacks=[note])
     # After an epoch there are the weights, and SGD's velocity.
     assert used[-1] < 2.5 * size
 

@@ -5,7 +5,8 @@ import logging
 import os
 import platform
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,21 @@ from workbench.records.rows import Rows
 
 logger = logging.getLogger("workbench")
 
-# Bound here, because `mx.stream` is hooked while a step is traced.
-use_stream = mx.stream
+# Bound here, because these are hooked while a step is traced.
+_stream_context, _default_stream = mx.stream, mx.default_stream
 
 _DEVICE_NAMES = {"gpu": "gpu", "cpu": "cpu", "auto": "auto", "any": "auto"}
+
+
+@contextmanager
+def use_stream(stream: Any) -> Iterator[None]:
+    """As `mx.stream`, which would leave `stream` as its device's default if it changed device."""
+    kept = _default_stream(stream.device)
+    try:
+        with _stream_context(stream):
+            yield
+    finally:
+        mx.set_default_stream(kept)
 
 
 class _Streams(threading.local):

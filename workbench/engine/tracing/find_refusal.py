@@ -14,6 +14,7 @@ from workbench.engine.backend.mlx_errors import (
     Refusal,
     is_failed_factorisation,
     is_incurable,
+    is_left_from_a_trace,
     is_refusal,
     lacks_a_gradient,
 )
@@ -140,7 +141,11 @@ class _Search:
         try:
             self._rehearse(observe)
         except (ValueError, RuntimeError) as error:
-            if is_incurable(error) or isinstance(error, WorkbenchError):
+            if (
+                is_incurable(error)
+                or is_left_from_a_trace(error)
+                or isinstance(error, WorkbenchError)
+            ):
                 raise
             return error
         return None
