@@ -235,8 +235,8 @@ class Trainer(Front):
 
     def _refresh(self) -> None:
         """The user's code has run since the last call, and may have changed anything."""
-        self._placed.refresh()
         self._tasks.refresh()
+        self._placed.refresh()
 
     def _launch(self, request: Request, *, in_background: bool) -> tuple[LoopControls, Run]:
         self._refuse_if_running("start another")

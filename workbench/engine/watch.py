@@ -15,7 +15,7 @@ from workbench.display import in_notebook, panels
 from workbench.engine.backend.hooks import intercepting
 from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
-from workbench.engine.devices.device import Device, has_gpu
+from workbench.engine.devices.device import Device, has_gpu, make_default
 from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.step.means import Means
 from workbench.engine.tracing.trace import Trace
@@ -205,8 +205,8 @@ class Session(Front):
         """
         with observed_by(None):
             device = self._placed.routing.device_of(LOSS).stream.device
-            mx.set_default_device(device)
-            mx.set_default_stream(mx.new_stream(device))
+            keeps = self._loop.tracer.is_under_users_stream
+            make_default(mx.new_stream(mx.default_device() if keeps else device))
 
     def _finish(self, error: BaseException | None) -> bool:
         """Close the run. Returns whether `error` was only a request to stop."""

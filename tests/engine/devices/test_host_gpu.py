@@ -1,5 +1,6 @@
 """Training on a real `mx.gpu`, whose primitives can be counted and made to fail."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -128,8 +129,42 @@ def test_weights_that_a_failed_command_buffer_spoilt_are_never_trained_on(host_g
 
     trainer = trainer_for(evaluated(network()))
     fault = host_gpu.fault("Tanh", FAILED.format(TIMEOUT), at="synchronize", times=1)
-    with fault, pytest.raises(RuntimeError, match="may be spoilt"):
+    with fault, pytest.raises(wb.DeviceError, match=r"(?s)may be spoilt.*watchdog"):
         fit(trainer, callbacks=[squash])
+
+
+@pytest.mark.parametrize(("compile", "after"), [(False, 0), (True, 0), (True, 1)])
+def test_a_cached_array_that_may_be_spoilt_is_never_trained_on(compile, after, host_gpu):
+    table = functools.cache(lambda: mx.cumsum(mx.ones(4)))
+    trainer = trainer_for(evaluated(network(lambda x: x * table())), compile=compile)
+    fault = host_gpu.fault("CumSum", FAILED.format(RESET), at="synchronize", after=after, times=1)
+    with fault, pytest.raises(wb.DeviceError, match=r"multiply in layer 'layers.1'.*cached array"):
+        fit(trainer)
+    table.cache_clear()
+    assert fit(trainer).status == "finished"
+
+
+def test_a_failed_command_buffer_during_the_search_for_a_refusal_is_retried(host_gpu):
+    trainer = trainer_for(evaluated(network(mx.tanh)), compile=False)
+    with host_gpu.fault("Tanh"), host_gpu.fault("AddMM", FAILED.format(DISPLAY), after=1, times=1):
+        fit(trainer)
+    assert [row.kind for row in trainer.fallbacks] == ["retry", "unsupported"]
+    assert_same(trainer.model, plainly_trained(network(mx.tanh)))
+
+
+def test_a_schedule_whose_op_is_refused_falls_back(host_gpu):
+    def optimizer():
+        return optim.SGD(optim.cosine_decay(0.1, 5))
+
+    with host_gpu.fault("Cos"):
+        trainer = trained(network(), optimizer=optimizer(), compile=False)
+    assert rows(trainer) == [("<optimizer>", "cos", "unsupported")]
+    assert_same(trainer.model, plainly_trained(network(), optimizer=optimizer()))
+
+
+def test_first_weights_that_the_gpu_cannot_draw_get_a_remedy(host_gpu):
+    with host_gpu.fault("RandomBits"), pytest.raises(wb.DeviceError, match=r"mx\.stream\(mx\.cpu"):
+        trained(network())
 
 
 @pytest.mark.parametrize(
@@ -165,7 +200,15 @@ def _halves(x):
     return mx.gather_mm(x[:, None].astype(mx.float16), mx.eye(4).astype(mx.float16))[:, 0]
 
 
+def _changes_the_default(x):
+    with mx.StreamContext(mx.default_device()):
+        before = zoo.on_the_gpu() and mx.is_available(mx.default_device())
+    mx.set_default_device(mx.cpu)
+    return x * (1 + before + 2 * zoo.on_the_gpu())
+
+
 LAYERS = {
+    "default": _changes_the_default,
     "healthy": nn.Tanh(),
     "inverse": lambda x: x @ mx.linalg.inv(x.T @ x + mx.eye(4)),
     "float64": lambda x: (x.astype(mx.float64) * 0.5).astype(mx.float32),

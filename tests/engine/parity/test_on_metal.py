@@ -13,22 +13,22 @@ from workbench.engine.backend.observer import on_this_stream
 from workbench.engine.backend.trees import evaluate_if_allowed
 
 
-def confident(gpu, margin, dtype):
+def confident(gpu, margin, dtype, classes=4):
     """A classifier whose right logit is about `margin` above the others, and its batch."""
     random = np.random.default_rng(0)
-    labels = random.integers(4, size=64)
-    x = np.eye(4, dtype=np.float32)[labels] + 0.02 * random.standard_normal((64, 4), np.float32)
-    model = nn.Linear(4, 4)
-    model.update({"weight": margin * mx.eye(4), "bias": mx.full(4, 3.0)})
+    labels = random.integers(classes, size=64)
+    x = np.eye(classes)[labels] + 0.02 * random.standard_normal((64, classes))
+    model = nn.Linear(classes, classes)
+    model.update({"weight": margin * mx.eye(classes), "bias": mx.full(classes, 3.0)})
     model.set_dtype(dtype)
     return zoo.trainer(gpu=gpu, build=lambda: model), mx.array(x, dtype), labels
 
 
 @pytest.mark.parametrize("device", ["gpu", "cpu"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-@pytest.mark.parametrize("margin", [3, 6, 10, 14, 20])
-def test_a_confident_classifier_passes(margin, dtype, device, gpu):
-    trainer, x, labels = confident(gpu, margin, dtype)
+@pytest.mark.parametrize(("margin", "classes"), [(6, 4), (10, 4), (20, 4), (16, 100), (17, 500)])
+def test_a_confident_classifier_passes(margin, classes, dtype, device, gpu):
+    trainer, x, labels = confident(gpu, margin, dtype, classes)
     trainer.place("*", device)
     result = wb.check(trainer, x, labels)
     assert result.ok, result
@@ -73,6 +73,24 @@ def test_winograds_error_is_a_note_and_never_a_move(error, stride, tf32, status,
     is_note = status == "imprecise"
     assert (result.ok, "MLX_ENABLE_TF32=0" in result.verdict) == (is_note, is_note)
     assert bool(trainer.placement["rules"]) != is_note
+
+
+@pytest.mark.parametrize("device", ["gpu", "cpu"])
+@pytest.mark.parametrize("factor", [1.2, 3.0, np.nan])
+def test_an_op_of_the_gpus_branch_is_checked_whichever_branch_is_in_use(factor, device):
+    class TwoWays(nn.Module):
+        def __call__(self, x):
+            return mx.tanh(x) if zoo.on_the_gpu() else 2 * mx.sigmoid(2 * x) - 1
+
+    gpu = wb.SimulatedGPU(skew={"tanh": factor}, skew_gradient={"fast.cross_entropy": 3.0})
+    trainer = zoo.trainer(gpu=gpu, build=lambda: zoo.mlp(TwoWays()), device=device)
+    result = wb.check(trainer, *zoo.batch())
+    assert zoo.named(result.faults) == [
+        ("layers.1", "tanh", "forward", "gpu"),
+        ("<loss>", "fast.cross_entropy", "backward", "gpu"),
+    ]
+    result.apply()
+    assert wb.check(trainer, *zoo.batch()).ok
 
 
 def _experts(x):

@@ -70,6 +70,7 @@ def test_fourier_transforms(kind, norm):
         assert_agree(f"fft.{kind}2", x, norm=norm)
         assert_agree(f"fft.{kind}n", x, norm=norm)
         assert_agree(f"fft.{kind}2", x, s=(4, 7), norm=norm)
+        assert_agree(f"fft.{kind}2", x, axes=None, norm=norm)
         assert_agree(f"fft.{kind}n", x, (5, 4), (2, 0), norm)
 
 

@@ -32,6 +32,7 @@ class Receiver(Protocol):
     def layer(self, module: nn.Module, method: Function, args: Any, kwargs: Any) -> Any: ...
     def stream(self, stream: Any) -> AbstractContextManager[Any]: ...
     def default_device(self, real: mx.Device) -> mx.Device: ...
+    def set_default_device(self, device: Any) -> None: ...
     def gpu_stream(self) -> mx.Stream: ...
     def custom_function(self, function: Function, args: Any, kwargs: Any) -> Any: ...
     def in_this_layer(self, function: Function) -> Function: ...
@@ -136,19 +137,20 @@ def _taking_a_device(original: Function, for_gpu: Callable[[mx.Stream], Any]) ->
     return _hook(original, handle)
 
 
-def _make_default(stream: mx.Stream) -> None:
-    mx.set_default_device(stream.device)
-    mx.set_default_stream(stream)
-
-
 def _device_patches() -> Iterator[Patch]:
     real = mx.default_device
     yield mx, "default_device", _hook(real, lambda observer, *_: observer.default_device(real()))
+    for name in ("stream", "StreamContext"):
+        yield mx, name, _hook(getattr(mx, name), lambda o, args, kw: o.stream(*args, *kw.values()))
+    set_default = _hook(
+        mx.set_default_device, lambda o, a, kw: o.set_default_device(*a, *kw.values())
+    )
+    yield mx, "set_default_device", set_default
     for_gpu: dict[str, Function] = {
         "default_stream": lambda stream: stream,
         "new_stream": lambda stream: stream,
         "synchronize": mx.synchronize,
-        "set_default_device": _make_default,
+        "is_available": lambda stream: True,
     }
     for name, function in for_gpu.items():
         yield mx, name, _taking_a_device(getattr(mx, name), function)
@@ -160,7 +162,6 @@ def _mlx_patches() -> list[Patch]:
     return [
         *((space, name, hooks[id(function)]) for space, name, _, function in op_names.FUNCTIONS),
         *((mx.array, attribute, hook) for attribute, hook in _array_hooks().items()),
-        (mx, "stream", _hook(mx.stream, lambda o, args, kw: o.stream(*args, *kw.values()))),
         *_device_patches(),
         (
             mx,

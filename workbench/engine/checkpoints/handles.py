@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend.internals import assign
 from workbench.engine.execution.captured import FORM
 from workbench.engine.execution.transaction import State
 
@@ -41,7 +42,8 @@ class Handles:
         arrays = self._arrays()
         for name, handle in handles.items():
             if arrays.get(name, handle) is not handle and FORM(handle) == FORM(arrays[name]):
-                handle[...], arrays[name] = arrays[name], handle
+                assign(handle, arrays[name])
+                arrays[name] = handle
         for first, *others in shared:
             arrays |= {name: arrays[first] for name in others if first in arrays}
         linked = {*handles, *(name for group in shared for name in group)}

@@ -36,6 +36,11 @@ def use_stream(stream: Any) -> Iterator[None]:
         mx.set_default_stream(kept)
 
 
+def make_default(stream: mx.Stream) -> None:
+    mx.set_default_device(stream.device)
+    mx.set_default_stream(stream)
+
+
 class _Streams(threading.local):
     """MLX's streams belong to the thread that made them."""
 

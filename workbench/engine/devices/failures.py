@@ -48,6 +48,16 @@ def retry_row(error: Exception) -> Fallback:
     return Fallback("*", "*", "retry", "gpu", "gpu", str(error).strip(), remedy, "")
 
 
+def failure_outside_a_step(error: Exception) -> DeviceError:
+    """The error for arrays that the user's code built on the GPU, which nobody can build again."""
+    _, remedy = _COMMAND_FAILURES.get(command_failure(error), ("", ""))
+    return DeviceError(
+        "The GPU failed while it computed arrays that your code made outside the step, such as new "
+        f"weights or a batch, so those may be spoilt. MLX says: {str(error).strip()}\nMake them "
+        f"again, under `with mx.stream(mx.cpu):` if this repeats, or load a checkpoint. {remedy}"
+    )
+
+
 def raise_if_incurable(error: Exception, devices: Devices, step: int | None = None) -> None:
     """Raise a `DeviceError` for a failure that moving an op cannot cure."""
     if not is_incurable(error):

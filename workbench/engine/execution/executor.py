@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from workbench.engine.backend.mlx_errors import (
     Refusal,
+    is_incurable,
     is_left_from_a_trace,
     is_refusal,
     lacks_a_gradient,
@@ -19,7 +20,7 @@ from workbench.engine.backend.mlx_errors import (
 from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
-from workbench.engine.devices.failures import raise_if_incurable, retry_row
+from workbench.engine.devices.failures import failure_outside_a_step, raise_if_incurable, retry_row
 from workbench.engine.execution import why_uncompiled
 from workbench.engine.execution.compiler import PATIENCE, Compiler
 from workbench.engine.execution.transaction import State, Transaction
@@ -42,10 +43,6 @@ _LOST_ARRAY = (
     "the trainer cannot watch, such as a library's object or a very large container. Make that "
     "object anew, and pass compile=False or keep the array as an attribute of a layer. The "
     "weights are those of the last whole step."
-)
-_SPOILT = (
-    "This came from computing arrays that your code gave the model or the optimizer, so those may "
-    "be spoilt. Make them again, or load a checkpoint."
 )
 
 
@@ -78,14 +75,14 @@ class Executor:
         gpu = self.routing.devices.gpu
         if gpu is None or gpu.simulated:
             return
+        self.state.scan()
         try:
             evaluate((self.state.read(), key_arrays()))
             mx.synchronize(gpu.stream)
         except RuntimeError as error:
             if is_left_from_a_trace(error):
                 raise WorkbenchError(_LOST_ARRAY) from error
-            error.add_note(_SPOILT)
-            raise
+            raise failure_outside_a_step(error) from error
 
     def launch(self, work: Work) -> Launch:
         """Build `work` and start the device on it. Leave the state alone until `finish`."""
@@ -125,7 +122,8 @@ class Executor:
         begun: Transaction | None = None,
         rehearsing: bool = False,
     ) -> T:
-        routing, unexplained, ran_python, was_interrupted = self.routing, False, False, False
+        routing, unexplained, ran_python = self.routing, False, False
+        interruptions: list[str] = []
         while True:
             if ran_python and (iterators := self.state.captured.iterators):
                 work.report(why_uncompiled.repeated_step(iterators[0]))
@@ -140,12 +138,10 @@ class Executor:
                 except Retry:
                     continue
                 except Exception as error:
-                    if may_pass(error) and not was_interrupted:
-                        was_interrupted = True
+                    if is_incurable(error):
                         transaction.undo(python_too=True)
-                        self._recover(work, error)
+                        self._recover(work, error, interruptions)
                         continue
-                    raise_if_incurable(error, routing.devices, work.step)
                     if isinstance(error, IndexRangeError) and work.step:
                         error.add_note(f"Raised at step {work.step}.")
                     if is_left_from_a_trace(error) and not compiled:
@@ -161,7 +157,7 @@ class Executor:
                     failure = error
                 finally:
                     ran_python = transaction.python is not None
-            if self._find_refusal(work):
+            if self._find_refusal(work, interruptions):
                 continue
             if compiled:
                 self.compiler.give_up(
@@ -180,22 +176,36 @@ class Executor:
         from_mlx = type(error) in (ValueError, RuntimeError)
         return is_refusal(error) or (self._is_evaluating and from_mlx)
 
-    def _recover(self, work: Work, error: Exception) -> None:
+    def _recover(self, work: Work, error: Exception, earlier: list[str]) -> None:
+        """Get ready to try again after the device failed as a whole, or raise if that is no use.
+
+        Args:
+            earlier: The failures that this work has already met. It is added to.
+        """
+        devices, buffers = self.routing.devices, self.state.captured.buffers
+        self.state.leftovers.distrust([*self.state.read(), *(node.value for node in buffers)])
+        self.compiler.look_again()
+        with suppress(RuntimeError):  # The step's other command buffers may have failed too.
+            mx.synchronize(devices.named("gpu").stream)
+        if earlier or not may_pass(error):
+            raise_if_incurable(error, devices, work.step)
+        earlier.append(str(error))
         work.log_row(retry_row(error), work.step)
         time.sleep(_RECOVERY_SECONDS)
-        with suppress(RuntimeError):  # The step's other command buffers may have failed too.
-            mx.synchronize(self.routing.devices.named("gpu").stream)
 
     def _try_uncompiled(self, work: Work, error: Exception) -> None:
         # A penalty towards the first weights can be compiled once the weights have moved on.
         patience = None if reads_a_value(error) else PATIENCE
         self.compiler.give_up(work.task, why_uncompiled.for_an_error(error, self.routing), patience)
 
-    def _find_refusal(self, work: Work) -> bool:
+    def _find_refusal(self, work: Work, interruptions: list[str]) -> bool:
+        """Whether there is now a reason to try `work` again."""
         try:
             return find_refusal(self.routing, functools.partial(self._rehearse, work), work.step)
         except (ValueError, RuntimeError) as error:
-            raise_if_incurable(error, self.routing.devices, work.step)
+            if is_incurable(error):
+                self._recover(work, error, interruptions)
+                return True
             if is_left_from_a_trace(error):
                 raise WorkbenchError(_LOST_ARRAY) from error
             annotate(error, "", "", work.args, work.step)

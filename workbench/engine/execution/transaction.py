@@ -19,6 +19,7 @@ from workbench.engine.backend.trees import arrays_in
 from workbench.engine.backend.walk import Node
 from workbench.engine.execution.captured import FORM, Captured
 from workbench.engine.execution.reach import MAX_ITEMS
+from workbench.engine.tracing.leftovers import Leftovers
 
 _MAX_ITEMS_SAVED = 100_000
 _ABSENT = object()
@@ -35,6 +36,7 @@ class State:
         self._roots: dict[str, Any] = roots | {"called": {}}
         self._identities = weakref.WeakValueDictionary[int, frozenset[Any]]()
         self._open: list[Transaction] = []
+        self.leftovers = Leftovers()
         self._walk()
 
     def scan(self) -> None:

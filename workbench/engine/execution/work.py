@@ -91,6 +91,7 @@ def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
     handles = {id(a): a if id(a) in outside else a.__copy__() for a in before}
     state.write([handles[id(array)] for array in before])
     args = map_arrays(mx.array.__copy__, work.args)
+    tracer.attach(state.leftovers.observer)
     result = tracer.run(work.task, args, state.captured.reach.functions)
     state.scan()
     # An array that was left alone gets its old handle back, which the user may have kept.

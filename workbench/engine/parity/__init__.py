@@ -90,7 +90,11 @@ def _compare(step: DryRun) -> list[Compared]:
 
 def _uncompiled_rows(step: DryRun, recorder: Recorder) -> list[Compared]:
     """The worst row of each layer, op and phase, in the order of the step."""
-    timed = by_op.compare(step, recorder) + by_layer.compare(step, recorder.borders)
+    timed = by_op.compare_other_branches(step, recorder) + by_op.compare(step, recorder)
+    # A faulty op in one branch of a layer makes that layer differ too, and is the cause.
+    explained = recorder.branching & {row.layer for _, row in timed if not row.ok}
+    of_layers = by_layer.compare(step, recorder.borders)
+    timed += [(time, row) for time, row in of_layers if row.ok or row.layer not in explained]
     worst: dict[tuple[str, str, str], Compared] = {}
     for _, row in sorted(timed, key=lambda pair: pair[0]):
         key = (row.layer, row.op, row.phase)

@@ -84,20 +84,21 @@ def compare(step: DryRun, first: Borders) -> list[tuple[int, Compared]]:
     first.crossings.clear()
     routing = step.routing
 
-    def run(choose: Any, referee: type[Observer] = Observer) -> dict[Hashable, Crossing]:
+    def run(under: Routing, referee: type[Observer] = Observer) -> dict[Hashable, Crossing]:
         def observe(tracer: Tracer) -> dict[Hashable, Crossing]:
             tracer.attach(referee)
             tracer.attach(functools.partial(_SameLosses, first=routing))
             return tracer.attach(functools.partial(Borders, given=given)).crossings
 
-        return step.under(cures.rerouted(routing, choose)).rehearse(observe)
+        return step.under(under).rehearse(observe)
 
-    second = run(lambda layer, op: None if op else cures.other(routing.device_of(layer).name))
+    second = run(cures.with_layers_swapped(routing, routing.placement.layers.parents))
 
     @functools.cache
     def refereed(branch: str) -> dict[Hashable, Crossing]:
         """The step in float64 on the CPU, with its Python told that the device is `branch`."""
-        crossings = step.attempt(lambda: run(lambda layer, op: "cpu" if op else branch, _Referee))
+        under = cures.rerouted(routing, lambda layer, op: "cpu" if op else branch)
+        crossings = step.attempt(lambda: run(under, _Referee))
         return {} if isinstance(crossings, Exception) else crossings
 
     coarsest = _types_by_layer(first.tracer)

@@ -1,5 +1,6 @@
 """Replays each op of a step on both devices, with the same inputs and incoming gradients."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from workbench.engine.backend.calls import Call
 from workbench.engine.backend.random_state import current_key, set_key
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in, is_float
 from workbench.engine.devices.device import Device, use_stream
-from workbench.engine.parity import known_losses, measure, referee, ties, tolerances
+from workbench.engine.parity import cures, known_losses, measure, referee, ties, tolerances
 from workbench.engine.parity.measure import Ruling
 from workbench.engine.parity.recording import Recorder, Site, with_inputs
 from workbench.engine.placement.routing import Route
@@ -39,6 +40,21 @@ def compare(step: DryRun, recorder: Recorder) -> list[Timed]:
     finally:
         set_key(key)
     return rows
+
+
+def compare_other_branches(step: DryRun, first: Recorder) -> list[Timed]:
+    """The same for the ops that the layers in `first` would run on the other device."""
+    if not first.branching:
+        return []
+    routing = cures.with_layers_swapped(step.routing, first.branching)
+    recorder = step.under(routing).rehearse(lambda tracer: tracer.attach(Recorder))
+    recorder.borders.crossings.clear()
+    recorder.sites = {
+        key: dataclasses.replace(site, device="")
+        for key, site in recorder.sites.items()
+        if key not in first.sites
+    }
+    return compare(step, recorder)
 
 
 class _Replay:

@@ -1,6 +1,6 @@
 """The rules that keep faulty parts off the device that gets them wrong."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 from workbench.engine.placement.routing import Routing
@@ -27,6 +27,15 @@ def rerouted(routing: Routing, choose: Callable[[str, str | None], str | None]) 
     Unlike rules, that can part a layer's own code from its ops.
     """
     return _Rerouted(**vars(routing.copy()), choose=choose)
+
+
+def with_layers_swapped(routing: Routing, layers: Container[str]) -> Routing:
+    """A copy with the own code of `layers` on the other device, and each op where it was."""
+
+    def choose(layer: str, op: str | None) -> str | None:
+        return other(routing.device_of(layer).name) if layer in layers and not op else None
+
+    return rerouted(routing, choose)
 
 
 def is_in_use(routing: Routing, row: Compared) -> bool:

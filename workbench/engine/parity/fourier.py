@@ -43,13 +43,12 @@ def along_axis(
 
 def along_axes(
     kind: str,
-    default_axes: Any,
     a: np.ndarray,
     s: Any = None,
     axes: Any = None,
     norm: str = "backward",
 ) -> Result:
-    axes = axes or default_axes or range(a.ndim)
+    axes = axes or range(a.ndim)
     complex_kind = kind.replace("r", "")
     steps = [(complex_kind, n, axis) for n, axis in zip(s or [None] * len(axes), axes, strict=True)]
     # The last axis is the real one. It comes first going forward, and last going back.
@@ -65,6 +64,12 @@ def along_axes(
         return [(a, gradient)]
 
     return result, backward
+
+
+def along_two_axes(
+    kind: str, a: np.ndarray, s: Any = None, axes: Any = (-2, -1), norm: str = "backward"
+) -> Result:
+    return along_axes(kind, a, s, axes, norm)
 
 
 def _window_and_frames(
@@ -152,5 +157,5 @@ def istft(
 TRANSFORMS: dict[str, Callable[..., Result]] = {"fft.stft": stft, "fft.istft": istft}
 for _kind in ("fft", "ifft", "rfft", "irfft"):
     TRANSFORMS[f"fft.{_kind}"] = functools.partial(along_axis, _kind)
-    TRANSFORMS[f"fft.{_kind}2"] = functools.partial(along_axes, _kind, (-2, -1))
-    TRANSFORMS[f"fft.{_kind}n"] = functools.partial(along_axes, _kind, None)
+    TRANSFORMS[f"fft.{_kind}2"] = functools.partial(along_two_axes, _kind)
+    TRANSFORMS[f"fft.{_kind}n"] = functools.partial(along_axes, _kind)

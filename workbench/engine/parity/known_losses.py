@@ -36,7 +36,9 @@ def cancels(call: Call, on_cpu: np.ndarray, truth: np.ndarray) -> bool:
         return False
     logits = call.argument(0, "logits")
     rounding = tolerances.epsilon([logits.dtype]) * (1 + measure.largest(measure.to_numpy(logits)))
-    return measure.largest(on_cpu - truth) <= 4 * rounding
+    return measure.largest(on_cpu - truth) <= 4 * rounding + tolerances.rounding_of_a_loss(
+        call, logits.dtype
+    )
 
 
 def without_the_cpu(of_gpu: Ruling, of_both: Ruling, in_use: str) -> Ruling:

@@ -116,7 +116,7 @@ class Site:
 
     Attributes:
         phase: "backward" for the ops of a custom gradient.
-        device: The one that the placement asks for.
+        device: The one that the placement asks for, or "" in a branch that it does not take.
         pinned_to: The device that a stream in the user's code chose, if one did.
         gradient_times: For each input that needs a gradient, when that gradient was built.
     """
@@ -130,13 +130,22 @@ class Site:
 
 
 class Recorder(Observer):
-    """Keeps the ops, and learns which of their inputs get a gradient."""
+    """Keeps the ops, and learns which of their inputs get a gradient.
+
+    Attributes:
+        branching: The layers whose code asked for the default device.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
         self.borders = tracer.attach(Borders)
         self.clock = self.borders.clock
         self.sites: dict[Hashable, Site] = {}
+        self.branching: set[str] = set()
+
+    def default_device(self, proceed: Function, real: mx.Device) -> mx.Device:
+        self.branching.add(self.tracer.path)
+        return proceed(real)
 
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
         phase = "forward" if self.borders.depth else "backward"

@@ -41,6 +41,7 @@ TF32 = 3e-3
 # Below 1%, so that an error of that size is caught however long the sum is.
 _MOST_IN_FLOAT32 = 4e-3
 _MOST_IN_HALF = 0.25
+_MOST_TERMS_DROPPED = 4096
 _SHARE_OF_WHOLE_NUMBERS = 1e-3
 
 
@@ -83,12 +84,18 @@ def of_op(call: Call, result: mx.array, outputs: list[mx.array]) -> float:
     return min(max(tolerance, least), _MOST_IN_FLOAT32)
 
 
+def rounding_of_a_loss(call: Call, dtype: mx.Dtype) -> float:
+    """A small loss is the logarithm of a sum just above 1, which may drop each class's term."""
+    classes = max(max(array.shape[-1:], default=1) for array in call.inputs)
+    return 4 * epsilon([dtype]) + min(classes / 2, _MOST_TERMS_DROPPED) * epsilon([])
+
+
 def floor_of(call: Call, result: mx.array, phase: str, tolerance: float) -> float:
     """The size below which `result` is too small to be measured against itself."""
+    if call.op == "fast.cross_entropy" or (call.op, phase) == ("logsumexp", "forward"):
+        return rounding_of_a_loss(call, result.dtype) / tolerance
     if phase == "backward" and call.op in _SATURATING:
         return 4 * epsilon([result.dtype]) / tolerance  # incoming gradients are about 1
-    if call.op == "fast.cross_entropy":  # A small loss is the logarithm of a sum just above 1.
-        return 4 * epsilon([result.dtype]) / tolerance
     return 2.0**-14 if result.dtype == mx.float16 else 0.0  # its smallest normal number
 
 

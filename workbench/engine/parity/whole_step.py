@@ -24,7 +24,8 @@ from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.check import OWN_CODE, WHOLE_STEP, Compared
 from workbench.records.plan import LOSS, OPTIMIZER
 
-_SHAKES = 2
+# Each shake is twice the one before. A ReLU that flips between the devices is then soon outweighed.
+_SHAKES, _LARGEST_SHAKE = 4, 0.016
 _MOST_CULPRITS = 4
 _NOTE = "It shows only in the whole step, so it may depend on how the op's arrays lie in memory."
 
@@ -117,8 +118,9 @@ class _Sides:
         routing = cures.rerouted(step.routing, lambda *place: devices.get(place))
         observers: Any = (*step.work.observers, lambda tracer: _Refereed(tracer, refereed))
         work = dataclasses.replace(step.work, task=step.tasks.differentiate, observers=observers)
+        share = min(self._shake * 2 ** (draw - 1), _LARGEST_SHAKE) if draw else 0
         with (
-            figures.shaken_weights(step, self._shake * bool(draw), draw),
+            figures.shaken_weights(step, share, draw),
             Transaction(step.executor.state),
         ):
             result, _ = step.under(routing, compile=False).executor.run(work)

@@ -49,6 +49,8 @@ class DryRun:
         try:
             with self.routing.devices.evaluating():
                 evaluate(result := function())
+                # A failed command buffer may say so only now, and would pass for a wrong result.
+                mx.synchronize(self.routing.devices.named("gpu").stream)
                 return result
         except (ValueError, RuntimeError, WorkbenchError) as error:
             raise_if_incurable(error, self.routing.devices)

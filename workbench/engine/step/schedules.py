@@ -4,10 +4,11 @@ import copy
 from contextlib import suppress
 from typing import Any
 
+import mlx.core as mx
 from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import schedules_of
-from workbench.engine.devices.device import logger
+from workbench.engine.devices.device import logger, streams, use_stream
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
@@ -23,12 +24,24 @@ def learning_rate_of(optimizer: Optimizer) -> float | None:
     return None
 
 
+def _compute_first_values(optimizer: Optimizer) -> None:
+    """A new optimizer leaves its schedules' values lazy on the GPU, where no fallback reaches."""
+    for name, schedule in schedules_of(optimizer).items():
+        try:
+            mx.eval(optimizer.state.get(name))
+        except RuntimeError:
+            with use_stream(streams.cpu):
+                optimizer.state[name] = mx.array(schedule(optimizer.step))
+
+
 class Schedules:
     """Ends a schedule when the user sets the learning rate, which it would otherwise overwrite."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizers = parts_of(optimizer)
         self._ended: dict[int, Any] = {}
+        for part in self._optimizers:
+            _compute_first_values(part)
         self.remember()
 
     @property

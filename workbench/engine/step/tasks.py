@@ -115,9 +115,9 @@ class Tasks:
 
     def refresh(self) -> None:
         """Take in whatever the user's code has changed since the last call."""
+        self.executor.settle()
         self.schedules.yield_to_user()
         self.state.scan()
-        self.executor.settle()
 
     def prepare(self) -> None:
         """Get the refreshed state ready to train."""

@@ -15,11 +15,11 @@ from workbench.engine.backend.calls import Call, LayerCall, type_name
 from workbench.engine.backend.hooks import Function, intercepting
 from workbench.engine.backend.internals import assign
 from workbench.engine.backend.mlx_errors import Refusal
-from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.observer import observed_by, present_stream
 from workbench.engine.backend.source_lines import callers
 from workbench.engine.backend.trees import arrays_in, map_arrays, tap
 from workbench.engine.data.batch import TargetRange
-from workbench.engine.devices.device import Device, logger, use_stream
+from workbench.engine.devices.device import Device, logger, make_default, use_stream
 from workbench.engine.gradients.supply import with_gradient
 from workbench.engine.placement.routing import (
     WHOLE_STEP,
@@ -232,6 +232,10 @@ class Tracer:
 
     # Streams in the user's code
 
+    @property
+    def is_under_users_stream(self) -> bool:
+        return self._code_stream is not None
+
     @contextmanager
     def stream(self, stream: Any) -> Iterator[None]:
         device, _ = self._wanted(self.path, None, stream)
@@ -246,8 +250,14 @@ class Tracer:
     def default_device(self, real: mx.Device) -> mx.Device:
         """The answer to `mx.default_device()`. On the stand-in it is the GPU, as on a Mac."""
         gpu = self.devices.gpu
-        on_stand_in = gpu and gpu.simulated and self._device_of_layer(self.path).name == "gpu"
-        return mx.Device(mx.gpu) if on_stand_in else real
+        if gpu is None or not gpu.simulated or present_stream() == self.devices.cpu.stream:
+            return real
+        return mx.Device(mx.gpu) if self._device_of_layer(self.path).name == "gpu" else real
+
+    def set_default_device(self, device: Any) -> None:
+        stream = self._wanted(self.path, None, device)[0].stream
+        with observed_by(None):
+            make_default(stream)
 
     def gpu_stream(self) -> mx.Stream:
         return self._wanted(self.path, None, mx.gpu)[0].stream
