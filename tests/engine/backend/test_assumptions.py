@@ -40,7 +40,12 @@ def draw_otherwise(file, *arrays, **names):
     file.write("digraph {}")
 
 
+def refuse_to_assign(array, value):
+    raise ValueError("Cannot index mlx array using the given type.")
+
+
 CHANGES = {
+    "methods of arrays": lambda patch: patch.setattr(internals, "assign", refuse_to_assign),
     "docstring": lambda patch: patch.delitem(op_names.SPELLINGS, "addmm"),
     "random state": lambda patch: patch.setattr(mx.random, "state", {"counter": 0}),
     "export_to_dot": lambda patch: patch.setattr(mx, "export_to_dot", draw_otherwise),

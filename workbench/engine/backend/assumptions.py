@@ -1,9 +1,10 @@
 """What the engine assumes about MLX's insides, each with a quick test and what is off without it.
 
-On a version of MLX that the project was not tested with, these tests run once in each process.
+On a version of MLX or of Python that the project was not tested with, they run once.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from workbench.engine.backend.drawing import draw
 from workbench.engine.backend.observer import observed_by
 
 TESTED_VERSIONS = ("0.32.5",)
+_NEWEST_TESTED_PYTHON = (3, 15)
 
 
 class Assumption(NamedTuple):
@@ -50,6 +52,7 @@ def _classes_take_hooks() -> bool:
         (mx.custom_function, "__call__", lambda: mx.custom_function(abs)(mx.ones(1))),
     ]
     for kind, name, call in calls:
+        internals.make_mutable(kind)
         original = vars(kind)[name]
         setattr(kind, name, lambda *args: seen.append(args))
         try:
@@ -176,7 +179,8 @@ def version() -> str:
 @functools.cache
 def broken() -> dict[Assumption, str]:
     """The assumptions that this MLX breaks, and a message for each."""
-    untested = () if version() in TESTED_VERSIONS else ALL
+    is_tested = version() in TESTED_VERSIONS and sys.version_info[:2] <= _NEWEST_TESTED_PYTHON
+    untested = () if is_tested else ALL
     return {assumption: text for assumption in untested if (text := assumption.problem())}
 
 

@@ -16,6 +16,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend import op_names
 from workbench.engine.backend.assumptions import CLASS_HOOKS, holds
+from workbench.engine.backend.internals import make_mutable
 from workbench.engine.backend.observer import current, observed_by
 
 Function = Callable[..., Any]
@@ -181,6 +182,8 @@ def _mlx_patches() -> list[Patch]:
     ]
 
 
+make_mutable(mx.array)
+make_mutable(mx.custom_function)
 _MLX_PATCHES = _mlx_patches()
 _HOOK_FOR = {id(hook.__wrapped__): hook for owner, _, hook in _MLX_PATCHES if owner is not mx.array}
 

@@ -16,6 +16,8 @@ from mlx.optimizers import Optimizer
 BOOKKEEPING = ("_no_grad", "_schedulers", "_initialized")
 OPTIMIZER_STATE = "_state"
 
+_IS_IMMUTABLE, _IS_ON_THE_HEAP = 1 << 8, 1 << 9
+
 
 def frozen_keys(module: nn.Module) -> set[str]:
     """The layer's own set of frozen attributes. Changing it freezes or unfreezes them."""
@@ -30,6 +32,15 @@ def set_training(module: nn.Module, training: bool) -> None:
 def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     """The optimizer's own dict of schedules, by the name of the setting that each one drives."""
     return vars(optimizer).get("_schedulers", {})
+
+
+def make_mutable(kind: type) -> None:
+    """Let the attributes of one of MLX's classes be set. From Python 3.15 on, they are frozen."""
+    # A type's flags are the twentieth word after the header of every object.
+    address = id(kind) + object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
+    flags = ctypes.c_ulong.from_address(address)
+    if flags.value == kind.__flags__ and flags.value & _IS_ON_THE_HEAP:
+        flags.value &= ~_IS_IMMUTABLE
 
 
 def assign(array: Any, value: Any) -> None:
