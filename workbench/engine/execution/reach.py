@@ -43,7 +43,7 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
 }
 _HEAP_TYPE = 1 << 9  # The flag of a class that was not compiled into Python or an extension.
-_NEVER_IN_A_STEP = ("__init__", "__repr__", "__str__", "__post_init__")
+_NEVER_IN_A_STEP = ("__init__", "__repr__", "__str__", "__post_init__", "__annotate_func__")
 
 
 class _Attribute:
