@@ -1,5 +1,7 @@
+import functools
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import workbench as wb
 from tests.recipes.samples import write_curved_table, write_data_folder
+from tests.widgets.models import X, Y, make_trainer
 from workbench.cli import main
 
 COMMON = {
@@ -129,3 +132,35 @@ def test_set_up_explains_an_unsuitable_python(tmp_path, disguise, message):
     result = subprocess.run(["sh", script, "dev"], env=environment, capture_output=True, text=True)
     assert result.returncode == 1 and message in result.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+def test_an_interrupt_names_the_command_that_resumes_to_the_same_end(tmp_path, capsys, monkeypatch):
+    words = ["train", "heat", "--steps", "4", "--seed", "3", "--json", "--runs-dir"]
+    assert main([*words, str(tmp_path / "whole")]) == 0
+    expected = json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    def interrupt(event):
+        if event.step == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            wb.Trainer, "fit", functools.partialmethod(wb.Trainer.fit, callbacks=[interrupt])
+        )
+        assert main([*words, str(tmp_path / "my runs")]) == 130
+    (folder,) = (tmp_path / "my runs").iterdir()
+    assert shlex.split(capsys.readouterr().err.splitlines()[-1])[-2:] == ["--resume", str(folder)]
+    assert main(["train", "heat", "--json", "--resume", str(folder)]) == 0
+    resumed = json.loads(capsys.readouterr().out.splitlines()[-1])
+    for varying in ("step_ms", "seconds", "run"):
+        del resumed[varying], expected[varying]
+    assert resumed == expected
+
+
+def test_a_report_never_replaces_a_file_of_a_run(tmp_path, capsys):
+    path = make_trainer(runs_dir=tmp_path, compile=False).fit(X, Y, steps=1, verbose=False).path
+    (tmp_path / "link.html").symlink_to(path / "run.json")
+    for target in (path / "run.json", path / "steps.jsonl", tmp_path / "link.html"):
+        assert main(["report", str(path), "-o", str(target)]) == 1
+        assert "the run's own files" in capsys.readouterr().err
+    assert wb.load_run(path).step == 1

@@ -4,16 +4,16 @@ import json
 
 import workbench as wb
 from tests.engine.plain import fit, network, trainer_for
-from workbench.commands import Commands
+from workbench.commands import carry_out
 
 
 def test_commands_survive_a_trip_through_json():
     trainer = trainer_for(network(), gpu=wb.SimulatedGPU(skew={"addmm": 2.0}))
-    run, commands = fit(trainer), Commands()
+    run = fit(trainer)
 
     def send(**command):
-        result = commands.carry_out(json.loads(json.dumps(command)), run, trainer)
-        return json.loads(json.dumps(result, allow_nan=False))
+        carry_out(json.loads(json.dumps(command)), run, trainer)
+        return json.loads(json.dumps(run._record.attachments, allow_nan=False))
 
     send(action="learning_rate", value="0.5")
     assert trainer.optimizer.learning_rate.item() == 0.5
@@ -25,4 +25,4 @@ def test_commands_survive_a_trip_through_json():
         "layers.0",
         "layers.1",
     ]
-    assert send(action="unheard of") == {}
+    assert send(action="unheard of").keys() == {"check"}

@@ -75,12 +75,16 @@ def test_lab_keeps_edited_notebooks_and_asks_for_its_token(command, tmp_path):
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
     environment = os.environ | {name: str(tmp_path / "jupyter") for name in private}
     arguments = [command, "lab", folder, "--no-browser", "--port", "0"]
-    with subprocess.Popen(arguments, cwd=tmp_path, env=environment) as server:
+    environment.pop("JUPYTER_TOKEN", None)
+    with subprocess.Popen(
+        arguments, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    ) as server:
         try:
             info = wait_for_server(server, tmp_path / "jupyter")
             assert info["hostname"] == "localhost"
             assert status(info, "/api/contents/quickstart.ipynb") == 403
-            assert status(info, f"/api/contents/quickstart.ipynb?token={info['token']}") == 200
+            printed = next(line for line in server.stderr if "?token=" in line).split("?")[-1]
+            assert status(info, f"/api/contents/quickstart.ipynb?{printed.strip()}") == 200
         finally:
             server.terminate()
     assert (folder / "heat.ipynb").read_text() == "edited"

@@ -6,34 +6,38 @@ import inspect
 import json
 import math
 import os
-import secrets
+import shlex
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import workbench as wb
 from workbench.engine.devices.device import device_name
+from workbench.engine.training import live_runs
 from workbench.errors import suggest
 from workbench.recipes import RECIPES, Outcome, load_recipe
 from workbench.records.run import record_of
 
 # The options of `train` that only some recipes have.
-_RECIPE_OPTIONS = ("data", "target", "large", "epochs", "steps")
+_RECIPE_OPTIONS = ("data", "target", "large", "epochs", "steps", "resume")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
+    arguments.words = list(sys.argv[1:] if argv is None else argv)
     try:
         return arguments.command(arguments)
     except (wb.WorkbenchError, OSError) as error:
         print(f"workbench: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("workbench: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        notes = getattr(interrupt, "__notes__", ())
+        print("workbench: interrupted", *notes, sep="\n", file=sys.stderr)
         return 130
 
 
@@ -63,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--large", action="store_true", default=None, help="the published network")
     train.add_argument("--device", default="auto", help="gpu, cpu or auto (the default)")
     train.add_argument("--simulate-gpu", action="store_true", help="use the stand-in for the GPU")
-    train.add_argument("--seed", type=_whole(0), default=0, metavar="N")
+    train.add_argument("--seed", type=_whole(0), metavar="N", help="default: 0")
+    train.add_argument("--resume", metavar="RUN", help="go on with a stored run, to its own length")
     train.add_argument("--runs-dir", default="runs", metavar="FOLDER", help="default: ./runs")
     train.add_argument("--json", action="store_true", help="end with the figures on one line")
 
@@ -99,6 +104,7 @@ def _lab(arguments: argparse.Namespace) -> int:
         if not os.path.lexists(folder / notebook.name):
             shutil.copyfile(notebook, folder / notebook.name)
 
+    # Jupyter makes the token, since it prints only one of its own making.
     command = [sys.executable, "-m", "jupyterlab"]
     command += ["--LabApp.default_url=/lab/tree/quickstart.ipynb", f"--ServerApp.root_dir={folder}"]
     command += [] if arguments.port is None else [f"--port={arguments.port}"]
@@ -106,8 +112,6 @@ def _lab(arguments: argparse.Namespace) -> int:
     command += ["--allow-root"] if os.geteuid() == 0 else []  # As in a container.
     environment = {
         **os.environ,
-        # Not an argument, which every user of the machine could read.
-        "JUPYTER_TOKEN": os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24),
         # The kernel must be this environment's, even if it was never activated.
         "JUPYTER_PREFER_ENV_PATH": "1",
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
@@ -129,13 +133,18 @@ def _train(arguments: argparse.Namespace) -> int:
         listed = ", ".join(f"--{key}" for key in accepted)
         raise wb.WorkbenchError(f"The {name} recipe has no use for --{key}. It takes {listed}.")
 
-    outcome = train(
-        **given,
-        seed=arguments.seed,
-        device=arguments.device,
-        gpu=wb.SimulatedGPU() if arguments.simulate_gpu else None,
-        runs_dir=arguments.runs_dir,
-    )
+    # A recipe's schedule and its split of the data depend on the length and the seed.
+    stored = record_of(wb.load_run(arguments.resume)).settings if arguments.resume else {}
+    if not given.keys() & {"epochs", "steps"}:
+        given |= {key: stored[key] for key in ("epochs", "steps") if stored.get(key)}
+    with _naming_the_run(arguments):
+        outcome = train(
+            **given,
+            seed=(stored.get("seed") or 0) if arguments.seed is None else arguments.seed,
+            device=arguments.device,
+            gpu=wb.SimulatedGPU() if arguments.simulate_gpu else None,
+            runs_dir=arguments.runs_dir,
+        )
     summary = _summarise(arguments, outcome)
     if arguments.json:
         print(json.dumps(summary))
@@ -143,6 +152,23 @@ def _train(arguments: argparse.Namespace) -> int:
         for key, value in {**summary, "fallbacks": len(outcome.run.fallbacks)}.items():
             print(f"{key:<14} {f'{value:.4g}' if isinstance(value, float) else value}")
     return 0
+
+
+@contextmanager
+def _naming_the_run(arguments: argparse.Namespace) -> Iterator[None]:
+    """Add the run's folder to an interrupt, with the command that resumes it."""
+    runs: dict[str, wb.Run] = {}
+    live_runs.changed.connect(note := lambda: runs.update(live_runs.by_id()))
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        for folder in (str(run.path) for run in runs.values() if run.path):
+            again = [] if arguments.resume else ["--resume", folder]
+            command = shlex.join(["workbench", *arguments.words, *again])
+            interrupt.add_note(f"The run is in {folder}. To go on with it:\n  {command}")
+        raise
+    finally:
+        live_runs.changed.disconnect(note)
 
 
 def _summarise(arguments: argparse.Namespace, outcome: Outcome) -> dict[str, Any]:

@@ -1,62 +1,61 @@
-"""What the panels' controls do. A command and its result are plain JSON.
+"""What the panels' controls do. A command is plain JSON, and its effect shows in the records.
 
 Example:
-    >>> Commands().carry_out({"action": "place", "layer": "head", "device": "cpu"}, front=trainer)
+    >>> carry_out({"action": "place", "layer": "head", "device": "cpu"}, front=trainer)
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from workbench.engine.parity import check
+from workbench.engine.trainer import Trainer, has_a_batch
+from workbench.engine.training import live_runs
+from workbench.engine.training.front import log_of
 from workbench.errors import WorkbenchError
 from workbench.profiler import autoplace, profile
-from workbench.records.autoplacement import Autoplacement
-from workbench.records.check import Check
-from workbench.records.run import Run, record_of
+from workbench.records.run import Run
+
+_MEASUREMENTS = {"profile": profile, "autoplace": autoplace, "check": check}
 
 
-@dataclass
-class Commands:
-    """Carries out one panel's commands, and keeps the results that Apply and Undo act on."""
+def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = None) -> None:
+    """Apply `command` to a run, or to a trainer or session.
 
-    check: Check | None = None
-    autoplacement: Autoplacement | None = None
+    A click can arrive after the end of what it was for, and then it does nothing.
+    """
+    results = front and log_of(front).results
+    match command:
+        case {"action": "stop", "run": other}:
+            if found := live_runs.by_id().get(other):
+                found.stop()
+        case {"action": "pause" | "resume" | "stop" as action} if run:
+            getattr(run, action)()
+        case {"action": "place", "layer": layer, "device": device} if front:
+            front.place(layer, device, op=command.get("op"))
+        case {"action": "learning_rate", "value": text} if front:
+            front.optimizer.learning_rate = _parse_rate(text)
+        case {"action": "profile" | "autoplace" | "check" as action} if front:
+            if reason := obstacles(front).get(action):
+                raise WorkbenchError(reason)
+            _MEASUREMENTS[action](front)
+        case {"action": "undo"} if results and results.to_undo:
+            results.to_undo.undo()
+        case {"action": "apply"} if results and results.check:
+            results.check.apply()
 
-    def carry_out(
-        self, command: Mapping[str, Any], run: Run | None = None, front: Any = None
-    ) -> dict[str, Any]:
-        """Apply `command` to a run, or to a trainer or session. Returns any new result by name.
 
-        A click can arrive after the end of what it was for, and then it does nothing.
-        """
-        match command:
-            case {"action": "pause" | "resume" | "stop" as action} if run:
-                getattr(run, action)()
-            case {"action": "place", "layer": layer, "device": device} if front:
-                front.place(layer, device, op=command.get("op"))
-            case {"action": "learning_rate", "value": text} if front:
-                front.optimizer.learning_rate = _parse_rate(text)
-            case {"action": "profile"} if front:
-                return {"profile": profile(front).to_dict()}
-            case {"action": "autoplace"} if front:
-                self.autoplacement = autoplace(front)
-                return {"autoplace": self.autoplacement.to_dict() | {"undone": False}}
-            case {"action": "undo"} if self.autoplacement and (front or not run):
-                result, self.autoplacement = self.autoplacement, None
-                result.undo()
-                return {"autoplace": result.to_dict() | {"undone": True}}
-            case {"action": "check"} if front:
-                self.check = check(front)
-                return {"check": self.check.to_dict()}
-            case {"action": "apply"} if front or (self.check and not run):
-                stored = record_of(run).attachments.get("check") if run else None
-                if self.check is None or stored not in (None, self.check.to_dict()):
-                    self.check = check(front)  # The one on show came from a cell, as figures only.
-                self.check.apply()
-                return {"check": self.check.to_dict()}
-        return {}
+def obstacles(trainer: Trainer) -> dict[str, str]:
+    """For each measurement that cannot be taken now, the reason."""
+    reasons = {}
+    if not has_a_batch(trainer):
+        reasons = dict.fromkeys(
+            _MEASUREMENTS, "There is no batch to measure until a run has begun."
+        )
+    if log_of(trainer).placed.routing.devices.gpu is None:
+        reasons["autoplace"] = "Autoplace chooses between two devices, and there is no GPU here."
+        reasons["check"] = "Check compares two devices, and there is no GPU here."
+    return reasons
 
 
 def _parse_rate(text: str) -> float:

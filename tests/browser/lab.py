@@ -122,14 +122,15 @@ class Lab:
             permissions=["clipboard-read", "clipboard-write"],
         )
         context.set_default_timeout(TIMEOUT_MS)
-        return Notebook(context.new_page(), f"{self.url}/doc/tree/{name}?token={self.token}")
+        address = f"{self.url}/doc/tree/{name}?token={self.token}"
+        return Notebook(context.new_page(), address, self.folder)
 
 
 class Notebook:
     """One open notebook. `errors` collects the page's uncaught JavaScript errors."""
 
-    def __init__(self, page, url):
-        self.page = page
+    def __init__(self, page, url, folder):
+        self.page, self.folder = page, folder
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
         page.goto(url)

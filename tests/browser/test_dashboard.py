@@ -1,6 +1,8 @@
 """The panels in real JupyterLab, over a real kernel that is training."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -235,6 +237,133 @@ def test_results_shown_by_themselves(notebook):
     expect(output.get_by_role("columnheader", name="first_layer")).to_be_visible()
 
 
+def test_a_page_that_is_busy_while_the_panel_opens_still_follows_the_run(notebook):
+    # anywidget makes an address for the panel's code just after it starts its 2 s timer.
+    notebook.page.evaluate(
+        """() => {
+            const create = URL.createObjectURL;
+            URL.createObjectURL = (blob) => {
+                URL.createObjectURL = create;
+                for (const until = Date.now() + 2200; Date.now() < until; );
+                return create(blob);
+            };
+        }"""
+    )
+    output = start(notebook)
+    button(output, "Stop").click()
+    expect_status(output, "stopped")
+    notebook.errors[:] = [e for e in notebook.errors if "Failed to initialize model" not in e]
+
+
+def test_a_cell_that_is_run_again_shows_the_old_run_and_stops_it(notebook):
+    output = start(notebook)
+    notebook.execute("old = run")
+    notebook.command("notebook:run-cell")
+    expect(output.locator(".wb-others")).to_contain_text(
+        "another run under way, which slows this one"
+    )
+    output.locator(".wb-others button").click()
+    expect(output.locator(".wb-others")).to_have_count(0)
+    assert notebook.value("[old.status, run.status]") == ["stopped", "running"]
+
+
+def test_a_second_run_starts_with_its_own_rows_and_no_zoom(notebook):
+    output = start(notebook)
+    box = output.locator(".wb-main .nsewdrag").bounding_box()
+    notebook.execute("run.stop()")
+    mouse = notebook.page.mouse
+    mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 60)
+    mouse.down()
+    mouse.move(box["x"] + 0.9 * box["width"], box["y"] + 62, steps=4)
+    mouse.up()
+    wait_for_plot(output, "loss", "!plot.layout.xaxis.autorange")
+    notebook.execute("run = trainer.start(X, Y, steps=2)")
+    wait_for_plot(output, "loss", f"plot.layout.xaxis.autorange && {LAST_STEP} == 2")
+    expect(output.locator(".wb-fallback")).to_contain_text("2 steps, from step 1")
+
+
+def test_an_error_names_its_callback_and_line_and_a_nan_is_said_once(notebook):
+    output = notebook.run(
+        "def report(event):\n    return 1 / 0\n"
+        "trainer = make_trainer()\nrun = trainer.start(X, Y, callbacks=[report])\ntrainer"
+    )
+    expect(output.get_by_role("alert")).to_contain_text(
+        re.compile(r"by the callback report, after step 1.\s+Cell In\[\d+\]:2: return 1 / 0")
+    )
+    output = notebook.run(
+        "trainer = make_trainer()\ntrainer.model.head.weight *= np.inf\nrun = trainer.start(X, Y)\ntrainer"
+    )
+    expect_status(output, "failed")
+    assert output.inner_text().count(notebook.value("run.findings[0].message")) == 1
+
+
+def test_buttons_that_cannot_work_yet_say_why(notebook):
+    output = notebook.run("trainer = make_trainer()\ntrainer")
+    for name in ("Profile", "Check"):
+        output.get_by_role("tab", name=name).click()
+        expect(button(output, name)).to_be_disabled()
+        expect(output.locator(".wb-obstacle")).to_contain_text("until a run has begun")
+    notebook.execute("trainer.fit(X[:67], Y[:67], batch_size=64, verbose=False)")
+    button(output, "Check").click()
+    expect(output.locator(".wb-taken")).to_contain_text("step 2 of 'Net', on a batch of 64 x 8")
+    notebook.execute("trainer.place('head', 'cpu')")
+    expect(output.locator(".wb-neutral .wb-verdict")).to_contain_text("placement has changed")
+
+
+def test_keys_stay_in_the_panel_and_the_focus_is_never_lost(notebook):
+    output, keys = start(notebook), notebook.page.keyboard
+    cells = notebook.page.locator(".jp-Notebook .jp-Cell").count()
+    button(output, "head on gpu").press("x")
+    keys.press("Enter")  # It is already there.
+    output.get_by_label("Smoothing").press("ArrowRight")
+    expect(output.get_by_label("Smoothing")).to_have_value("0.62")
+    assert notebook.page.locator(".jp-Notebook .jp-Cell").count() == cells
+    assert notebook.value("trainer.placement['rules']") == []
+
+    button(output, "Pause").press("Enter")
+    expect(button(output, "Resume")).to_be_focused()
+    output.locator(".wb-fallback .wb-link").press("Enter")
+    expect(output.locator('[data-op="linalg.eigh"] .wb-opener')).to_be_focused()
+    expect(output.locator('[data-op="linalg.eigh"]')).to_be_in_viewport()
+    button(output, "Pin as rule").press("Enter")
+    expect(button(output, "Copy report")).to_be_focused()
+    button(output, "Remove the rule for whiten linalg.eigh").press("Enter")
+    expect(button(output, "Pin as rule")).to_be_enabled()
+    expect(output.locator('[data-op="linalg.eigh"] :focus')).to_have_count(1)
+
+    output.get_by_label("Filter layers").fill("linear addmm")
+    expect(output.locator('[data-op="addmm"]')).to_have_count(2)
+    expect(
+        output.locator(".wb-tree [tabindex='0'], .wb-tree button:not([tabindex])")
+    ).to_have_count(1)
+    keys.press("Tab")
+    for key in ("End", "ArrowUp", "ArrowRight", "ArrowRight", "ArrowRight", "Space"):
+        keys.press(key)
+    expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
+
+
+def test_a_widget_that_the_page_gave_up_on_comes_back(notebook):
+    output = start(notebook)
+    notebook.save()
+    # The manager's fault needs its state to come late, and to be thought complete already.
+    notebook.page.add_init_script(
+        """if (!sessionStorage.done) Object.defineProperty(Object.prototype, "_restoredStatus", {
+            get: () => true, set() {}, configurable: true });
+        sessionStorage.done = true"""
+    )
+    notebook.execute("import asyncio, os")
+    notebook.execute(
+        "def block():\n"
+        "    while not os.path.exists('go on'): time.sleep(0.05)\n"
+        "asyncio.get_running_loop().call_later(0.2, block)"
+    )
+    notebook.page.reload()
+    output.get_by_text("model not found").wait_for(state="attached")
+    expect(output.locator("[data-wb-saved]")).to_contain_text("This view is not live")
+    (notebook.folder / "go on").touch()
+    wait_for_steps(output)
+
+
 def test_it_follows_the_theme_and_survives_a_reload(notebook):
     output = start(notebook)
     button(output, "head on cpu").click()
@@ -245,17 +374,29 @@ def test_it_follows_the_theme_and_survives_a_reload(notebook):
     expect(output.locator(".wb")).to_have_css("background-color", "rgb(17, 17, 17)")
 
     before = notebook.value("run.step")
-    # The widget manager loses any widget whose state arrives just as its 2 s wait for it ends.
-    lost = output.get_by_text("model not found")
-    for _ in range(4):
-        notebook.reload()
-        output.locator(".wb").or_(lost).wait_for(state="attached")
-        if not lost.count():
-            break
+    notebook.reload()
     assert drawn(output, "loss", LAST_STEP) >= before
     expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
     button(output, "Stop").click()
     expect_status(output, "stopped")
+    steps = notebook.value("run.step")
+    expect(output.locator("[data-wb-saved]")).to_contain_text(f"stopped, {steps} steps")
+    notebook.save()
+    stored = (notebook.folder / "dashboard.ipynb").read_text()
+    assert (f"stopped, {steps} steps" in stored, "running" in stored) == (True, False)
+    assert "<polyline" in stored
+
+
+def test_after_the_kernel_dies_the_header_says_so_and_how_to_resume(notebook):
+    output = start(notebook, "runs_dir='runs'")
+    folder = notebook.value("str(run.path)")
+    os.kill(notebook.value("__import__('os').getpid()"), signal.SIGKILL)
+    expect_status(output, "kernel gone")
+    expect(output.locator('[data-stat="Time left"]')).to_have_count(0)
+    expect(output.locator(".wb-resume")).to_contain_text(f"resume={folder!r}")
+    expect(button(output, "Stop")).to_be_disabled()
+    notebook.page.get_by_role("button", name="Ok", exact=True).click()
+    notebook.wait_until_idle()
 
 
 def test_a_saved_notebook_shows_the_result_without_its_kernel(notebook):
@@ -263,7 +404,8 @@ def test_a_saved_notebook_shows_the_result_without_its_kernel(notebook):
     expect(output.locator("[data-wb-saved]")).to_contain_text("finished, 8 steps")
     loss = notebook.value("run.history['loss'][-1]")
     notebook.restart_kernel()
-    expect(output.locator(".wb-hint")).to_contain_text("kernel has gone")
+    expect(output.locator(".wb-link-lost")).to_contain_text("kernel has gone")
+    expect_status(output, "finished")
     expect(button(output, "head on cpu")).to_be_disabled()
 
     notebook.reload()

@@ -64,7 +64,7 @@ def test_names_and_messages_stay_text(open_report):
     assert report.page.title() == MARKUP
     for part in (".wb-run", ".wb-message", ".wb-opener code", ".wb-name", ".wb-link", "dd"):
         expect(report.locator(part).get_by_text(MARKUP, exact=True).first).to_be_visible()
-    expect(report.locator(".annotation-text").first).to_contain_text(MARKUP[:30])
+    expect(report.locator(".annotation-text").last).to_contain_text(MARKUP[:30])
     assert report.page.locator("img, a").count() == 0
     assert report.page.evaluate("window.ran") is None
 
@@ -132,7 +132,7 @@ def test_500_layers_are_filtered_and_reached_from_the_log(open_report):
     report.locator(".wb-fallback").get_by_role("button", name="block471").click()
     expect(report.get_by_label("Filter layers")).to_have_value("")
     expect(report.locator(".wb-selected")).to_be_in_viewport()
-    expect(report.locator(".wb-selected + .wb-op")).to_contain_text("addmm")
+    expect(report.locator(".wb-selected.wb-op")).to_contain_text("addmm")
 
 
 def test_it_follows_the_width_and_a_dark_preference(open_report):

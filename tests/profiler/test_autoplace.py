@@ -7,6 +7,8 @@ import pytest
 import workbench as wb
 from tests.profiler.models import SlowCPU, SlowGPU, X, Y, by_layer, mlp, trainer_of
 from workbench.engine.training.front import log_of
+from workbench.widgets.dashboard import Dashboard
+from workbench.widgets.results import AutoplacePanel
 
 
 def split_trainer(gpu=None, **options):
@@ -102,3 +104,27 @@ def test_a_hopeless_device_gets_one_step_and_its_layers_still_get_their_times():
     assert (trial.kept, trial.remark) == (False, "Dropped after one much slower step.")
     tanh = by_layer(result.layers)["layers.1"]
     assert trial.step_ms >= tanh.cpu_ms > 10 * tanh.gpu_ms
+
+
+def test_undo_survives_a_second_call_and_an_edit_and_panels_follow_it():
+    trainer = split_trainer()
+    trainer.fit(X, Y, verbose=False)
+    first, second = wb.autoplace(trainer), wb.autoplace(trainer)
+    assert (first.state, second.state) == ("in force", "")
+    (tanh,) = (row for row in first.moved if row.layer == "layers.1")
+    assert (tanh.device, tanh.gpu_ms > tanh.cpu_ms) == ("cpu", True)
+    kept = next(trial for trial in second.trials if trial.kept)
+    assert all(trial.remark for trial in second.trials if trial.step_ms < kept.step_ms)
+
+    mine = {"layers": "layers.4", "op": "matmul", "device": "cpu"}
+    trainer.placement = [*trainer.placement["rules"], mine]
+    dashboard, alone = Dashboard(trainer), AutoplacePanel(first)
+    assert dashboard.widget.controls["can_undo"]
+    dashboard.widget._handle_custom_msg({"action": "undo"}, [])
+    assert trainer.placement["rules"] == [mine]
+    alone._refresh()
+    assert (alone.widget.autoplace["state"], alone.widget.controls["can_undo"]) == ("undone", False)
+
+    again = wb.autoplace(trainer)
+    trainer.placement = []
+    assert "have since been removed" in str(again)

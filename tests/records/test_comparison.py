@@ -1,6 +1,10 @@
+import math
+
+import mlx.nn as nn
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.widgets.models import X, Y, make_trainer
 from tests.widgets.records import add_steps, make_record
 from workbench.errors import WorkbenchError
@@ -9,6 +13,7 @@ from workbench.records.events import PlacementChanged
 from workbench.records.plan import Hardware
 from workbench.records.run import Run
 from workbench.records.store import RunWriter
+from workbench.widgets.saved import run_summary
 
 
 def run_of(*arguments, **settings):
@@ -22,8 +27,8 @@ def test_figures_and_speed():
     np.testing.assert_allclose(frame["step_ms"], [40, 10])
     np.testing.assert_allclose(frame["samples_per_second"], [800, 3200])
     np.testing.assert_allclose(frame["val_loss"], [1 / 4, 1 / 6])
-    assert frame.loc["slow", "loss"] == pytest.approx(np.mean(1 / np.arange(101, 201)))
-    assert frame.loc["fast", "accuracy"] == pytest.approx(1 - 1 / 300)
+    assert frame.loc["slow", "loss"] == pytest.approx(np.mean(1 / np.arange(161, 201)))
+    assert frame.loc["fast", "accuracy"] == pytest.approx(1 - np.mean(1 / np.arange(251, 301)))
 
 
 def test_only_what_differs_is_listed():
@@ -94,3 +99,27 @@ def test_bad_input_names_its_cause(tmp_path):
     for runs, message in cases:
         with pytest.raises(WorkbenchError, match=message):
             compare(runs)
+
+
+def test_a_run_of_one_epoch_is_ranked_by_where_it_ended_and_both_speeds_agree():
+    records = [make_record(name, epochs=0) for name in ("slow start", "steady")]
+    for record, losses in zip(records, ([50.0] * 40 + [0.01] * 360, [0.2] * 400), strict=True):
+        add_steps(record, 5.0, loss=losses[:1])  # The first step compiles.
+        add_steps(record, 0.01, loss=losses[1:])
+        record.add_epoch({"loss": np.mean(losses)})
+    columns = compare(map(Run, records)).columns
+    assert columns["loss"] == pytest.approx([0.01, 0.2])
+    assert columns["step_ms"] + columns["samples_per_second"] == pytest.approx([10, 10, 3200, 3200])
+
+
+def test_a_figure_that_ended_as_nan_says_so_and_a_gap_is_no_nan(tmp_path):
+    with wb.watch(nn.Linear(2, 2), runs_dir=tmp_path) as session:
+        session.log(loss=1.0, ratio=0.5, rare=3.0)
+        session.log(val_loss=0.5, val_rare=2.0)
+        session.log(loss=0.5, ratio=math.nan)
+        session.log(val_loss=math.nan)
+    for run in (session.run, wb.load_run(session.run.path)):
+        assert repr(run).endswith("loss 0.5, ratio nan, rare 3, val_loss nan, val_rare 2")
+        columns = compare([run]).columns
+        assert [math.isnan(columns[name][0]) for name in ("ratio", "rare")] == [True, False]
+        assert run_summary(run._record)[0].count("nan") == 3  # ratio has both columns

@@ -12,15 +12,15 @@ import mlx.optimizers as optim
 import pytest
 
 import workbench as wb
+from tests.engine.parity.zoo import FaultyWhen
 from tests.widgets.models import FOREVER, Net, X, Y, make_trainer
-from tests.widgets.records import SIMULATED, make_record
+from tests.widgets.records import make_record
 from workbench.engine.training.front import log_of
-from workbench.records.autoplacement import Autoplacement, ChosenRule, LayerCost, Trial
-from workbench.records.rows import Rows
 from workbench.widgets.dashboard import Dashboard
 from workbench.widgets.live import RunPanel
 from workbench.widgets.pacing import INTERVAL
-from workbench.widgets.results import AutoplacePanel
+from workbench.widgets.results import CheckPanel
+from workbench.widgets.state import report_state
 
 
 def click(widget, action, **arguments):
@@ -195,14 +195,107 @@ def test_results_taken_in_a_cell_reach_the_dashboard_and_a_check_can_be_applied(
     assert wb.check(trainer).ok
 
 
-def test_undo_takes_an_automatic_placement_back():
-    undone = []
-    rules = Rows(ChosenRule, [ChosenRule("head", "cpu")])
-    trials = Rows(Trial, [Trial("before", 2.0, 0.1, False), Trial("proposal", 1.0, 0.1, True)])
-    result = Autoplacement(
-        SIMULATED, 2.0, 1.0, rules, trials, Rows(LayerCost), 0.0, "", lambda: undone.append(True)
+def test_apply_cures_the_faults_on_show_and_the_check_follows_its_rules():
+    gpu = FaultyWhen(
+        lambda call: call.op == "tanh" and len(call.inputs[0]) == 7, skew={"tanh": 2.0}
     )
-    widget = AutoplacePanel(result).widget
-    gc.collect()
-    click(widget, "undo")
-    assert (undone, widget.autoplace["undone"]) == ([True], True)
+    trainer = make_trainer(gpu=gpu, compile=False)
+    trainer.fit(X, Y, steps=1, verbose=False)
+    result = wb.check(trainer, X[:7], Y[:7])
+    dashboard, alone = Dashboard(trainer), CheckPanel(result)
+
+    def shown():
+        for panel in (dashboard, alone):
+            panel._refresh()
+        states = {
+            (p.widget.check["applied"], p.widget.controls["can_apply"]) for p in (dashboard, alone)
+        }
+        assert len(states) == 1
+        return states.pop()
+
+    assert "batch of 7 x 8" in dashboard.widget.check["taken"]
+    click(dashboard.widget, "apply")
+    assert [rule["op"] for rule in trainer.placement["rules"]] == ["tanh"]
+    assert shown() == (True, False)
+    trainer.placement = []
+    assert shown() == (False, True)
+
+
+def test_a_green_check_does_not_outlive_its_cure_or_its_run():
+    trainer = make_trainer(gpu=wb.SimulatedGPU(skew={"tanh": 2.0}), compile=False)
+    trainer.fit(X, Y, steps=1, verbose=False)
+    wb.check(trainer).apply()
+    assert wb.check(trainer).ok
+    cured = trainer.placement
+    assert Dashboard(trainer).widget.check["outdated"] == ""
+    trainer.placement = []
+    assert "placement has changed" in Dashboard(trainer).widget.check["outdated"]
+    trainer.placement = cured
+    trainer.fit(X, Y, steps=1, verbose=False)
+    assert "earlier run" in Dashboard(trainer).widget.check["outdated"]
+
+
+@pytest.mark.parametrize("as_iterable", [False, True])
+def test_measurements_take_a_full_batch_and_a_change_of_batch_is_said(as_iterable, trainer):
+    batches = [(X[:64], Y[:64]), (X[64:67], Y[64:67])]
+    data = (batches,) if as_iterable else (X[:67], Y[:67])
+    run = trainer.fit(*data, batch_size=32 if as_iterable else 64, verbose=False)
+    assert run._record.settings["batch_size"] == 64
+    assert wb.profile(trainer).batch_size == 64
+    wb.profile(trainer, X[:3], Y[:3])
+    widget = Dashboard(trainer).widget
+    assert "from 64 to 3" in widget.summary[1]
+    assert widget.profiles[0]["taken"].startswith("Taken at step 2 of 'Net', on a batch of 64 x 8")
+
+
+def test_results_taken_before_training_are_stored_with_the_first_run(tmp_path):
+    trainer = make_trainer(runs_dir=tmp_path, compile=False)
+    wb.profile(trainer, X[:8], Y[:8]), wb.check(trainer, X[:8], Y[:8])
+    report = report_state(wb.load_run(trainer.fit(X, Y, steps=1, verbose=False).path)._record)
+    assert report["profiles"][0]["taken"].startswith("Taken before training")
+    assert (report["check"]["ok"], report["check"]["outdated"]) == (True, "")
+
+
+def test_each_run_shows_its_own_fallbacks_and_a_resumed_one_those_stored(tmp_path):
+    trainer = make_trainer(runs_dir=tmp_path, compile=False)
+    dashboard = Dashboard(trainer)
+    first = trainer.fit(X, Y, steps=3, verbose=False)
+    trainer.fit(X, Y, steps=2, verbose=False)
+    assert dashboard.widget.counts == [2]
+    trainer.fit(X, Y, steps=5, resume=first.path, verbose=False)
+    assert (
+        dashboard.widget.counts == [row.count for row in wb.load_run(first.path).fallbacks] == [5]
+    )
+    trainer.predict(X[:8])
+    trainer.place("whiten", "cpu")
+    trainer.fit(X, Y, steps=1, verbose=False)
+    assert dashboard.widget.log["fallbacks"] == []
+
+
+def test_a_loaded_run_notices_that_it_was_resumed(tmp_path):
+    path = make_trainer(runs_dir=tmp_path, compile=False).fit(X, Y, steps=3, verbose=False).path
+    loaded = wb.load_run(path)
+    panel = RunPanel(loaded)
+    resumed = make_trainer(runs_dir=tmp_path, compile=False)
+    resumed.fit(X, Y, steps=12, resume=path, verbose=False)
+    assert (loaded.step, loaded.history) == (12, resumed.run.history)
+    panel._refresh()
+    assert panel.widget.progress["step"] == 12
+
+
+def test_the_warning_about_an_unused_rule_goes_with_the_rule(trainer):
+    trainer.place("head", "cpu", op="conv2d")
+    dashboard = Dashboard(trainer)
+    trainer.fit(X, Y, steps=1, verbose=False)
+    assert [row["code"] for row in dashboard.widget.log["findings"]] == ["unused-rule"]
+    click(dashboard.widget, "place", layer="head", op="conv2d", device="auto")
+    assert dashboard.widget.log["findings"] == []
+
+
+def test_without_a_gpu_the_buttons_that_need_one_say_so(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_DEVICE", "cpu")
+    trainer = make_trainer()
+    trainer.fit(X, Y, steps=1, verbose=False)
+    reasons = Dashboard(trainer).widget.controls["obstacles"]
+    assert {name for name, why in reasons.items() if "no GPU" in why} == {"autoplace", "check"}
+    assert "profile" not in reasons

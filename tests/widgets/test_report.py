@@ -1,5 +1,6 @@
 import json
 import re
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.records.plan import Hardware
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
+from workbench.widgets.state import progress_state
 
 
 def state_in(path):
@@ -37,7 +39,8 @@ def test_the_figures_of_a_live_run(tmp_path):
     add_steps(record, seconds_per_step=0.1, batch_size=5, loss=[1.0] * 100)
     progress = state_in(Run(record).to_html(tmp_path / "report.html"))["progress"]
     assert (progress["step"], progress["epoch"]) == (400, 4)
-    assert (progress["rate"], progress["left"]) == pytest.approx((50, 60))
+    assert (progress["rate"], progress_state(record)["left"]) == pytest.approx((50, 60))
+    assert (progress["left"], progress["taken"][:4]) == (None, time.strftime("%Y"))
 
 
 def test_a_path_that_cannot_be_written_is_named(tmp_path):

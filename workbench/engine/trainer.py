@@ -214,7 +214,7 @@ class Trainer(Front):
         """Where each op of a step would run, and why. It is a dry run that changes nothing.
 
         Args:
-            x: All of it is one batch. With none, the latest batch trained on.
+            x: All of it is one batch. With none, the latest full batch trained on.
         """
         with dry_run(self, x, y) as step:
             trace = step.rehearse(lambda tracer: tracer.trace)
@@ -265,9 +265,14 @@ class Trainer(Front):
         return f"{text}\n{self.run}" if self.run else text
 
 
+def has_a_batch(trainer: Trainer) -> bool:
+    """Whether a dry run can do without an `x`."""
+    return bool(trainer._tasks.full_batch or trainer._tasks.objective.takes(0))
+
+
 @contextmanager
 def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
-    """A step to try on `x` and `y`, or else on the latest batch.
+    """A step to try on `x` and `y`, or else on the latest full batch.
 
     Afterwards the trainer is as if nothing had run, and so is the clock of a live run.
     """
@@ -279,8 +284,8 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
     trainer._refresh()
     tasks, log, began = trainer._tasks, trainer._log, perf_counter()
     step = tasks.latest or Step([])
-    if x is None and y is None and step.batches:
-        batch = step.batches[-1]
+    if x is None and y is None and tasks.full_batch:
+        batch = tasks.full_batch
     elif x is None and not tasks.objective.takes(0):
         raise WorkbenchError(
             "There is no batch to run: no x was given, and this trainer has not trained yet. "

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,11 @@ from workbench.records.autoplacement import (
     ALL_CPU,
     ALL_GPU,
     BEFORE,
+    IN_FORCE,
     PROPOSAL,
+    REMOVED,
+    REPLACED,
+    UNDONE,
     Autoplacement,
     ChosenRule,
     LayerCost,
@@ -27,9 +32,26 @@ from workbench.records.rows import Rows
 
 _PASSES = 3
 _EVERYTHING_ON = {"gpu": ALL_GPU, "cpu": ALL_CPU}
+_TOO_SMALL_A_GAIN = f"Its gain is within the noise, or under {search.LEAST_GAIN:.0%}."
+_LOST_THE_FIRST_RACE = (
+    "It was slower when they took turns. The kept one's time is from a later race."
+)
 
-# The rules that earlier calls made. They are compared by identity, as a user's may be equal.
-_made: "weakref.WeakKeyDictionary[Trainer, list[Rule]]" = weakref.WeakKeyDictionary()
+
+@dataclass(eq=False)
+class _Change:
+    """The rules that one call put in place of an `earlier` call's.
+
+    Rules are compared by identity here, as a user's own may be equal to them.
+    """
+
+    rules: list[Rule]
+    earlier: list[Rule]
+    is_undone: bool = False
+
+
+# Each trainer's changes that have not been undone, in order.
+_changes: "weakref.WeakKeyDictionary[Trainer, list[_Change]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -55,7 +77,7 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
     to a device that refuses it.
 
     Args:
-        x: All of it is one batch. With none, the latest batch trained on.
+        x: All of it is one batch. With none, the latest full batch trained on.
 
     Example:
         >>> result = wb.autoplace(trainer, x[:128], y[:128])
@@ -72,53 +94,87 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         kept, seconds = search.race({name: each.time for name, each in steps.items()}, BEFORE)
     seconds = {name: [one] for name, one in candidates.hopeless.items()} | seconds
 
-    trials = []
-    for name in (BEFORE, *candidates.placements, *candidates.failures):
-        times = seconds.get(same_as.get(name, name))
-        remark = f"The same as {same_as[name]!r}." if name in same_as else ""
-        if not remark and times and len(times) < search.ROUNDS:
-            remark = "Dropped after one much slower step."
-        median, spread = (median_ms(times), spread_ms(times)) if times else (None, None)
-        remark = candidates.failures.get(name, remark)
-        trials.append(Trial(name, median, spread, name == kept, remark))
-    rules: list[Rule] = []
+    change, moved = _Change([], earlier), []
+    stamp, link = log_of(trainer).stamp(timer.step.batch), weakref.ref(trainer)
     if kept != BEFORE:
         placement = candidates.placements[kept]
-        rules = list(placement.rules[: len(placement.rules) - len(users)])
-        _swap_rules(trainer, earlier, rules)
+        change.rules = list(placement.rules[: len(placement.rules) - len(users)])
+        after = replace(routing, placement=placement)
+        moved = [
+            replace(cost, device=after.device_of(cost.layer).name)
+            for cost in candidates.layers
+            if after.device_of(cost.layer) is not routing.device_of(cost.layer)
+        ]
+        _changes.setdefault(trainer, []).append(change)
+        _swap_rules(trainer, earlier, change.rules)
     note = routing.devices.hardware.note
-    return Autoplacement(
+    result = Autoplacement(
         hardware=routing.devices.hardware,
         before_ms=median_ms(seconds[BEFORE]),
         after_ms=median_ms(seconds[kept]),
-        rules=Rows(ChosenRule, (ChosenRule(rule.layers, rule.device) for rule in rules), note),
-        trials=Rows(Trial, trials, note),
+        rules=Rows(ChosenRule, (ChosenRule(r.layers, r.device) for r in change.rules), note),
+        trials=Rows(Trial, _trials(candidates, seconds, same_as, kept), note),
         layers=Rows(LayerCost, candidates.layers, note),
         crossing_ms=candidates.crossing_ms,
         reason="" if kept != BEFORE else obstacle or "No other was faster by more than the noise.",
-        take_back=functools.partial(_undo, trainer, _made.get(trainer), earlier, kept != BEFORE),
+        take_back=functools.partial(_undo, link, change),
+        moved=Rows(LayerCost, moved, note),
+        stamp=stamp,
+        find_state=functools.partial(_state, link, change),
+        find_trainer=link,
     )
+    log_of(trainer).add_result(result)
+    return result
+
+
+def _trials(
+    candidates: _Candidates, seconds: dict[str, list[float]], same_as: dict[str, str], kept: str
+) -> Iterator[Trial]:
+    for name in (BEFORE, *candidates.placements, *candidates.failures):
+        times = seconds.get(same_as.get(name, name))
+        if not times:
+            yield Trial(name, None, None, False, candidates.failures.get(name, ""))
+            continue
+        remark = ""
+        if name in same_as:
+            remark = f"The same as {same_as[name]!r}."
+        elif len(times) < search.ROUNDS:
+            remark = "Dropped after one much slower step."
+        elif median_ms(times) < median_ms(seconds[kept]):
+            remark = _LOST_THE_FIRST_RACE if kept != BEFORE else _TOO_SMALL_A_GAIN
+        yield Trial(name, median_ms(times), spread_ms(times), name == kept, remark)
 
 
 def _split(trainer: Trainer) -> tuple[list[Rule], list[Rule]]:
     """The rules in force that `autoplace` made, and the user's."""
-    made = set(map(id, _made.get(trainer, ())))
+    made = {id(rule) for change in _changes.get(trainer, ()) for rule in change.rules}
     rules = log_of(trainer).placed.routing.placement.rules
     return [r for r in rules if id(r) in made], [r for r in rules if id(r) not in made]
 
 
 def _swap_rules(trainer: Trainer, old: list[Rule], new: list[Rule]) -> None:
-    placement, gone = log_of(trainer).placed.routing.placement, set(map(id, old))
-    users = [rule for rule in placement.rules if id(rule) not in gone]
+    placed, gone = log_of(trainer).placed, set(map(id, old))
+    users = [rule for rule in placed.routing.placement.rules if id(rule) not in gone]
     taken = {(rule.layers, rule.op) for rule in users}
-    _made[trainer] = new = [rule for rule in new if (rule.layers, rule.op) not in taken]
-    log_of(trainer).placed.set_placement(Placement(placement.layers, [*new, *users]))
+    new = [rule for rule in new if (rule.layers, rule.op) not in taken]
+    placed.set_placement(Placement(placed.routing.placement.layers, [*new, *users]))
 
 
-def _undo(trainer: Trainer, made: list[Rule] | None, earlier: list[Rule], changed: bool) -> None:
-    # Once undone, or replaced by a later call's rules, there is nothing left to take back.
-    if changed and made is not None and list(map(id, _made[trainer])) == list(map(id, made)):
-        _swap_rules(trainer, made, earlier)
+def _state(link: Callable[[], Any], change: _Change) -> str:
+    if change.is_undone:
+        return UNDONE
+    if (trainer := link()) is None:
+        return IN_FORCE
+    if change not in _changes.get(trainer, [])[-1:]:
+        return REPLACED
+    return REMOVED if change.rules and not _split(trainer)[0] else IN_FORCE
+
+
+def _undo(link: Callable[[], Any], change: _Change) -> None:
+    if (trainer := link()) and _state(link, change) == IN_FORCE:
+        change.is_undone = True
+        _changes[trainer].pop()
+        _swap_rules(trainer, change.rules, change.earlier)
 
 
 def _obstacle(choices: Choices, timer: Timer) -> str:

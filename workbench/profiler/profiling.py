@@ -47,7 +47,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
     live run. The result is also stored with the latest run. MLX's peak memory counter is reset.
 
     Args:
-        x: All of it is one batch. With none, the latest batch trained on.
+        x: All of it is one batch. With none, the latest full batch trained on.
 
     Example:
         >>> result = wb.profile(trainer, x[:128], y[:128])
@@ -90,9 +90,9 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         timeline=Rows(Span, times.timeline(), note),
         find_trainer=weakref.ref(trainer),
         noise_ms=times.noise_ms,
+        stamp=log_of(trainer).stamp(timer.step.batch),
     )
-    if trainer.run:
-        record_of(trainer.run).attach("profile", result.to_dict())
+    log_of(trainer).add_result(result)
     return result
 
 
@@ -172,5 +172,6 @@ def _data_loading(trainer: Trainer, x: Any, y: Any) -> tuple[Overhead | None, fl
     loading, waiting = np.array(loaded)[-count:].mean(axis=0).tolist()
     clock = record.clock.column("seconds", max(record.step - count - 1, 0))
     each_step = float(clock[-1] - (clock[0] if len(clock) > count else 0.0)) / count
-    detail = f"Mean of the run's last {count} steps, which waited {ms(1000 * waiting)}."
+    which = f"Mean of the run's last {count} steps" if count > 1 else "The run's last step"
+    detail = f"{which}, which waited {ms(1000 * waiting)}."
     return Overhead(DATA, 1000 * loading, "each step", detail), waiting / max(each_step, waiting)

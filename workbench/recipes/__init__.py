@@ -1,8 +1,8 @@
 """Worked models, built on the public interface alone. They need the `examples` extra.
 
 A recipe is a module with a `train` function. It takes the options that apply to it (`data`,
-`target`, `large`, `epochs`, `steps`), passes any other keyword to `wb.Trainer`, and returns
-an `Outcome`.
+`target`, `large`, `epochs`, `steps`, `resume`), passes any other keyword to `wb.Trainer`, and
+returns an `Outcome`.
 """
 
 import importlib

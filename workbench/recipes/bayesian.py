@@ -246,6 +246,7 @@ def train(
     target: str | float | None = None,
     epochs: int | None = None,
     steps: int | None = None,
+    resume: str | Path | None = None,
     **options: Any,
 ) -> Outcome:
     """Train on 70% of the rows, and test once on the rest."""
@@ -255,5 +256,5 @@ def train(
     if epochs is None and steps is None:
         steps = STEPS
     trainer = make_trainer(table, steps=steps or (epochs or 1) * math.ceil(rows / size), **options)
-    run = trainer.fit(*table.train, epochs=epochs, steps=steps, batch_size=size)
+    run = trainer.fit(*table.train, epochs=epochs, steps=steps, batch_size=size, resume=resume)
     return Outcome(trainer, run, table.name, score(trainer, table))

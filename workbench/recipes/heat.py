@@ -6,6 +6,7 @@ step draws new points and asks how far the network is from obeying the equation 
 
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -112,11 +113,16 @@ def make_trainer(
 
 
 def train(
-    *, epochs: int | None = None, steps: int | None = None, large: bool = False, **options: Any
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    large: bool = False,
+    resume: str | Path | None = None,
+    **options: Any,
 ) -> Outcome:
     """Train, and compare with the exact solution. With no data, an epoch means 100 steps."""
     if steps is None:
         steps = STEPS if epochs is None else 100 * epochs
     trainer = make_trainer(steps=steps, large=large, **options)
-    run = trainer.fit(steps=steps)
+    run = trainer.fit(steps=steps, resume=resume)
     return Outcome(trainer, run, "points drawn at each step", score(trainer))

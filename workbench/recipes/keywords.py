@@ -148,6 +148,7 @@ def train(
     epochs: int | None = None,
     steps: int | None = None,
     large: bool = False,
+    resume: str | Path | None = None,
     **options: Any,
 ) -> Outcome:
     """Train on the training clips, and test once."""
@@ -157,6 +158,7 @@ def train(
         *speech.train,
         epochs=default_epochs(speech) if epochs is None and steps is None else epochs,
         steps=steps,
+        resume=resume,
         batch_size=BATCH_SIZE,
         validation_data=speech.validation if len(speech.validation.y) else None,
     )

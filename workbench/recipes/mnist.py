@@ -84,6 +84,7 @@ def train(
     *,
     epochs: int | None = None,
     steps: int | None = None,
+    resume: str | Path | None = None,
     **options: Any,
 ) -> Outcome:
     """Train for three epochs, with a twentieth held out for validation, and test once."""
@@ -93,6 +94,7 @@ def train(
         *digits.train,
         epochs=EPOCHS if epochs is None and steps is None else epochs,
         steps=steps,
+        resume=resume,
         batch_size=BATCH_SIZE,
         validation_split=0.05 if len(digits.train.y) >= 20 else 0.0,
     )

@@ -9,8 +9,16 @@ from workbench.records.plain import plain
 from workbench.records.plan import Hardware
 from workbench.records.profile import ms
 from workbench.records.rows import Rows
+from workbench.records.stamp import Stamp
 
 BEFORE, ALL_GPU, ALL_CPU, PROPOSAL = "before", "all GPU", "all CPU", "proposal"
+IN_FORCE, UNDONE, REPLACED, REMOVED = "in force", "undone", "replaced", "removed"
+
+_NO_LONGER = {
+    UNDONE: "It has been undone.",
+    REPLACED: "A later automatic placement has replaced it.",
+    REMOVED: "Its rules have since been removed.",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Autoplacement(HasPanel):
         after_ms: The step under the placement that was kept; `before_ms` if nothing changed.
         rules: The rules that this call added. The user's own rules stand beside them.
         reason: Why nothing changed, or "" if something did.
+        moved: The layers that changed device, each with the device that it went to.
+        stamp: The run, step and batch that it came from.
     """
 
     hardware: Hardware
@@ -61,10 +71,19 @@ class Autoplacement(HasPanel):
     crossing_ms: float
     reason: str
     take_back: Callable[[], object] = field(default=lambda: None, compare=False)
+    moved: Rows[LayerCost] = field(default_factory=lambda: Rows(LayerCost))
+    stamp: Stamp | None = None
+    find_state: Callable[[], str] = field(default=lambda: IN_FORCE, compare=False)
+    find_trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
 
     @property
     def changed(self) -> bool:
         return not self.reason
+
+    @property
+    def state(self) -> str:
+        """Now "in force", "undone", "replaced" or "removed". If nothing changed, it is ""."""
+        return self.find_state() if self.changed else ""
 
     def undo(self) -> None:
         """Take this call's rules back. Rules that the user has added since are kept."""
@@ -77,16 +96,18 @@ class Autoplacement(HasPanel):
         name = next(trial.placement for trial in self.trials if trial.kept)
         return [
             f"Kept the placement {name!r}: a step went from {ms(self.before_ms)} to "
-            f"{ms(self.after_ms)}, {1 - self.after_ms / self.before_ms:.0%} less."
+            f"{ms(self.after_ms)}, {1 - self.after_ms / self.before_ms:.0%} less.",
+            *filter(None, [_NO_LONGER.get(self.state)]),
         ]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON."""
-        fields = {k: v for k, v in vars(self).items() if k not in ("reason", "take_back")}
+        fields = {k: v for k, v in vars(self).items() if k != "reason" and not callable(v)}
+        fields |= {"state": self.state, "taken": str(self.stamp or "")}
         fields |= {"changed": self.changed, "summary": self.summary, "note": self.hardware.note}
         return plain(fields)
 
     def __repr__(self) -> str:
         rules = [f"{rule.layers or 'the model'} on {rule.device}" for rule in self.rules]
         added = [f"Rules: {', '.join(rules)}."] if rules else []
-        return "\n".join([*self.summary, *added, "", repr(self.trials)])
+        return "\n".join([*self.summary, *added, str(self.stamp or ""), "", repr(self.trials)])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -11,7 +11,8 @@ from workbench.display import HasPanel
 from workbench.errors import WorkbenchError
 from workbench.records.plain import plain
 from workbench.records.plan import Hardware, device_label
-from workbench.records.rows import Rows
+from workbench.records.rows import Rows, counted
+from workbench.records.stamp import Stamp
 
 # Used in place of an op's name for the code in a layer that cannot be replayed op by op.
 OWN_CODE = "*"
@@ -77,6 +78,13 @@ class CheckedLayer:
     status: str
 
 
+class Cure(Protocol):
+    """Changes and reads a trainer's placement for a check."""
+
+    def move(self, faults: Sequence[Compared]) -> None: ...
+    def holds(self, faults: Sequence[Compared]) -> bool: ...
+
+
 class Check(HasPanel):
     """The result of `wb.check`.
 
@@ -84,7 +92,8 @@ class Check(HasPanel):
         rows: One for each layer, op and phase, in the order that a step computes them.
         faults: The rows that differ. None inherits its error: both devices had the same inputs.
         reason: Why the step could not be compared, or "".
-        applied: Whether `apply` has been called.
+        stamp: The run, step and batch that it came from.
+        find_trainer: Gives the trainer while it lives.
     """
 
     def __init__(
@@ -92,14 +101,25 @@ class Check(HasPanel):
         rows: Iterable[Compared],
         hardware: Hardware,
         reason: str = "",
-        move: Callable[[Sequence[Compared]], object] | None = None,
+        cure: Cure | None = None,
+        stamp: Stamp | None = None,
     ) -> None:
         self.rows = Rows(Compared, rows, hardware.note)
         self.faults = Rows(Compared, (row for row in self.rows if not row.ok), hardware.note)
         self.hardware = hardware
         self.reason = reason
-        self.applied = False
-        self._move = move
+        self.stamp = stamp
+        self.find_trainer: Callable[[], Any] = lambda: None
+        self._cure, self._was_applied = cure, False
+
+    @property
+    def applied(self) -> bool:
+        """Whether `apply` has been called, and its rules are still in force."""
+        return self._was_applied and (self._cure is None or self._cure.holds(self._decided))
+
+    @property
+    def _decided(self) -> list[Compared]:
+        return [row for row in self.faults if row.device]
 
     @property
     def ok(self) -> bool | None:
@@ -123,20 +143,19 @@ class Check(HasPanel):
     @property
     def can_apply(self) -> bool:
         """Whether `apply` has something left to move."""
-        return bool(self._move and not self.applied and any(row.device for row in self.faults))
+        return bool(self._cure and not self.applied and self._decided)
 
     def apply(self) -> None:
         """Place each faulty part on the other device. Undecided ones stay where they are."""
-        decided = [row for row in self.faults if row.device]
-        if not decided:
+        if not self._decided:
             return
-        if self._move is None:
+        if self._cure is None:
             raise WorkbenchError(
                 "This check was read from a stored run, so it has no trainer to change. "
                 "Call wb.check(trainer).apply() instead."
             )
-        self.applied = True
-        self._move(decided)
+        self._was_applied = True
+        self._cure.move(self._decided)
 
     @property
     def verdict(self) -> str:
@@ -148,7 +167,7 @@ class Check(HasPanel):
             return self._agreement()
         sentences = [self._describe_fault(self.first), self.first.note]
         if others := len(self.faults) - 1:
-            sentences.append(f"{_count(others, 'more fault')} found.")
+            sentences.append(f"{counted(others, 'more fault')} found.")
         if self.applied:
             sentences.append("The faulty parts have been placed on the other device.")
         elif self.can_apply:
@@ -174,13 +193,13 @@ class Check(HasPanel):
         gpu = device_label("gpu", self.hardware)
         sentence = f"The CPU and the {gpu} agree, forward and backward"
         if avoided := ops("avoided"):
-            sentence += f", but for {_count(avoided, 'op')} already kept off the wrong device"
+            sentence += f", but for {counted(avoided, 'op')} already kept off the wrong device"
         if skipped := ops("skipped"):
-            sentence += f". {_count(skipped, 'op')} could not be compared"
+            sentence += f". {counted(skipped, 'op')} could not be compared"
         if imprecise := [row for row in self.rows if row.status == "imprecise"]:
             worst = max(imprecise, key=lambda row: row.error or 0)
             sentence += (
-                f". There is a known loss of precision in {_count(ops('imprecise'), 'op')}, of up "
+                f". There is a known loss of precision in {counted(ops('imprecise'), 'op')}, of up "
                 f"to {_percent(worst.error)} for {worst.subject}. {worst.note.rstrip('.')}"
             )
         return f"{sentence}."
@@ -192,22 +211,26 @@ class Check(HasPanel):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, in which an infinite figure is the string "inf"."""
         names = ("ok", "verdict", "reason", "applied", "hardware", "first", "rows", "layers")
-        return plain({name: getattr(self, name) for name in names}, lambda text: str(float(text)))
+        fields = {name: getattr(self, name) for name in names}
+        fields |= {"stamp": self.stamp, "taken": str(self.stamp or "")}
+        return plain(fields, lambda text: str(float(text)))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Check":
         """Rebuild a check from the result of `to_dict`. It can be read, but not applied."""
         rows = msgspec.convert(stored["rows"], list[Compared], strict=False)
         check = cls(rows, msgspec.convert(stored["hardware"], Hardware), stored["reason"])
-        check.applied = stored["applied"]
+        check._was_applied = stored["applied"]
+        check.stamp = msgspec.convert(stored.get("stamp"), Stamp | None)
         return check
 
     def __repr__(self) -> str:
         if self.ok is None:
             return self.verdict
+        table = f"Each layer's error, where 1 is its tolerance:\n{self.layers}"
         if self.faults:
-            return f"{self.verdict}\n{self.faults[:_MOST_FAULTS_PRINTED]}"
-        return f"{self.verdict}\nEach layer's error, where 1 is its tolerance:\n{self.layers}"
+            table = repr(self.faults[:_MOST_FAULTS_PRINTED])
+        return "\n".join(filter(None, [self.verdict, str(self.stamp or ""), table]))
 
 
 def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
@@ -227,8 +250,4 @@ def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:
 
 def _percent(share: float | None) -> str:
     percent = 100 * (share or 0.0)
-    return f"{percent:,.0f}%" if 100 <= percent < 1e9 else f"{percent:.2g}%"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{percent:,.0f}%" if 99.5 <= percent < 1e9 else f"{percent:.2g}%"

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.display import HasPanel, data_frame
 from workbench.errors import WorkbenchError
 from workbench.records.plan import SIMULATED_NOTE
-from workbench.records.record import MONITORS, RunRecord
+from workbench.records.record import FINAL_STEPS, RunRecord
 from workbench.records.rows import cell_text, text_table
 from workbench.records.run import Run, record_of
 from workbench.records.store.files import as_path
@@ -17,6 +17,11 @@ from workbench.records.store.reader import is_run, load_run
 
 MAX_RUNS = 200
 MAX_PRINTED_ACROSS = 4
+
+BASIS = (
+    f"Training figures are means of the last {FINAL_STEPS} steps, or of the last fifth of a "
+    "shorter run. Validation figures are the last epoch's, and speeds the median step's."
+)
 
 Source = Run | str | os.PathLike[str]
 
@@ -39,7 +44,7 @@ class Comparison(HasPanel):
         self.labels = _labels(records)
         self.note = SIMULATED_NOTE if any(record.hardware.simulated for record in records) else ""
         self.columns = _by_name([_progress(run) for run in runs])
-        for name, values in _by_name([_final_values(record) for record in records]).items():
+        for name, values in _by_name([record.final_values() for record in records]).items():
             self.columns[f"final {name}" if name in self.columns else name] = values
         for name, values in _by_name([_conditions(record) for record in records]).items():
             if any(value != values[0] for value in values):
@@ -59,7 +64,7 @@ class Comparison(HasPanel):
         longest = max(len(cell) for row in grid for cell in row)
         if len(self.runs) > MAX_PRINTED_ACROSS or longest > 60:
             grid = [list(row) for row in zip(*grid, strict=True)]
-        return f"{text_table(grid[0], grid[1:])}\n{self.note}".rstrip()
+        return f"{text_table(grid[0], grid[1:])}\n{BASIS}\n{self.note}".rstrip()
 
 
 def compare(runs: Source | Iterable[Source]) -> Comparison:
@@ -120,22 +125,17 @@ def _by_name(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 def _progress(run: Run) -> dict[str, Any]:
     record = record_of(run)
-    samples = float(record.clock.column("samples").sum()) if record.step else 0
+    # Both speeds are those of the median step, which leaves compilation and validation out.
+    samples = float(record.clock.column("samples").mean()) if record.step else 0
     return {
         "status": record.status,
         "steps": record.step,
         "seconds": record.seconds,
         "step_ms": run.step_ms if record.step else None,
-        "samples_per_second": samples / record.seconds if samples and record.seconds else None,
+        "samples_per_second": 1000 * samples / run.step_ms if samples and run.step_ms else None,
         "fallbacks": len(record.fallbacks.rows()),
         "findings": len(record.findings),
     }
-
-
-def _final_values(record: RunRecord) -> dict[str, float]:
-    """The last epoch's value of each name or, where no epoch has one, the last step's."""
-    final = record.values.final_values() | record.epochs.final_values()
-    return {name: value for name, value in final.items() if name not in MONITORS}
 
 
 def _conditions(record: RunRecord) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from workbench.errors import WorkbenchError
 from workbench.records.plain import plain
 from workbench.records.plan import LOSS, OPTIMIZER, Hardware, device_label
 from workbench.records.rows import Rows, cell_text, text_table
+from workbench.records.stamp import Stamp
 
 # The rows of `Profile.overheads`.
 DATA = "data loading"
@@ -126,6 +127,7 @@ class Profile(HasPanel):
         unfused_ms: Evaluating the whole step uncompiled, which is what the rows add up to.
         sync_ms: The fixed cost of waiting for each device, which is taken out of the rows.
         noise_ms: About how much of the rows' sum is only the variation of that cost.
+        stamp: The run, step and batch that it came from.
         data_share: The part of the latest run's time spent waiting for data, if there is a run.
         accumulate: How many batches make one of the trainer's steps. The profile times one batch.
     """
@@ -149,6 +151,7 @@ class Profile(HasPanel):
     # Gives the trainer while it lives, so that a panel can move layers.
     find_trainer: Callable[[], Any] = field(default=lambda: None, compare=False)
     noise_ms: float = 0.0
+    stamp: Stamp | None = None
 
     @property
     def rows_ms(self) -> float:
@@ -179,6 +182,7 @@ class Profile(HasPanel):
         """Plain JSON. A long timeline is coarsened."""
         fields = {name: value for name, value in vars(self).items() if name != "find_trainer"}
         fields |= {name: getattr(self, name) for name in ("rows_ms", "difference_ms", "summary")}
+        fields["taken"] = str(self.stamp or "")
         return plain(fields | {"timeline": _coarsened(self.timeline), "note": self.hardware.note})
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
@@ -207,7 +211,9 @@ class Profile(HasPanel):
         table = text_table(("layer", "type", *columns), cells)
         if rest := busy[_ROWS_PRINTED:]:
             table += f"\n{len(rest)} more in .layers take {ms(sum(r.self_ms for r in rest))}."
-        return "\n\n".join(["\n".join(self.summary), table, repr(self.overheads)])
+        return "\n\n".join(
+            ["\n".join([*self.summary, str(self.stamp or "")]).strip(), table, repr(self.overheads)]
+        )
 
 
 @dataclass(frozen=True)
@@ -245,15 +251,7 @@ class ProfilePair(HasPanel):
 
     @property
     def summary(self) -> list[str]:
-        before, after = self.before, self.after
-        change = after.step_ms - before.step_ms
-        verdict = f"{abs(change) / before.step_ms:.0%} {'more' if change > 0 else 'less'}"
-        if abs(change) <= before.spread_ms + after.spread_ms:
-            verdict = "which is within the noise"
-        sentences = [f"A step went from {ms(before.step_ms)} to {ms(after.step_ms)}, {verdict}."]
-        if before.batch_size != after.batch_size:
-            sentences.append(f"The batch went from {before.batch_size} to {after.batch_size}.")
-        return sentences
+        return pair_summary(self.before.to_dict(), self.after.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON."""
@@ -269,13 +267,31 @@ class ProfilePair(HasPanel):
         return "\n".join([*self.summary, "", repr(self.layers[:_ROWS_PRINTED])])
 
 
+def pair_summary(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """What changed between two profiles, which are given as plain JSON."""
+    old, new = before["step_ms"], after["step_ms"]
+    verdict = f"{abs(new - old) / old:.0%} {'more' if new > old else 'less'}"
+    if abs(new - old) <= before["spread_ms"] + after["spread_ms"]:
+        verdict = "which is within the noise"
+    sentences = [f"A step went from {ms(old)} to {ms(new)}, {verdict}."]
+    shapes: list[Any] = [(side.get("stamp") or {}).get("batch") for side in (before, after)]
+    sizes = [[before["batch_size"]], [after["batch_size"]]]
+    batches = shapes if sizes[0] == sizes[1] and all(shapes) else sizes
+    if batches[0] != batches[1]:
+        first, second = (" x ".join(map(str, batch)) for batch in batches)
+        sentences.append(f"The batch went from {first} to {second}. The times are not comparable.")
+    return sentences
+
+
 def ms(value: float) -> str:
     """Format a time in milliseconds, with its unit."""
     return f"{value:,.0f} ms" if value >= 99.5 else f"{value:.3g} ms"
 
 
 def size(count: float) -> str:
-    """Format a number of bytes as MB or GB."""
+    """Format a number of bytes as kB, MB or GB."""
+    if count < 1e6:
+        return f"{count / 1e3:,.1f} kB"
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 

@@ -1,39 +1,50 @@
 """Everything known about one run. The engine writes it; the store and the panels read it."""
 
+import math
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.logs import FallbackLog, Finding
 from workbench.records.plan import Hardware, Plan
 from workbench.records.series import Series
+from workbench.records.stamp import now
 
 LIVE_STATUSES = ("running", "paused")
 
 # Step values that describe the optimizer's work rather than the model's quality.
 MONITORS = ("grad_norm", "learning_rate")
+EARLIER_PROFILE = "earlier profile"
+# A final training figure is a mean over this many steps, or over the run's last fifth if shorter.
+FINAL_STEPS = 50
 
 
 class RunRecord:
     """The state of a run, live or stored.
 
     Attributes:
+        id: Tells this run from others of the same name. A resumed run gets a new one.
+        began: The local time at which this process began it.
         settings: Plain JSON: the trainer's and the run's arguments, and `versions`.
         total_steps: How many steps the run will take, where that is known.
         values: The loss, the terms, the metrics and the `MONITORS`, one value a step.
         clock: For each step, `seconds` of training so far and the `samples` that it took.
         epochs: One value an epoch. `epoch_ends` has the step at which each ended.
         placements: The placement at the first step, then each change.
-        attachments: The latest "profile" and "check", as plain JSON.
+        attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held at the latest step.
         error: Why a failed run failed.
         changed: Sent after every step and every other change. Listeners must be quick.
+        is_on_show: Whether a panel shows it, so that its error need not be printed too.
         refresh: Reads what is new in the folder of a run that another process is writing.
     """
 
     def __init__(self, name: str, hardware: Hardware, settings: Mapping[str, Any]) -> None:
-        self.name = name
+        self.name, self.id, self.began = name, secrets.token_hex(4), now()
         self.hardware = hardware
         self.settings = dict(settings)
         self.path: Path | None = None
@@ -50,6 +61,7 @@ class RunRecord:
         self.attachments: dict[str, dict[str, Any]] = {}
         self.memory = 0
         self.error = ""
+        self.is_on_show = False
         self.changed = Signal()
         self.refresh: Callable[[], object] = lambda: None
 
@@ -64,6 +76,22 @@ class RunRecord:
     @property
     def seconds(self) -> float:
         return float(self.clock.column("seconds", self.step - 1)[0]) if self.step else 0.0
+
+    def final_values(self) -> dict[str, float]:
+        """Where each figure ended: a mean of the last steps, or else the last epoch's value.
+
+        An epoch's mean would not do for the former, as it may cover the whole of a short run.
+        """
+        start = self.step - max(min(FINAL_STEPS, self.step // 5), 1)
+        final = {name: v for name, v in self.values.latest.items() if name not in MONITORS}
+        for name, latest in final.items():
+            values = self.values.column(name, start)
+            if (present := ~np.isnan(values)).any() and not math.isnan(latest):
+                weights = np.maximum(self.clock.column("samples", start), 1)
+                with np.errstate(invalid="ignore"):
+                    final[name] = float(np.average(values[present], weights=weights[present]))
+        by_epoch = self.epochs.latest.items()
+        return final | {name: v for name, v in by_epoch if name not in (*final, *MONITORS)}
 
     def add_step(self, values: Mapping[str, float], seconds: float, samples: int) -> None:
         self.clock.append({"seconds": seconds, "samples": samples})

@@ -54,6 +54,10 @@ class Rows(HasPanel, Sequence[Row], Generic[Row]):
         return f"{table}\n{self.note}" if self.note else table
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def cell_text(value: object) -> str:
     """A value as one short line of a table."""
     if value is None:

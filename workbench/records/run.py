@@ -12,7 +12,7 @@ from workbench.display import HasPanel, data_frame, panels
 from workbench.errors import WorkbenchError
 from workbench.records.logs import Fallback, Finding
 from workbench.records.record import RunRecord
-from workbench.records.rows import Rows
+from workbench.records.rows import Rows, counted
 
 
 class Controls(Protocol):
@@ -149,9 +149,8 @@ class Run(HasPanel):
 
     def __repr__(self) -> str:
         record = self._latest()
-        final = (record.epochs if len(record.epochs) else record.values).final_values()
-        parts = [f"Run {self.name!r}: {record.status}", f"{record.step} steps"]
-        parts += [f"{name} {value:.4g}" for name, value in final.items()]
+        parts = [f"Run {self.name!r}: {record.status}", counted(record.step, "step")]
+        parts += [f"{name} {value:.4g}" for name, value in record.final_values().items()]
         return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
 
 

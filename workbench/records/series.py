@@ -8,11 +8,16 @@ import numpy as np
 
 
 class Series:
-    """Columns of equal length. A step that lacks a name holds NaN there."""
+    """Columns of equal length. A step that lacks a name holds NaN there.
+
+    Attributes:
+        latest: The value that each name was last given, which is NaN only if it really was.
+    """
 
     def __init__(self) -> None:
         self._columns: dict[str, array[float]] = {}
         self._length = 0
+        self.latest: dict[str, float] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -28,13 +33,15 @@ class Series:
             self._length += 1
         else:
             self.extend({name: [value] for name, value in values.items()}, 1)
+        self.latest.update(values)
 
     def extend(self, columns: Mapping[str, Iterable[float]], count: int) -> None:
-        """Add `count` steps at once."""
+        """Add `count` steps at once. A NaN among them counts as a missing value."""
         for name, values in columns.items():
             if name not in self._columns:
                 self._columns[name] = array("d", [math.nan]) * self._length
             self._columns[name].extend(values)
+            self._note_latest(name, self._length)
         self._length += count
         for column in self._columns.values():
             column.extend([math.nan] * (self._length - len(column)))
@@ -43,7 +50,11 @@ class Series:
         """Forget every step after the first `length`."""
         for column in self._columns.values():
             del column[length:]
-        self._length = min(self._length, length)
+        self._length, ended_as_nan = min(self._length, length), self.ended_as_nan
+        self.latest = {}
+        for name in self._columns:
+            self._note_latest(name, 0)
+        self.set_ended_as_nan(ended_as_nan)
 
     def column(self, name: str, start: int = 0) -> np.ndarray:
         """A copy of one column from index `start` on, so that a reader can skip what it has."""
@@ -52,12 +63,17 @@ class Series:
     def columns(self, start: int = 0) -> dict[str, np.ndarray]:
         return {name: self.column(name, start) for name in self._columns}
 
-    def last(self, name: str) -> float | None:
-        """A column's value at the last step, or `None` without such a column or any step."""
-        column = self._columns.get(name)
-        return column[self._length - 1] if column and self._length else None
+    @property
+    def ended_as_nan(self) -> list[str]:
+        return [name for name, value in self.latest.items() if math.isnan(value)]
 
-    def final_values(self) -> dict[str, float]:
-        """The last value that is not NaN in each column that has one."""
-        present = {name: values[~np.isnan(values)] for name, values in self.columns().items()}
-        return {name: float(values[-1]) for name, values in present.items() if len(values)}
+    def set_ended_as_nan(self, names: Iterable[str]) -> None:
+        """Take the NaN at the end of these columns as their real value, and not as a gap."""
+        for name in names:
+            if (column := self._columns.get(name)) and math.isnan(column[-1]):
+                self.latest[name] = math.nan
+
+    def _note_latest(self, name: str, start: int) -> None:
+        values = np.frombuffer(self._columns[name][start:], dtype=np.float64)
+        if len(present := values[~np.isnan(values)]):
+            self.latest[name] = float(present[-1])

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
-from workbench.commands import Commands
+from workbench.commands import carry_out
 from workbench.engine.training.front import Front
 from workbench.errors import WorkbenchError
 from workbench.records.run import Run
@@ -23,13 +23,15 @@ class Controller(ABC):
 
     run: Run | None = None
 
-    def __init__(self, widget: Panel, commands: Commands | None = None) -> None:
-        self.widget, self.commands = widget, commands or Commands()
+    def __init__(self, widget: Panel) -> None:
+        self.widget = widget
         self._thread, self._loop = threading.current_thread(), running_loop()
         link = weakref.ref(self)
 
         def receive(widget: Panel, command: dict[str, Any], buffers: object) -> None:
-            if controller := link():
+            if command.get("action") == "attach":  # A new view may have missed an update.
+                widget.send_state()
+            elif controller := link():
                 controller._receive(command)
             else:
                 widget.controls = None
@@ -44,21 +46,24 @@ class Controller(ABC):
         return None
 
     @abstractmethod
-    def _refresh(self, results: dict[str, Any]) -> None:
-        """Send a command's results, and the state that it may have changed."""
+    def _refresh(self) -> None:
+        """Send the present state."""
+
+    def _carry_out(self, command: dict[str, Any]) -> None:
+        carry_out(command, self.run, self.front)
 
     def _receive(self, command: dict[str, Any]) -> None:
         if self._loop and threading.current_thread() is not self._thread:
             # JupyterLab can be set to deliver clicks on another thread, which MLX cannot survive.
             self._loop.call_soon_threadsafe(self._receive, command)
             return
-        self.widget.notice, results = None, {}
+        self.widget.notice = None
         try:
-            results = self.commands.carry_out(command, self.run, self.front)
+            self._carry_out(command)
         except WorkbenchError as error:
             self.widget.notify(str(error), "bad")
         except Exception as error:  # Jupyter would show an error of the user's model nowhere.
             self.widget.notify("".join(traceback.format_exception_only(error)).strip(), "bad")
         finally:
-            self._refresh(results)
+            self._refresh()
             self.widget.send("done")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.records.plain import plain
 from workbench.records.record import MONITORS, RunRecord
 from workbench.records.series import Series
 
@@ -82,12 +83,13 @@ class Curves:
     def _forget(self) -> None:
         self._steps: dict[str, Envelope] = {}
         self._epochs: dict[str, Envelope] = {}
-        self._seconds = Envelope()
+        self._seconds, self._id = Envelope(), self._record.id
 
     def state(self) -> dict[str, Any]:
         """The curves as static/curves.js reads them."""
         record = self._record
-        if record.step < self._seconds.length:
+        # A resumed run may have replaced its last steps.
+        if record.id != self._id or record.step < self._seconds.length:
             self._forget()
         self._seconds.extend(_new_values(record.clock, "seconds", self._seconds))
         # An epoch's mean of a step value would only repeat that value's curve.
@@ -112,6 +114,7 @@ class Curves:
         envelope = (self._epochs if per_epoch else self._steps).setdefault(name, Envelope())
         envelope.extend(_new_values(series, name, envelope))
         line: dict[str, Any] = {"name": name, "width": envelope.width, "mean": _pack(envelope.mean)}
+        line["last"] = plain(series.latest.get(name), str)
         if envelope.width > 1:
             line |= {"low": _pack(envelope.low), "high": _pack(envelope.high)}
         if per_epoch:

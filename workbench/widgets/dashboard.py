@@ -2,14 +2,16 @@
 
 import weakref
 
+from workbench.commands import obstacles
 from workbench.engine.step.schedules import learning_rate_of
 from workbench.engine.trainer import Trainer
+from workbench.engine.training import live_runs
 from workbench.engine.training.front import Front, log_of
 from workbench.records.plan import Plan
 from workbench.records.run import Run, record_of
 from workbench.widgets.live import RunPanel
 from workbench.widgets.saved import rows_html
-from workbench.widgets.state import State, hardware_state, log_state, rules_state
+from workbench.widgets.state import State, hardware_state, log_state, others_state, rules_state
 
 
 class Dashboard(RunPanel):
@@ -26,6 +28,15 @@ class Dashboard(RunPanel):
         self.stays = run is not None
         super().__init__(run or front.run)
         log_of(front).changed.connect(self._on_model_change)
+        refresh = weakref.WeakMethod(self._pacer.request)
+
+        def on_other_runs() -> None:
+            if request := refresh():
+                request()
+            else:
+                live_runs.changed.disconnect(on_other_runs)
+
+        live_runs.changed.connect(on_other_runs)
 
     @property
     def front(self) -> Front | None:
@@ -50,26 +61,39 @@ class Dashboard(RunPanel):
     def _sections(self) -> State:
         sections = super()._sections()
         if (front := self.front) is None:
-            return sections | {"rules": None}
+            return sections | {"rules": None, "others": []}
         if self.run is None:
             blank = log_of(front).new_record(type(front.model).__name__, {})
             sections |= {"title": blank.name, "hardware": hardware_state(blank.hardware)}
-            sections |= log_state(front.fallbacks, [], blank.settings)
-        elif not self.stays:  # The model's log also has fallbacks of `evaluate` and `predict`.
-            record = record_of(self.run)
-            sections |= log_state(front.fallbacks, record.findings, record.settings)
-        return sections | {"rules": rules_state(front.placement)}
+            sections |= log_state([], [], blank.settings, front.fallbacks)
+        else:
+            record, log = record_of(self.run), log_of(front)
+            findings = [row for row in record.findings if row not in log.outdated_findings()]
+            rows = record.fallbacks.rows()
+            sections |= log_state(rows, findings, record.settings, log.fallbacks_since_run())
+        others = [run for run in live_runs.by_id().values() if run is not self.run]
+        return sections | {"rules": rules_state(front.placement), "others": others_state(others)}
+
+    def _results(self) -> dict[str, State]:
+        front = self.front
+        return super()._results() | (log_of(front).results.attachments if front else {})
+
+    def _placement(self) -> State | None:
+        return self.front.placement if self.front else None
 
     def _controls(self) -> State:
         controls = super()._controls()
         if (front := self.front) is None:
             return controls
         trainer = front if isinstance(front, Trainer) else None
+        check = log_of(front).results.check
         return controls | {
             "has_buttons": True,
             "place": not controls["hint"],
             "measures": bool(trainer),
-            "can_apply": bool(trainer),
+            "obstacles": obstacles(trainer) if trainer else {},
+            "can_apply": bool(check and check.can_apply),
+            "can_undo": log_of(front).results.to_undo is not None,
             "learning_rate": trainer and learning_rate_of(trainer.optimizer),
         }
 

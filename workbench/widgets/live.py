@@ -2,8 +2,8 @@
 
 import logging
 import time
+import weakref
 
-from workbench.records.plain import plain
 from workbench.records.plan import Plan
 from workbench.records.record import LIVE_STATUSES
 from workbench.records.run import Run, controls_of, record_of
@@ -17,7 +17,7 @@ from workbench.widgets.state import State
 
 logger = logging.getLogger("workbench")
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, IDLE_POLL_SECONDS = 0.5, 2.0
 SAVE_SECONDS = 20
 
 BLOCKED_HINT = (
@@ -35,8 +35,8 @@ class RunPanel(Controller):
         self._status = ""
         self._has_failed = False
         self._plan: Plan | None = None
-        self._attachments: dict[str, object] = {}
-        self._profiles: list[State] = []
+        self._inputs: list[object] = []
+        self._rules: State | None = None
         self._saved: tuple[object, float] | None = None
         self._pacer = Pacer(self._update)
         self._watch(run)
@@ -47,6 +47,8 @@ class RunPanel(Controller):
         self._pacer.now()
         self.widget.show(*self._summary())
         self._saved = self._milestone(), time.monotonic()
+        if self.run is not None:
+            record_of(self.run).is_on_show = True
 
     def _watch(self, run: Run | None) -> None:
         if self.run is not None:
@@ -63,10 +65,14 @@ class RunPanel(Controller):
             self._pacer.request_for_step()
 
     def _poll(self) -> None:
-        """Poll a run that another process is training, since it sends no signal to this one."""
-        run = self.run
-        if run and not controls_of(run) and run.status in LIVE_STATUSES and self._loop:
+        """Poll a run that was opened from its folder, since its writer sends no signal here."""
+        if self.run is None or controls_of(self.run) or self._loop is None:
+            return
+        if self.run.status in LIVE_STATUSES:
             self._loop.call_later(POLL_SECONDS, self._poll)
+        else:  # It may be resumed, which is no reason to keep it in memory.
+            poll = weakref.WeakMethod(self._poll)
+            self._loop.call_later(IDLE_POLL_SECONDS, lambda: (alive := poll()) and alive())
 
     def _update(self) -> None:
         try:
@@ -82,23 +88,33 @@ class RunPanel(Controller):
         if (plan := self._current_plan()) is not self._plan:
             self._plan = plan
             sections["plan"] = plan and state.plan_state(plan)
+        sections |= self._result_sections()
         if self.run is None or self._curves is None:
             return sections
         record = record_of(self.run)
         self._status = record.status
-        for name, content in record.attachments.items():
-            if content is not self._attachments.get(name):
-                self._attachments[name] = content
-                sections |= self._result_sections(name, content)
+        record.is_on_show |= self._saved is not None
         return sections | state.run_state(record, self._curves)
 
-    def _result_sections(self, name: str, content: State) -> State:
-        """A result replaces the last one. A profile is shown beside the one before it."""
-        content = plain(content)
-        if name == "profile" and [content] != self._profiles[-1:]:
-            self._profiles = [*self._profiles[-1:], content]
-            return {"profiles": self._profiles}
-        return {name: content} if name in ("check", "autoplace") else {}
+    def _result_sections(self) -> State:
+        """The results can be large, so they are converted only after a change."""
+        results, placement = self._results(), self._placement()
+        inputs = [
+            *results.values(),
+            self.run,
+            *(record_of(self.run).placements[-1:] if self.run else ()),
+        ]
+        if list(map(id, inputs)) == list(map(id, self._inputs)) and placement == self._rules:
+            return {}
+        self._inputs, self._rules = inputs, placement
+        return state.results_state(results, self.run, placement)
+
+    def _results(self) -> dict[str, State]:
+        return record_of(self.run).attachments if self.run else {}
+
+    def _placement(self) -> State | None:
+        """The placement that a check is held against, if it is not the run's own."""
+        return None
 
     def _current_plan(self) -> Plan | None:
         return record_of(self.run).plan if self.run else None
@@ -127,7 +143,5 @@ class RunPanel(Controller):
             self.widget.save(*self._summary())
             self._saved = self._milestone(), time.monotonic()
 
-    def _refresh(self, results: State) -> None:
-        for name, content in results.items():
-            self.widget.update(self._result_sections(name, content))
+    def _refresh(self) -> None:
         self._pacer.now()

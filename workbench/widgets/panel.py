@@ -8,12 +8,14 @@ import ipywidgets
 import traitlets
 from IPython.display import display, update_display
 
+from workbench.records.stamp import now
 from workbench.widgets import assets
 from workbench.widgets.saved import without_math
 
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
+    *("others", "saved"),
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")
@@ -43,29 +45,41 @@ class _Plotly(ipywidgets.Widget):
 # A widget with one synchronised trait for each of `SECTIONS`.
 _WithSections: Any = type(
     "_WithSections",
-    (anywidget.AnyWidget,),
+    (ipywidgets.Widget,),
     {name: traitlets.Any().tag(sync=True) for name in SECTIONS},
 )
 
 
+class _View(anywidget.AnyWidget):
+    """Loads static/widget.js, which draws the `Panel` whose id is `_panel`.
+
+    It carries no state, because anywidget drops every update of a widget that took 2 s to load.
+    """
+
+    _esm = f"export default {assets.script('widget.js')};"
+    _css = assets.styles()
+    _panel = traitlets.Unicode().tag(sync=True)
+    _key = traitlets.Unicode().tag(sync=True)
+
+
 class Panel(_WithSections):
-    """Sends `SECTIONS` of state to static/widget.js, each only when it has changed.
+    """Sends `SECTIONS` of state to the browser, each only when it has changed.
 
     Args:
         kind: The view that draws it, from static/views.js.
     """
 
-    _esm = f"export default {assets.script('widget.js')};"
-    _css = assets.styles()
+    _model_name = traitlets.Unicode("DOMWidgetModel").tag(sync=True)
     _sections = traitlets.Any(SECTIONS).tag(sync=True)
     _kind = traitlets.Unicode().tag(sync=True)
-    _key = traitlets.Unicode().tag(sync=True)
     _library = traitlets.Unicode().tag(sync=True)
     notice: dict[str, str] | None
+    _view: _View | None
 
     def __init__(self, kind: str, **sections: Any) -> None:
         library = _Plotly.shared().model_id if kind in _KINDS_WITH_PLOTS else ""
-        super().__init__(_kind=kind, _key=uuid.uuid4().hex, _library=library, **sections)
+        super().__init__(_kind=kind, _library=library, **sections)
+        self._key, self._view = uuid.uuid4().hex, None
 
     def update(self, sections: dict[str, Any]) -> None:
         """Send the sections that differ, in one message."""
@@ -79,15 +93,21 @@ class Panel(_WithSections):
 
     def show(self, text: str, html: str) -> None:
         """Display the widget, then a saved view that the widget hides for as long as it works."""
-        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
-        widget = {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
-        display(widget, raw=True)
-        display(self._saved(text, html), raw=True, display_id=self._key)
+        self._view = self._view or _View(_panel=self.model_id, _key=self._key)
+        view = {"version_major": 2, "version_minor": 1, "model_id": self._view.model_id}
+        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
+        self.saved = self._saved(text, html)
+        display(self.saved, raw=True, display_id=self._key)
 
     def save(self, text: str, html: str) -> None:
         """Replace the saved view wherever this panel is shown."""
-        update_display(self._saved(text, html), raw=True, display_id=self._key)
+        if self._view:
+            # A reloaded page has forgotten the display's id, so there the widget does the writing.
+            self.saved = self._saved(text, html)
+            update_display(self.saved, raw=True, display_id=self._key)
 
     def _saved(self, text: str, html: str) -> dict[str, str]:
-        view = f'<div data-wb-saved="{self._key}">{without_math(html)}</div>{_HIDE_DEAD_WIDGET}'
-        return {"text/plain": text, "text/html": view}
+        when = f"Saved at {now()}. This view is not live."
+        html = without_math(f"{html}<p><small>{when}</small></p>")
+        view = f'<div data-wb-saved="{self._key}">{html}</div>{_HIDE_DEAD_WIDGET}'
+        return {"text/plain": f"{text}\n{when}", "text/html": view}

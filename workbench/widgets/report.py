@@ -3,11 +3,13 @@
 import base64
 import hashlib
 import json
+import os
 from html import escape
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
 from workbench.records.record import RunRecord
+from workbench.records.store.reader import is_run
 from workbench.widgets import assets
 from workbench.widgets.saved import run_summary
 from workbench.widgets.state import report_state
@@ -35,6 +37,7 @@ _PAGE = """<!doctype html>
 def write_report(record: RunRecord, path: Path) -> Path:
     """Write the report of `record` to the file `path`, making its folder if need be."""
     path = path.expanduser()
+    _refuse_a_runs_own_files(path)
     page = _page(record)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +50,15 @@ def write_report(record: RunRecord, path: Path) -> Path:
             "Give the path of a file in a folder that can be written to, such as 'report.html'."
         ) from error
     return path
+
+
+def _refuse_a_runs_own_files(path: Path) -> None:
+    target = Path(os.path.realpath(path)) if "\0" not in str(path) else path
+    if target.suffix.lower() not in (".html", ".htm") and any(map(is_run, target.parents)):
+        raise WorkbenchError(
+            f"Cannot write the report to {str(path)!r}: inside a run's folder, it could replace "
+            "one of the run's own files. Give a name that ends in .html."
+        )
 
 
 def _page(record: RunRecord) -> str:

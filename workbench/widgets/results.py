@@ -1,10 +1,12 @@
-"""The panels of a profile, a check and an automatic placement, each shown by itself."""
+"""The panels of a profile, a check and an automatic placement, each shown by itself.
+
+The trainer's signal holds each of them, so they last as long as the trainer and follow it.
+"""
 
 from typing import Any
 
-from workbench.commands import Commands
 from workbench.engine.training.front import Front, log_of
-from workbench.records.autoplacement import Autoplacement
+from workbench.records.autoplacement import IN_FORCE, Autoplacement
 from workbench.records.check import Check
 from workbench.records.profile import Profile, ProfilePair
 from workbench.widgets import state
@@ -12,41 +14,65 @@ from workbench.widgets.controller import Controller
 from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
 from workbench.widgets.saved import text_html
-
-# Keeps each panel alive until its Apply or Undo is pressed, since its widget holds it only weakly.
-_waiting: set[Controller] = set()
+from workbench.widgets.state import State
 
 
-class CheckPanel(Controller):
+class _ResultPanel(Controller):
+    def __init__(self, result: Any, widget: Panel) -> None:
+        super().__init__(widget)
+        self._result, self._saved_text = result, ""
+        if trainer := self.front:
+            log_of(trainer).changed.connect(Pacer(self._refresh).request)
+        self._refresh()
+
+    @property
+    def front(self) -> Front | None:
+        return self._result.find_trainer()
+
+    def _refresh(self) -> None:
+        sections = self._sections()
+        controls = {"place": self.front is not None} | sections.pop("controls", {})
+        self.widget.update(sections | {"controls": controls})
+
+    def _sections(self) -> State:
+        raise NotImplementedError
+
+    def _save(self) -> None:
+        if (text := repr(self._result)) != self._saved_text:
+            self._saved_text = text
+            self.widget.save(text, text_html(text))
+
+
+class CheckPanel(_ResultPanel):
     def __init__(self, check: Check) -> None:
-        hardware = state.hardware_state(check.hardware)
-        super().__init__(Panel("check", hardware=hardware), Commands(check=check))
-        self._check = check
-        self._refresh({})
+        super().__init__(check, Panel("check", hardware=state.hardware_state(check.hardware)))
 
-    def _refresh(self, results: dict[str, Any]) -> None:
-        check = self._check
-        controls = {"place": True, "can_apply": check.can_apply}
-        self.widget.update({"check": check.to_dict(), "controls": controls})
-        if results:
-            self.widget.save(repr(check), text_html(repr(check)))
-        (_waiting.add if check.can_apply else _waiting.discard)(self)
+    def _carry_out(self, command: dict[str, Any]) -> None:
+        if command.get("action") == "apply":
+            self._result.apply()
+
+    def _sections(self) -> State:
+        self._save()
+        check, front = self._result.to_dict(), self.front
+        check = state.check_state(check, *((front.run, front.placement) if front else (None, None)))
+        return {"check": check, "controls": {"can_apply": self._result.can_apply}}
 
 
-class AutoplacePanel(Controller):
+class AutoplacePanel(_ResultPanel):
     def __init__(self, result: Autoplacement) -> None:
-        hardware = state.hardware_state(result.hardware)
-        widget = Panel("autoplace", hardware=hardware, controls={"place": True})
-        super().__init__(widget, Commands(autoplacement=result))
-        self._refresh({"autoplace": result.to_dict() | {"undone": False}})
+        super().__init__(result, Panel("autoplace", hardware=state.hardware_state(result.hardware)))
 
-    def _refresh(self, results: dict[str, Any]) -> None:
-        self.widget.update(results)
-        waits = self.commands.autoplacement and self.commands.autoplacement.changed
-        (_waiting.add if waits else _waiting.discard)(self)
+    def _carry_out(self, command: dict[str, Any]) -> None:
+        if command.get("action") == "undo":
+            self._result.undo()
+
+    def _sections(self) -> State:
+        self._save()
+        can_undo = self._result.state == IN_FORCE
+        return {"autoplace": self._result.to_dict(), "controls": {"can_undo": can_undo}}
 
 
-class ProfilePanel(Controller):
+class ProfilePanel(_ResultPanel):
     """A profile's panel. Its device toggles work for as long as the profiled trainer exists."""
 
     def __init__(self, result: Profile | ProfilePair) -> None:
@@ -56,21 +82,12 @@ class ProfilePanel(Controller):
         widget = Panel(
             "profile",
             hardware=state.hardware_state((simulated or profiles)[-1].hardware),
-            profiles=[profile.to_dict() for profile in profiles],
-            summary=pair and pair.summary,
+            **state.profiles_state([profile.to_dict() for profile in profiles]),
         )
-        super().__init__(widget)
-        self._find_trainer = profiles[-1].find_trainer
-        if trainer := self.front:
-            log_of(trainer).changed.connect(Pacer(lambda: self._refresh({})).request)
-            self._refresh({})
+        super().__init__(profiles[-1], widget)
 
-    @property
-    def front(self) -> Front | None:
-        return self._find_trainer()
-
-    def _refresh(self, results: dict[str, Any]) -> None:
-        if trainer := self.front:
-            plan = state.plan_state(log_of(trainer).placed.plan())
-            rules = state.rules_state(trainer.placement)
-            self.widget.update({"plan": plan, "rules": rules, "controls": {"place": True}})
+    def _sections(self) -> State:
+        if (trainer := self.front) is None:
+            return {}
+        plan = state.plan_state(log_of(trainer).placed.plan())
+        return {"plan": plan, "rules": state.rules_state(trainer.placement)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.records.comparison import placement_history
 from workbench.records.record import MONITORS, RunRecord
-from workbench.records.rows import Rows, cell_text, text_table
+from workbench.records.rows import Rows, cell_text, counted, text_table
 from workbench.widgets.curves import Envelope
 
 MAX_ROWS = 500
@@ -18,6 +18,7 @@ MAX_FIGURES = 24
 
 _WIDEST_CELL = 60
 _LEFT = 'style="text-align:left"'
+_UNBROKEN = 'style="text-align:left;white-space:nowrap;max-width:none"'
 
 
 def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
@@ -27,7 +28,7 @@ def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
     narrow = [index for index in columns if index not in wide]
 
     def line(tag: str, texts: Sequence[str]) -> str:
-        row = "".join(f"<{tag} {_LEFT}>{escape(texts[i])}</{tag}>" for i in narrow)
+        row = "".join(f"<{tag} {_UNBROKEN}>{escape(texts[i])}</{tag}>" for i in narrow)
         return f"<tr>{row}</tr>"
 
     def sentences(texts: Sequence[str]) -> str:
@@ -37,7 +38,7 @@ def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
 
     body = "".join(line("td", texts) + sentences(texts) for texts in cells)
     head = f"<thead>{line('th', header)}</thead>"
-    return f'<table style="margin-left:0">{head}<tbody>{body}</tbody></table>'
+    return f'<table style="margin-left:0;table-layout:auto">{head}<tbody>{body}</tbody></table>'
 
 
 def rows_html(rows: Rows) -> str:
@@ -58,22 +59,27 @@ def without_math(html: str) -> str:
 
 
 def text_html(text: str) -> str:
-    return f"<pre>{escape(text)}</pre>"
+    return f'<pre style="white-space:pre;overflow:auto">{escape(text)}</pre>'
 
 
 def run_summary(record: RunRecord) -> tuple[str, str]:
     """A run's results as text and as HTML."""
-    title = f"Run {record.name!r}: {record.status}, {record.step} steps in {record.seconds:.1f} s"
+    status = f"was {record.status}" if record.live else record.status
+    title = (
+        f"Run {record.name!r}: {status}, {counted(record.step, 'step')} in {record.seconds:.1f} s"
+    )
+    findings = [row for row in record.findings if row.message not in record.error]
     figures = _figures(record)
     header = ("", "last step", "last epoch")
     remarks = [
         record.error,
         *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
-        *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in record.findings),
+        *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in findings),
         *(
             f"Fallback, {row.op} in {row.layer or 'the model'} ({row.kind}): {row.message}"
             for row in record.fallbacks.rows()[:MAX_FIGURES]
         ),
+        f"Stored in {record.path}" if record.path else "",
         record.hardware.note,
     ]
     remarks = [remark for remark in remarks if remark]
@@ -89,7 +95,9 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
 def _figures(record: RunRecord) -> list[list[str]]:
     """Rows of a name, its value at the last step and its value at the last epoch."""
     names = list(dict.fromkeys([*record.values.names, *record.epochs.names]))[:MAX_FIGURES]
-    rows = [(name, record.values.last(name), record.epochs.last(name)) for name in names]
+    rows = [
+        (name, record.values.latest.get(name), record.epochs.latest.get(name)) for name in names
+    ]
     return [list(map(cell_text, row)) for row in rows]
 
 

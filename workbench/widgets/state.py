@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from workbench.records.comparison import Comparison, placement_history
+from workbench.records.comparison import BASIS, Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plain import plain
 from workbench.records.plan import Hardware, Plan
-from workbench.records.record import RunRecord
+from workbench.records.profile import pair_summary
+from workbench.records.record import EARLIER_PROFILE, RunRecord
 from workbench.records.rows import cell_text
-from workbench.records.run import record_of
+from workbench.records.run import Run, controls_of, record_of
+from workbench.records.stamp import now
 from workbench.widgets.curves import Curves
 
 MAX_SEGMENTS = 400
@@ -32,6 +34,9 @@ def progress_state(record: RunRecord) -> State:
     """The figures in the header. Speed uses only the latest steps, to reflect a new placement."""
     state: State = {
         "name": record.name,
+        "id": record.id,
+        "folder": record.path and str(record.path),
+        "resume": _resume_line(record),
         "status": record.status,
         "error": record.error,
         "step": record.step,
@@ -50,9 +55,23 @@ def progress_state(record: RunRecord) -> State:
             state["rate"] = float(record.clock.column("samples", start + 1).mean()) / usual
         if record.live and record.total_steps:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
-    if (learning_rate := record.values.last("learning_rate")) is not None:
-        state["learning_rate"] = learning_rate
-    return plain(state)
+    return plain(state | {"learning_rate": record.values.latest.get("learning_rate")})
+
+
+def _resume_line(record: RunRecord) -> str:
+    if record.path is None or record.settings.get("loop") == "watch":
+        return ""
+    return f"trainer.fit(x, y, resume={str(record.path)!r})"
+
+
+def others_state(runs: Sequence[Run]) -> list[State]:
+    """The other runs that this process is training."""
+    rows = []
+    for run in runs:
+        record, controls = record_of(run), controls_of(run)
+        row = {name: getattr(record, name) for name in ("id", "name", "status", "began")}
+        rows.append(row | {"can_stop": bool(controls and controls.takes_clicks)})
+    return rows
 
 
 def plan_state(plan: Plan) -> State:
@@ -93,15 +112,26 @@ def rules_state(placement: Mapping[str, Any]) -> list[State]:
 
 
 def log_state(
-    fallbacks: Sequence[Fallback], findings: Sequence[Finding], settings: Mapping[str, Any]
+    fallbacks: Sequence[Fallback],
+    findings: Sequence[Finding],
+    settings: Mapping[str, Any],
+    outside: Sequence[Fallback] = (),
 ) -> State:
-    """The "log" and "counts" sections. The counts change at every step, so they are separate."""
+    """The "log" and "counts" sections. The counts change at every step, so they are separate.
+
+    Args:
+        outside: The fallbacks that belong to no run, such as those of `predict`.
+    """
+    rows = [*fallbacks, *outside]
     log = {
-        "fallbacks": [vars(row) | {"count": None} for row in fallbacks],
+        "fallbacks": [
+            vars(row) | {"count": None, "outside": index >= len(fallbacks)}
+            for index, row in enumerate(rows)
+        ],
         "findings": findings,
         "versions": settings.get("versions") or {},
     }
-    return {"log": plain(log), "counts": [row.count for row in fallbacks]}
+    return {"log": plain(log), "counts": [row.count for row in rows]}
 
 
 def details_state(record: RunRecord) -> State:
@@ -126,13 +156,46 @@ def run_state(record: RunRecord, curves: Curves) -> State:
     }
 
 
-def report_state(record: RunRecord) -> State:
-    profile = record.attachments.get("profile")
-    return run_state(record, Curves(record)) | {
-        "plan": record.plan and plan_state(record.plan),
-        "profiles": plain([profile] if profile else []),
-        "check": plain(record.attachments.get("check")),
+def results_state(results: Mapping[str, State], run: Run | None, placement: State | None) -> State:
+    """The sections for a run's or a trainer's profiles, check and automatic placement."""
+    results = plain(results)
+    profiles = [results[name] for name in (EARLIER_PROFILE, "profile") if name in results]
+    check = results.get("check")
+    return profiles_state(profiles) | {
+        "check": check and check_state(check, run, placement),
+        "autoplace": results.get("autoplace"),
     }
+
+
+def profiles_state(profiles: list[State]) -> State:
+    return {"profiles": profiles, "summary": pair_summary(*profiles) if profiles[1:] else None}
+
+
+def check_state(check: State, run: Run | None, placement: State | None) -> State:
+    """`check`, and why it no longer speaks for `run` under `placement`, if it does not.
+
+    Args:
+        placement: The trainer's. Without one, the run's own latest placement counts.
+    """
+    stamp, record, outdated = check.get("stamp"), run and record_of(run), ""
+    if not stamp:
+        return check
+    if placement is None and record:
+        later = [change for change in record.placements if change.step > stamp["step"]]
+        placement = dict(later[-1].placement) if later else None
+    if placement and placement["rules"] != stamp["rules"] and not check["applied"]:
+        outdated = "The placement has changed since this check."
+    if record and controls_of(run) and stamp["run_id"] not in ("", record.id):  # type: ignore[arg-type]
+        outdated = "This check is from an earlier run."
+    return check | {"outdated": outdated}
+
+
+def report_state(record: RunRecord) -> State:
+    sections = run_state(record, Curves(record)) | results_state(
+        record.attachments, Run(record), None
+    )
+    sections["progress"] |= {"left": None, "taken": now()}
+    return sections | {"plan": record.plan and plan_state(record.plan)}
 
 
 def comparison_state(comparison: Comparison) -> State:
@@ -143,5 +206,6 @@ def comparison_state(comparison: Comparison) -> State:
             {"name": name, "cells": [cell_text(value) for value in values]}
             for name, values in comparison.columns.items()
         ],
+        "basis": BASIS,
         "note": comparison.note,
     }

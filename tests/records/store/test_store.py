@@ -73,7 +73,7 @@ def test_everything_in_a_record_comes_back(tmp_path):
     record.attach("check", {"rows": [{"error": -math.inf, "text": "NaN", "ok": None}]})
 
     loaded = read_record(record.path)
-    compared = {"values", "clock", "epochs", "fallbacks", "changed", "refresh"}
+    compared = {"values", "clock", "epochs", "fallbacks", "changed", "refresh", "id", "began"}
     for name in vars(record).keys() - compared:
         assert getattr(loaded, name) == getattr(record, name), name
     for name in ("values", "clock", "epochs"):

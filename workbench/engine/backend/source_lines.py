@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -55,6 +56,13 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
                 return site, f"{shown_name(filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return site, ""
+
+
+def raising_line(error: BaseException) -> str:
+    """The innermost line of the user's own code in a traceback, with its text, if there is one."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not (is_library(f.filename) or is_installed(f.filename))]
+    return f"{shown_name(own[-1].filename)}:{own[-1].lineno}: {own[-1].line}" if own else ""
 
 
 def last_user_line(lines: Iterable[tuple[FrameType, int]]) -> str:

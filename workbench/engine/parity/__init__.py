@@ -1,5 +1,6 @@
 """Compares the CPU with the GPU on one batch, and names the op, phase and device at fault."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,8 @@ from workbench.engine.parity.recording import Recorder
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.trainer import Trainer, dry_run
 from workbench.engine.training.front import log_of
+from workbench.engine.training.placed_model import PlacedModel
 from workbench.records.check import WHOLE_STEP, Check, Compared
-from workbench.records.run import record_of
 
 # A value that is wholly wrong, such as NaN or zero, hides the faults behind it. So the comparison
 # is made again with that op moved, up to this many times in all.
@@ -30,7 +31,7 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
     the devices, and the compiled step with the uncompiled one.
 
     Args:
-        x: All of it is one batch. With none, the latest batch trained on.
+        x: All of it is one batch. With none, the latest full batch trained on.
 
     Example:
         >>> result = wb.check(trainer, x[:32], y[:32])
@@ -41,30 +42,35 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
     with dry_run(trainer, x, y) as step:
         devices = step.routing.devices
         rows = _compare(step) if devices.gpu else []
-    placed, run = log_of(trainer).placed, trainer.run
-
-    def attach() -> None:
-        if run:
-            record_of(run).attach("check", result.to_dict())
-
-    def move(faults: Sequence[Compared]) -> None:
-        placed.notice_new_layers()
-        placed.set_placement(cures.cured(placed.routing, faults))
-        attach()
-
+    log = log_of(trainer)
+    stamp = log.stamp(step.batch)
     if devices.gpu:
         is_nan = any((row.op, row.status) == (WHOLE_STEP, "skipped") for row in rows)
-        result = Check(rows, devices.hardware, _NAN * is_nan, move)
+        reason = _NAN * is_nan
     elif devices.forced:
-        result = Check((), devices.hardware, "WORKBENCH_DEVICE=cpu hides the GPU. Unset it.")
+        reason = "WORKBENCH_DEVICE=cpu hides the GPU. Unset it."
     else:
         reason = (
             f"There is no second device. {gpu_problem()} To try the check without a GPU, give the "
             "trainer gpu=wb.SimulatedGPU()."
         )
-        result = Check((), devices.hardware, reason)
-    attach()
+    result = Check(rows, devices.hardware, reason, _Cure(log.placed), stamp)
+    result.find_trainer = weakref.ref(trainer)
+    log.add_result(result)
     return result
+
+
+class _Cure:
+    def __init__(self, placed: PlacedModel) -> None:
+        self._placed = placed
+
+    def move(self, faults: Sequence[Compared]) -> None:
+        self._placed.notice_new_layers()
+        self._placed.set_placement(cures.cured(self._placed.routing, faults))
+        self._placed.replan()  # The check has changed, even if the rules were already in force.
+
+    def holds(self, faults: Sequence[Compared]) -> bool:
+        return not any(cures.is_in_use(self._placed.routing, row) for row in faults)
 
 
 def _compare(step: DryRun) -> list[Compared]:

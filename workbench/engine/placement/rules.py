@@ -120,7 +120,11 @@ class Placement:
             for selector in self._selectors(entry["layers"]):
                 latest.pop((selector, op), None)
                 latest[selector, op] = Rule(selector, op, device)
-        return Placement(self.layers, (rule for rule in latest.values() if rule.device != "auto"))
+        # A rule that an edit leaves alone stays the same object, by which `autoplace` knows it.
+        known = {rule: rule for rule in self.rules}
+        return Placement(
+            self.layers, (known.get(r, r) for r in latest.values() if r.device != "auto")
+        )
 
     def _selectors(self, layers: object) -> list[str]:
         """The user's `layers` as text that can be stored. Each is checked to match something."""

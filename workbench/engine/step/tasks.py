@@ -89,6 +89,7 @@ class Tasks:
 
     Attributes:
         latest: The training step that was launched last.
+        full_batch: The latest of that run's largest batches, and so never an epoch's remainder.
     """
 
     def __init__(
@@ -108,6 +109,8 @@ class Tasks:
         self.state = State(roots | {"objective": objective.code})
         self.executor = Executor(routing, self.state, Compiler(routing, self.state, compile))
         self.latest: Step | None = None
+        self.full_batch: Batch | None = None
+        self._full_size = 0
         self._notify = notify
         self._hooks: dict[str, Any] = {"approve": approve, "notify": notify, "log_row": log_row}
         self._last_work: Work | None = None
@@ -118,6 +121,9 @@ class Tasks:
         self.executor.settle()
         self.schedules.yield_to_user()
         self.state.scan()
+
+    def begin_run(self) -> None:
+        self._full_size = 0
 
     def prepare(self) -> None:
         """Get the refreshed state ready to train."""
@@ -150,6 +156,9 @@ class Tasks:
     def launch(self, step: Step, ranks: Ranks) -> Callable[[], Outcome]:
         """Start one update, as if on all of the step's batches. The result waits for its end."""
         self.latest, batches, executor = step, step.batches, self.executor
+        for batch in batches:
+            if batch.size >= self._full_size:
+                self.full_batch, self._full_size = batch, batch.size
         if len(batches) == 1 and ranks.size == 1:
             self._last_work = self.work_for(step, batches[0])
             return functools.partial(

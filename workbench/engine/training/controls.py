@@ -76,7 +76,7 @@ class LoopControls:
         except (Exception, KeyboardInterrupt) as error:
             # An interrupt that left the task would end the event loop, and the kernel with it.
             self._error = error
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not self._record.is_on_show:
                 logger.error("The run %r failed: %s", self._record.name, self._record.error)
 
     @with_short_tracebacks

@@ -79,8 +79,8 @@ class Launcher:
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
         batch_size = whole_number("batch_size", request.batch_size, error=DataError)
         settings = self._settings | {
-            "batch_size": batch_size,
-            "shuffle": bool(request.shuffle),
+            "batch_size": batch_size if isinstance(job.train, ArrayFeed) else None,
+            "shuffle": bool(request.shuffle) if isinstance(job.train, ArrayFeed) else None,
             "validation_split": float(request.validation[1]),
             "processes": ranks.size,
         }

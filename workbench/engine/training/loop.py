@@ -175,6 +175,7 @@ class Loop:
         if self._job.is_over:
             return
         self._compiler.begin_run()
+        self._tasks.begin_run()
         self._refresh()
         for finding in self.log.placed.take_ties():
             self.log.note_finding(finding)
@@ -296,7 +297,7 @@ class Loop:
                 values = self._record_step(step.batches, outcome)
         if values is None:
             finding = non_finite.explain(tasks, step, outcome)
-            self.log.note_finding(finding)
+            self.log.note_finding(finding, quietly=True)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
@@ -321,6 +322,9 @@ class Loop:
         if list(map(id, outcome.traces)) != list(map(id, self._traces)):
             self._traces = outcome.traces
             self.log.note_trace(Trace.joined(outcome.traces), cursor.step)
+        if batches[0].rows is None and batches[0].parts:  # An iterable sets its own batch size.
+            settings = self.record.settings
+            settings["batch_size"] = max(settings["batch_size"] or 0, batches[0].size)
         self._buffers.fit()
         values = dict(outcome.values)
         values.setdefault("grad_norm", math.sqrt(sum(outcome.gradient_squares)))
@@ -385,8 +389,13 @@ class Loop:
                 callback(event)
             except StopTraining as request:
                 stop = request
-            except BaseException:
+            except BaseException as error:
                 self._cursor.has_cut_a_callback = True
+                if isinstance(error, Exception):
+                    name = getattr(callback, "__name__", type(callback).__name__)
+                    error.add_note(
+                        f"Raised by the callback {name}, after step {self._cursor.step}."
+                    )
                 raise
         if stop:
             raise stop

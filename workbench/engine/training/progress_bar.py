@@ -5,7 +5,6 @@ from time import monotonic
 from tqdm import tqdm
 
 from workbench.records.record import MONITORS, RunRecord
-from workbench.records.series import Series
 
 _REFRESH_SECONDS = 0.2
 
@@ -31,8 +30,8 @@ class ProgressBar:
         if record.live and monotonic() < self._due:
             return
         self._due = monotonic() + _REFRESH_SECONDS
-        figures = {k: v for k, v in _latest(record.values).items() if k not in MONITORS}
-        figures |= {k: v for k, v in _latest(record.epochs).items() if k.startswith("val_")}
+        figures = {k: v for k, v in record.values.latest.items() if k not in MONITORS}
+        figures |= {k: v for k, v in record.epochs.latest.items() if k.startswith("val_")}
         self._bar.set_postfix_str(
             ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), refresh=False
         )
@@ -40,9 +39,3 @@ class ProgressBar:
         if not record.live:
             record.changed.disconnect(self._update)
             self._bar.close()
-
-
-def _latest(series: Series) -> dict[str, float]:
-    return (
-        {name: v[0] for name, v in series.columns(len(series) - 1).items()} if len(series) else {}
-    )

@@ -13,17 +13,24 @@ import mlx.core as mx
 
 from workbench.engine.backend import assumptions, blas
 from workbench.engine.backend.installation import version_of
+from workbench.engine.backend.source_lines import raising_line
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
 from workbench.engine.findings.monitors import Divergence, MemoryGrowth
+from workbench.engine.placement.rules import Rule
 from workbench.engine.tracing.trace import Trace, no_gpu_row
+from workbench.engine.training import live_runs
 from workbench.engine.training.awake import StayAwake
 from workbench.engine.training.placed_model import PlacedModel, describe_fallback
+from workbench.engine.training.results import Results
 from workbench.errors import StopTraining
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.logs import Fallback, FallbackLog, Finding, merged
 from workbench.records.record import RunRecord
 from workbench.records.rows import Rows
 from workbench.records.run import Run, record_of
+from workbench.records.stamp import Stamp
 
 
 class RunLog:
@@ -31,7 +38,7 @@ class RunLog:
 
     Attributes:
         run: The latest run.
-        changed: Sent when a run begins, and when the plan or the fallbacks change.
+        changed: Sent when a run begins, and when the plan, the fallbacks or the results change.
         loading: For the latest steps, the seconds that their data took, and that they waited.
     """
 
@@ -43,7 +50,8 @@ class RunLog:
         # A fallback is written once: to the live run's log, or else to one of no run.
         self._fallbacks, self._earlier = FallbackLog(), list[Fallback]()
         self._rules = placed.routing.placement.rules
-        self._unused_rules: set[object] = set()
+        self._unused_rules: dict[Rule, Finding] = {}
+        self.results = Results()
         self._said_outside_runs: set[tuple[str, str]] = set()
         placed.changed.connect(self._on_new_plan)
         self._note_missing_gpu()
@@ -59,6 +67,27 @@ class RunLog:
         """Every fallback that this model has met, in its runs and between them."""
         rows = merged(self._earlier, self._fallbacks.added())
         return Rows(Fallback, rows, self.placed.routing.devices.hardware.note)
+
+    def fallbacks_since_run(self) -> list[Fallback]:
+        """Those that `evaluate` and `predict` have met since the latest run ended."""
+        return [] if self.live else self._fallbacks.added()
+
+    def outdated_findings(self) -> list[Finding]:
+        """The latest run's findings about rules that have since been removed."""
+        rules = self.placed.routing.placement.rules
+        return [finding for rule, finding in self._unused_rules.items() if rule not in rules]
+
+    def stamp(self, batch: Batch) -> Stamp:
+        """The stamp for a result that is taken now."""
+        shape = next((array.shape for array in arrays_in(batch.parts)), None)
+        stamp = Stamp(batch=shape, rules=self.placed.routing.placement.to_json()["rules"])
+        if record := self.run and record_of(self.run):
+            return dataclasses.replace(stamp, run=record.name, run_id=record.id, step=record.step)
+        return stamp
+
+    def add_result(self, result: Any) -> None:
+        self.results.add(result, record_of(self.run) if self.run else None)
+        self.changed.send()
 
     def new_record(self, name: str, settings: dict[str, Any]) -> RunRecord:
         placed, routing = self.placed, self.placed.routing
@@ -77,6 +106,8 @@ class RunLog:
         self._divergence, self._memory = Divergence(), MemoryGrowth()
         self._clock_start, self._has_trace = perf_counter() - record.seconds, False
         self.loading.clear()
+        self._unused_rules.clear()
+        self.results.begin(record)
         StayAwake(record)
         placement = self.placed.routing.placement.to_json()
         if not record.placements or record.placements[-1].placement != placement:
@@ -84,14 +115,15 @@ class RunLog:
         if (finding := _broken_assumptions()) and finding not in record.findings:
             record.findings.append(finding)  # It was logged when the trainer was made.
         self.placed.replan()
+        live_runs.add(run)
 
     def end(self, cause: BaseException | None) -> None:
         """Give the run the status that follows from the exception that ended it, if any did."""
         record, status = self.live, status_after(cause)
         assert record
         self._earlier, self._fallbacks = list(self.fallbacks()), FallbackLog()
-        if status == "failed":
-            notes = getattr(cause, "__notes__", [])
+        if cause and status == "failed":
+            notes = [*getattr(cause, "__notes__", []), *filter(None, [raising_line(cause)])]
             record.error = "\n".join([f"{type(cause).__name__}: {cause}", *notes])
         record.set_status(status)
 
@@ -121,16 +153,16 @@ class RunLog:
         for finding in trace.findings:
             self.note_finding(dataclasses.replace(finding, step=step))
         placement = self.placed.routing.placement
-        unused = set(placement.rules) - self._unused_rules
+        unused = set(placement.rules).difference(self._unused_rules)
         for layer, op in {(op.layer, op.op) for op in trace.ops} if unused else ():
             unused.difference_update(placement.rules_covering(layer, op))
         for rule in (rule for rule in placement.rules if rule in unused):
-            self._unused_rules.add(rule)
             message = (
                 f"The rule '{rule}' matches no op of the step, so it has no effect. trainer.plan() "
                 "lists the ops, and placing it on 'auto' removes the rule."
             )
-            self.note_finding(Finding("unused-rule", rule.layers, step, message))
+            self._unused_rules[rule] = Finding("unused-rule", rule.layers, step, message)
+            self.note_finding(self._unused_rules[rule])
 
     def note_inference(self, trace: Trace) -> None:
         """Log what falls back outside training. What training meets too is counted there."""
@@ -149,10 +181,10 @@ class RunLog:
                 logger.warning(
                     "Fallback%s: %s", " (simulated GPU)" * simulated, describe_fallback(row)
                 )
-                self.changed.send()
+            self.changed.send()
 
-    def note_finding(self, finding: Finding | None) -> None:
-        """Report `finding`, unless this run already has."""
+    def note_finding(self, finding: Finding | None, *, quietly: bool = False) -> None:
+        """Report `finding`, unless this run already has. `quietly` suits one that is raised."""
         if finding is None:
             return
         if (record := self.live) is None:  # It comes from `evaluate` or `predict`.
@@ -163,7 +195,8 @@ class RunLog:
         known = [(other.code, other.layer) for other in record.findings]
         if finding.code == "unused-rule" or (finding.code, finding.layer) not in known:
             record.findings.append(finding)
-            logger.warning("Finding (%s): %s", finding.code, finding.message)
+            if not quietly:
+                logger.warning("Finding (%s): %s", finding.code, finding.message)
             record.changed.send()
 
     def _on_new_plan(self) -> None:
@@ -176,7 +209,13 @@ class RunLog:
                 record.placements.append(
                     PlacementChanged(record.step + 1, summary, placement.to_json())
                 )
+                outdated = self.outdated_findings()
+                record.findings[:] = [row for row in record.findings if row not in outdated]
+                self._unused_rules = {
+                    r: f for r, f in self._unused_rules.items() if f not in outdated
+                }
             self._note_missing_gpu()
+        self.results.follow_placement()
         if record:
             record.plan = self.placed.plan()
             record.changed.send()

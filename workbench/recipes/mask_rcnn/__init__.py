@@ -80,6 +80,7 @@ def train(
     steps: int | None = None,
     large: bool = False,
     seed: int = 0,
+    resume: str | Path | None = None,
     **options: Any,
 ) -> Outcome:
     """Train, and score the held-out images once. `large` starts from a pretrained ResNet-18."""
@@ -90,6 +91,10 @@ def train(
     total = steps or (epochs or 1) * len(batches)
     trainer = make_trainer(len(dataset.classes), config, steps=total, seed=seed, **options)
     run = trainer.fit(
-        batches, epochs=epochs, steps=steps, validation_data=Batches(dataset.held_out, config)
+        batches,
+        epochs=epochs,
+        steps=steps,
+        resume=resume,
+        validation_data=Batches(dataset.held_out, config),
     )
     return Outcome(trainer, run, dataset.name, score(trainer, dataset.held_out))

@@ -31,7 +31,7 @@ def run_document(record: RunRecord, edition: str) -> dict[str, Any]:
 
 
 def read_run(record: RunRecord, content: dict[str, Any]) -> None:
-    record.name = str(content["name"])
+    record.name, record.id = str(content["name"]), str(content.get("edition"))
     record.status = str(content["status"])
     record.error = str(content["error"])
     record.total_steps = content["total_steps"]
@@ -46,6 +46,7 @@ def log_document(record: RunRecord) -> dict[str, Any]:
         "placements": record.placements,
         "fallbacks": record.fallbacks.rows(),
         "findings": record.findings,
+        "ended_as_nan": {"steps": record.values.ended_as_nan, "epochs": record.epochs.ended_as_nan},
     }
 
 
@@ -54,6 +55,15 @@ def read_log(record: RunRecord, content: dict[str, Any]) -> None:
     record.placements = convert(content["placements"], list[PlacementChanged])
     record.fallbacks = FallbackLog(convert(content["fallbacks"], list[Fallback]))
     record.findings = convert(content["findings"], list[Finding])
+
+
+def read_endings(record: RunRecord, stored: dict[str, list[str]] | None) -> None:
+    """Tell a figure that ended as NaN from one with a gap at its end, after the curves are read."""
+    # Where an older release did not say, only a watched loop is likely to have left gaps.
+    has_gaps = record.settings.get("loop") == "watch"
+    for key, series in (("steps", record.values), ("epochs", record.epochs)):
+        assumed = [name for name in series.names if name == "loss" or not has_gaps]
+        series.set_ended_as_nan(assumed if stored is None else stored.get(key, ()))
 
 
 def plan_document(plan: Plan) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """Opens a stored run, and follows one that is still being written."""
 
 import os
+import secrets
 import warnings
 from pathlib import Path
+from typing import TypeAlias
+
+from msgspec import convert
 
 from workbench.errors import CheckpointError, suggest
 from workbench.records.plan import Hardware
@@ -13,6 +17,7 @@ from workbench.records.store.curves import CurveReader, Epochs, Steps
 from workbench.records.store.files import Damaged, as_path, read_json, read_versioned, reading
 from workbench.records.store.lock import is_held
 
+_Endings: TypeAlias = dict[str, list[str]] | None
 _SIDE_FILES = {
     documents.LOG: documents.read_log,
     documents.PLAN: documents.read_plan,
@@ -21,7 +26,7 @@ _SIDE_FILES = {
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Open a stored run. One that is still being written is followed as it grows.
+    """Open a stored run. It is followed as it grows, also if it is resumed later.
 
     Args:
         path: The run's folder, as in `run.path`.
@@ -33,7 +38,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         >>> run = wb.load_run("runs/digits-20260301-101500")
         >>> run.status, run.history["val_loss"]
     """
-    return Run(read_record(as_path(path)))
+    reader = _reader_of(as_path(path), needs_curves=True)
+    reader.record.refresh = reader.refresh
+    return Run(reader.record)
 
 
 def is_run(folder: Path) -> bool:
@@ -42,11 +49,17 @@ def is_run(folder: Path) -> bool:
 
 def read_record(folder: Path, needs_curves: bool = True) -> RunRecord:
     """Without `needs_curves`, a file of curves that cannot be read gives only a warning."""
+    record = _reader_of(folder, needs_curves).record
+    record.id = secrets.token_hex(4)  # The caller goes on with it, as a run of its own.
+    return record
+
+
+def _reader_of(folder: Path, needs_curves: bool) -> "_Reader":
     if folder.name == documents.RUN:
         folder = folder.parent
     if not is_run(folder):
         raise no_run(folder)
-    return _Reader(folder, needs_curves).record
+    return _Reader(folder, needs_curves)
 
 
 def no_run(path: Path, wanted: str = "run") -> CheckpointError:
@@ -74,13 +87,12 @@ class _Reader:
         self._stamps: dict[str, object] = {}
         self._logged_step = 0
         self._reading = False
+        self._endings: _Endings = None
         self._read()
-        if self.record.live:
-            self.record.refresh = self._refresh
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         record = self.record
-        if self._reading or not record.live:
+        if self._reading or not (record.live or self._was_rewritten()):
             return
         self._reading = True  # A listener may well ask for the status in turn.
         try:
@@ -94,6 +106,12 @@ class _Reader:
         finally:
             self._reading = False
 
+    def _was_rewritten(self) -> bool:
+        try:
+            return _stamp(self._folder / documents.RUN) != self._stamps[documents.RUN]
+        except OSError:  # What was read of a run that has ended is still true.
+            return False
+
     def _summary(self) -> object:
         return self.record.status, self.record.step, len(self.record.epochs), dict(self._stamps)
 
@@ -101,6 +119,8 @@ class _Reader:
         record, path = self.record, self._folder / documents.RUN
         # Ask before and after, as a run may end or be resumed in between.
         held = is_held(self._folder)
+        with reading(path):
+            self._stamps[documents.RUN] = _stamp(path)
         content = read_versioned(path, "run")
         if content.get("status") in LIVE_STATUSES and not held and not is_held(self._folder):
             content["status"] = "crashed"
@@ -116,6 +136,7 @@ class _Reader:
                 if self._needs_curves:
                     raise
                 _warn(f"{problem} The run goes on without those curves.")
+        documents.read_endings(record, self._endings)
         if record.step < self._logged_step and not record.live:
             _warn(
                 f"{self._folder / Steps.file} is cut short: it has {record.step} of "
@@ -129,17 +150,21 @@ class _Reader:
             with reading(path):
                 if not path.exists():
                     return
-                facts = path.stat()
-                stamp = facts.st_ino, facts.st_mtime_ns, facts.st_size
-                if stamp == self._stamps.get(name):
+                if (stamp := _stamp(path)) == self._stamps.get(name):
                     return
                 self._stamps[name] = stamp
                 content = read_json(path)
                 _SIDE_FILES[name](self.record, content)
                 if name == documents.LOG:
                     self._logged_step = int(content["step"])
+                    self._endings = convert(content.get("ended_as_nan"), _Endings)
         except Damaged as problem:
             _warn(f"{problem} The run opens without it.")
+
+
+def _stamp(path: Path) -> object:
+    facts = path.stat()
+    return facts.st_ino, facts.st_mtime_ns, facts.st_size
 
 
 def _warn(message: str) -> None:

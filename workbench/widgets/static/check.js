@@ -1,7 +1,7 @@
 // The check: a verdict, its cure, and each layer's error against its tolerance.
 import { h } from "./dom.js";
 import { number, plural } from "./format.js";
-import { badge, banner, choice, deviceBadge, empty, heading, layerLink, task } from "./parts.js";
+import { badge, banner, choice, deviceBadge, empty, heading, layerLink, obstacles, taken, task } from "./parts.js";
 
 const MAX_ROWS = 600;
 const DECADES = 4; // The bars run from this many powers of ten below the tolerance to as many above.
@@ -47,17 +47,17 @@ function table(panel, check) {
   return h("div.wb-scroll", null,
     h("table.wb-table.wb-check", null,
       h("thead", null, h("tr", null, ["Layer", ...titles, "Result"].map((title) => h("th", null, title)))),
-      h("tbody", null, rows.map((row) => h("tr", { "data-status": row.status },
-        h("td", null, layerLink(panel, row.layer)), cells(row), statusCell(row))))),
+      h("tbody.wb-keys", null, rows.map((row) => h("tr", { "data-status": row.status },
+        h("td", null, layerLink(panel, row.layer, row.op)), cells(row), statusCell(row))))),
     rows.length < all.length && empty(`${plural(all.length - rows.length, "more row")} in check.rows.`));
 }
 
 function result(panel, check) {
-  const tone = check.ok ? "good" : check.ok == null || check.applied ? "warn" : "bad";
-  const curable = !check.applied && check.rows.some((row) => row.status === "differs" && row.device);
+  const tone = check.ok ? (check.outdated ? "neutral" : "good") : check.ok == null || check.applied ? "warn" : "bad";
   return [
-    banner(tone, h("span.wb-grow.wb-verdict", null, check.verdict),
-      curable && panel.state.controls?.can_apply && task(panel, "apply", "Apply", { class: "wb-primary", title: "Place the faulty parts on the other device" })),
+    banner(tone, h("span.wb-grow.wb-verdict", null, check.outdated && h("b", null, `${check.outdated} `), check.verdict),
+      panel.state.controls?.can_apply && task(panel, "apply", "Apply", { class: "wb-primary", title: "Place the faulty parts on the other device" })),
+    taken(check),
     check.rows.length > 0 && [
       h("div.wb-line", null,
         choice(panel, "checkRows", { layers: "Layers", ops: "Ops", ...(check.first && { faults: "Faults" }) }),
@@ -70,9 +70,10 @@ function result(panel, check) {
 export function checkView(panel) {
   const { check, controls, plan } = panel.state;
   const { checkRows, busy } = panel.ui;
-  const inputs = [check, plan, controls?.place, controls?.measures, controls?.can_apply, checkRows, busy];
+  const inputs = [check, plan, JSON.stringify({ ...controls, learning_rate: null }), checkRows, busy];
   return panel.memo("check", inputs, () => h("section.wb-stack", null,
     heading("Check", controls?.measures && task(panel, "check", "Check", { class: check ? null : "wb-primary" })),
+    obstacles(panel, "check"),
     check ? result(panel, check)
-      : empty("Check runs the latest batch on both devices, and compares every value and gradient. It changes nothing.")));
+      : empty("Check runs the latest full batch on both devices, and compares every value and gradient. It changes nothing.")));
 }

@@ -20,7 +20,7 @@ function runToggle(panel, { label }, index) {
 }
 
 export function comparisonView(panel) {
-  const { runs, columns, note } = panel.state.comparison;
+  const { runs, columns, basis, note } = panel.state.comparison;
   const { hidden } = panel.ui;
   const lines = panel.memo("lines", [runs, hidden], () => runs.flatMap((run, index) =>
     (hidden.has(index) ? [] : readLines(run.curves)).map((line) =>
@@ -36,5 +36,6 @@ export function comparisonView(panel) {
       lines.some((line) => line.validation) && h("span.wb-muted", null, "Dotted lines are validation.")),
     lines.length ? charts(panel, lines) : empty("There is no curve to show."),
     h("div.wb-scroll", null, table),
+    h("div.wb-note", null, basis),
     note && h("div.wb-note", null, note));
 }

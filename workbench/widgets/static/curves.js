@@ -34,6 +34,7 @@ export function readLines(curves) {
       validation,
       sparse: validation || Boolean(line.steps),
       width: line.width,
+      last: line.last == null ? null : Number(line.last),
       step,
       time: secondsAt(step, ends, seconds),
       mean: present(mean),
@@ -41,7 +42,7 @@ export function readLines(curves) {
       high: line.high && present(unpack(line.high)),
     };
   });
-  return lines.filter((line) => line.mean.length);
+  return lines.filter((line) => line.last != null);
 }
 
 /** An exponential moving average, corrected so that it starts at the first value. */
@@ -67,7 +68,7 @@ function traces(line, ui) {
     mode: (line.sparse && x.length <= 12) || x.length === 1 ? "lines+markers" : "lines",
     line: { color: line.color, width: line.thickness ?? 1.8, dash: line.validation ? "dot" : "solid" },
     marker: { size: 6 },
-    hovertemplate: "%{y:.4~g}",
+    hovertemplate: `%{y:.4~g}${!exact && ui.smoothing ? " smoothed" : line.width > 1 ? " on average" : ""}`,
   };
   if (!line.low) return exact ? [main] : [{ ...faint, x, y: line.mean }, main];
   const band = { ...faint, x, y: line.high, fill: "tonexty", fillcolor: translucent(line.color, 0.14) };
@@ -78,8 +79,23 @@ function traces(line, ui) {
 function flatRange(lines, type) {
   const level = lines[0].mean[0];
   const flat = lines.every((line) => [line.low ?? line.mean, line.high ?? []].flat().every((value) => value === level));
-  if (!flat || level === 0 || type === "log") return {};
+  if (!flat || !level || type === "log") return {};
   return { range: [level - Math.abs(level), level + Math.abs(level)], tickvals: [level], ticktext: [number(level, 3)] };
+}
+
+/** A pointer for each cluster of changes, and on a line of its own the latest change in words. */
+function markerLabels(markers, steps) {
+  const clusters = [];
+  for (const marker of markers) {
+    if (marker.step - clusters.at(-1)?.[0].step < 0.03 * steps) clusters.at(-1).push(marker);
+    else clusters.push([marker]);
+  }
+  const label = (x, rest) => ({ x, y: 1, yref: "paper", yanchor: "top", showarrow: false, ...rest });
+  const pointers = clusters.map((cluster) =>
+    label(cluster[0].step, { text: "▾", hovertext: cluster.map(({ step, text }) => `Step ${step}: ${literal(text)}`).join("<br>") }));
+  return [...pointers, ...markers.slice(-1).map(({ step, text }) => label(step, {
+    text: literal(text.length > 40 ? `${text.slice(0, 39)}…` : text), yshift: -16, xanchor: step > 0.6 * steps ? "right" : "left",
+  }))];
 }
 
 function figure(lines, markers, ui, isMain, revision) {
@@ -89,14 +105,7 @@ function figure(lines, markers, ui, isMain, revision) {
     type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
     line: { color: COLORS.other, width: 1, dash: "3px,3px" },
   }));
-  const annotations = (isMain ? markers : []).map((marker, index) => ({
-    x: marker.step, y: 1, yref: "paper", yanchor: "top", showarrow: false, hovertext: literal(marker.text),
-    // Only the latest change is spelled out, since neighbours would overlap.
-    ...(index < markers.length - 1 ? { text: "▾" } : {
-      text: literal(marker.text.length > 40 ? `${marker.text.slice(0, 39)}…` : marker.text),
-      xanchor: marker.step > 0.6 * lines[0].step.at(-1) ? "right" : "left",
-    }),
-  }));
+  const annotations = isMain ? markerLabels(markers, Math.max(...lines.map((line) => line.step.at(-1) ?? 1))) : [];
   return {
     data: lines.flatMap((line) => traces(line, ui)),
     layout: layout({
@@ -117,11 +126,13 @@ export function charts(panel, lines, { markers = [], revision = "", figures = fa
   const names = [...new Set(lines.map((line) => line.chart))].sort((one, other) => rank(one) - rank(other));
   return h("div.wb-charts", null, names.map((name, index) => {
     const own = lines.filter((line) => line.chart === name);
-    const latest = (line) => (line.sparse || name === "learning_rate" ? line.mean : smooth(line.mean, ui.smoothing)).at(-1);
+    const smoothed = (line) => !index && !line.sparse && ui.smoothing > 0 && Number.isFinite(line.last) &&
+      ` (smoothed ${number(smooth(line.mean, ui.smoothing).at(-1), 3)})`;
+    const latest = (line) => h("span", { title: "The latest value" }, number(line.last, 3), smoothed(line));
     const keys = own.map((line) =>
-      own.length === 1 ? h("span.wb-muted", null, number(latest(line), 3))
-        : swatch(line.color, [!index && `${line.validation ? "validation" : "training"} `, number(latest(line), 3)]));
-    const inputs = [lines, ui.smoothing, ui.scale, ui.axis];
+      own.length === 1 ? h("span.wb-muted", null, latest(line))
+        : swatch(line.color, [!index && `${line.validation ? "validation" : "training"} `, latest(line)]));
+    const inputs = [lines, revision, ui.smoothing, ui.scale, ui.axis];
     return h("div.wb-chart", { class: index ? null : "wb-main", "data-chart": name },
       h("div.wb-caption", null, h("span.wb-name", { title: name }, MONITORS.get(name) ?? name), figures && keys),
       panel.plot(`curve ${name}`, inputs, () => figure(own, markers, ui, !index, revision)));
@@ -145,6 +156,6 @@ export function curvesView(panel) {
     : empty("The curves appear here once ", h("code", null, "trainer.start(x, y)"), " runs.");
   return h("section.wb-curves", null,
     heading("Curves", lines.length > 0 && curveControls(panel)),
-    lines.length ? charts(panel, lines, { markers: curves.markers, revision: progress?.name, figures: true }) : waiting,
+    lines.length ? charts(panel, lines, { markers: curves.markers, revision: progress?.id, figures: true }) : waiting,
     curves?.omitted > 0 && h("div.wb-muted", null, `${curves.omitted} more curves are in run.steps and run.history.`));
 }

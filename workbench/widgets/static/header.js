@@ -1,9 +1,15 @@
 // The run's name, status and figures, with the buttons that control it.
 import { h } from "./dom.js";
 import { bytes, duration, milliseconds, number, whole } from "./format.js";
+import { rest } from "./keys.js";
 import { badge, banner, button, stat } from "./parts.js";
 
-const TONES = { running: "good", finished: "good", paused: "warn", interrupted: "warn", failed: "bad", crashed: "bad" };
+const TONES = { running: "good", finished: "good", paused: "warn", interrupted: "warn", failed: "bad", crashed: "bad", "kernel gone": "bad", disconnected: "warn" };
+const LIVE = ["running", "paused"];
+const LINKS = {
+  gone: "The kernel has gone, so this panel no longer changes. Run its cell again.",
+  offline: "The connection to the kernel is lost, so this panel may be out of date.",
+};
 
 export function hardwareBadge({ gpu, cpu, simulated, note }) {
   if (simulated) return badge("GPU simulated", "warn", note);
@@ -30,10 +36,10 @@ function learningRate(panel) {
   if (controls?.learning_rate == null) return stat("Learning rate", number(value));
   const onkeydown = (event) => {
     if (event.key === "Enter") panel.send({ action: "learning_rate", value: event.target.value });
-    if (event.key === "Enter" || event.key === "Escape") event.target.blur();
+    if (event.key === "Enter" || event.key === "Escape") rest(event.target.parentElement);
   };
   // The box always goes back to what the optimizer really has.
-  const onblur = (event) => (event.target.value = number(panel.state.controls.learning_rate));
+  const onblur = (event) => (event.target.value = number(panel.state.controls.learning_rate ?? value));
   const title = "Type a number and press Enter. It applies from the next step.";
   return h("label.wb-stat", null,
     h("span.wb-label", null, "Learning rate"),
@@ -48,22 +54,56 @@ function figures(panel) {
     stat("Epoch", whole(progress.epoch), outOf(progress.epochs)),
     stat("Samples/s", progress.rate >= 100 ? whole(progress.rate) : number(progress.rate || null, 3)),
     stat("Step time", milliseconds(progress.step_ms), progress.step_ms != null && "ms"),
-    progress.left == null ? stat("Time", duration(progress.seconds)) : stat("Time left", duration(progress.left)),
+    progress.left == null || statusOf(panel) !== progress.status ? stat("Time", duration(progress.seconds)) : stat("Time left", duration(progress.left)),
     stat("Memory", bytes(progress.memory || null)),
     learningRate(panel));
 }
 
-/** What Python had to say about the latest click. */
+/** The run's status, unless the kernel can no longer vouch for it. */
+function statusOf({ state: { progress, link } }) {
+  const status = progress?.status ?? "ready";
+  if (link === "gone" && (LIVE.includes(status) || !progress)) return "kernel gone";
+  return link === "offline" && LIVE.includes(status) ? "disconnected" : status;
+}
+
+/** Where a run that was cut short is, and how to go on with it. */
+function resumeHint(panel) {
+  const { progress } = panel.state;
+  if (!progress || !["kernel gone", "interrupted", "crashed"].includes(statusOf(panel))) return null;
+  if (!progress.folder) return statusOf(panel) === "kernel gone" && h("div.wb-hint", null, "The run was not stored.");
+  return h("div.wb-hint.wb-resume", null, "The run is stored in ", h("code", null, progress.folder), ".",
+    progress.resume && [" To go on from its latest checkpoint, with the same data: ", h("code.wb-select", null, progress.resume)]);
+}
+
+/** The kernel's other live runs, which a cell that is run again leaves behind. */
+function otherRuns(panel) {
+  const { others, progress, controls, link } = panel.state;
+  if (!others?.length || link === "gone") return null;
+  const slows = LIVE.includes(progress?.status) && others.some((run) => run.status === "running");
+  const one = others.length === 1;
+  const lead = `This kernel has ${one ? "another run" : `${others.length} other runs`} under way${slows ? `, which slow${one ? "s" : ""} this one` : ""}.`;
+  const line = (run) => h("div.wb-line", null,
+    h("span.wb-grow", null, h("b", null, run.name), ` began at ${run.began}${run.status === "paused" ? ", and is paused" : ""}`),
+    button("Stop", () => panel.send({ action: "stop", run: run.id }), {
+      "aria-label": `Stop ${run.name}, begun at ${run.began}`, disabled: !run.can_stop || !controls?.place,
+    }));
+  return banner("warn", h("div.wb-stack.wb-grow.wb-others", null, lead, others.map(line)));
+}
+
+/** What Python had to say about the latest click, or that it can say nothing. */
 export function notice(panel) {
-  const { notice: message } = panel.state;
+  const { notice: message, link } = panel.state;
+  if (LINKS[link]) return h("div.wb-hint.wb-link-lost", null, LINKS[link]);
   if (!message || panel.ui.dismissed === message.id) return null;
   return banner(message.tone, h("span.wb-grow", null, message.text),
     button("Dismiss", () => panel.set({ dismissed: message.id })));
 }
 
 export function header(panel) {
-  const { progress, controls, hardware, title } = panel.state;
-  const status = progress?.status ?? "ready";
+  const { progress, controls, hardware, title, log } = panel.state;
+  const status = statusOf(panel);
+  // A finding that ended the run says the same as the error, and links to its layer.
+  const error = !log?.findings.some((finding) => progress?.error.includes(finding.message)) && progress?.error;
   const done = progress?.total_steps ? Math.min(progress.step / progress.total_steps, 1) : 0;
   return h("header", null,
     h("div.wb-top", null,
@@ -71,11 +111,14 @@ export function header(panel) {
       h("span.wb-run", { title: progress?.name }, progress?.name ?? title),
       hardwareBadge(hardware),
       h("span.wb-grow"),
+      progress?.taken && h("span.wb-note.wb-taken", null, `As of ${progress.taken}`),
       controls?.has_buttons && runButtons(panel)),
     figures(panel),
     h("div.wb-progress", { role: "progressbar", "aria-label": "Steps done", "aria-valuenow": Math.round(100 * done) },
       h("i", { style: `width:${100 * done}%` })),
     controls?.hint && h("div.wb-hint", null, controls.hint),
-    progress?.error && banner("bad", progress.error),
-    notice(panel));
+    error && banner("bad", error),
+    notice(panel),
+    resumeHint(panel),
+    otherRuns(panel));
 }

@@ -64,13 +64,17 @@ function otherRules(panel, plan) {
     h("div.wb-line.wb-rules", null, h("span.wb-label", null, "Other rules"), rules.map((rule) => ruleButton(panel, rule, text(rule))));
 }
 
+function selectedClass({ ui: { selected } }, layer, op) {
+  return selected?.layer === layer && selected.op === op ? "wb-selected" : null;
+}
+
 function layerRow(panel, node, depth, open) {
   const { layer, parent } = node;
   const short = parent && layer.startsWith(`${parent}.`) ? layer.slice(parent.length + 1) : layerName(layer);
   const opens = node.children.length + node.ops.length > 0;
   const other = [...node.devices].find((device) => device !== node.device);
   const frozen = node.parameters > 0 && node.trainable === 0;
-  return h("div.wb-row", { class: panel.ui.selected === layer ? "wb-selected" : null, "data-layer": layer },
+  return h("div.wb-row", { class: selectedClass(panel, layer, null), "data-layer": layer },
     h("button.wb-opener", {
       type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${node.type})`,
       "aria-expanded": opens ? open : null,
@@ -90,7 +94,7 @@ function layerRow(panel, node, depth, open) {
 
 function opRow(panel, op, depth) {
   const title = [op.dtype, op.kernel !== "stock" && `${op.kernel} kernel`, op.source].filter(Boolean).join(" · ");
-  return h("div.wb-row.wb-op", { "data-op": op.op },
+  return h("div.wb-row.wb-op", { class: selectedClass(panel, op.layer, op.op), "data-op": op.op },
     h("span.wb-opener", { style: `padding-left:${4 + 12 * Math.min(depth, 9)}px`, title },
       h("code", null, op.op), op.calls > 1 && h("span.wb-muted", null, `×${op.calls}`)),
     h("span.wb-flags", null, reasonBadges(panel, op)),
@@ -106,7 +110,7 @@ function treeRows(panel, roots) {
   // Each entry draws one row, so that rows past the limit cost nothing.
   const visit = (node, depth) => {
     const found = matches(layerName(node.layer), node.type, node.device);
-    const ops = found ? node.ops : node.ops.filter((op) => matches(node.layer, op.op, op.device, op.reason));
+    const ops = found ? node.ops : node.ops.filter((op) => matches(layerName(node.layer), node.type, op.op, op.device, op.reason));
     const wanted = opened.get(node.layer);
     const below = words.length || (wanted ?? node.open) ? node.children.flatMap((child) => visit(child, depth + 1)) : [];
     if (!found && !ops.length && !below.length) return [];
@@ -150,7 +154,7 @@ export function layersView(panel) {
     return h("section.wb-layers", null,
       heading("Layers", search),
       strip(panel, plan),
-      h("div.wb-tree", null, treeRows(panel, roots)),
+      h("div.wb-tree", { role: "group", "aria-label": "Layers. The arrow keys move, open and close", tabindex: -1 }, treeRows(panel, roots)),
       otherRules(panel, plan));
   });
 }

@@ -44,11 +44,11 @@ function fallbackRow(panel, row, index) {
   const copied = panel.ui.copied?.index === index && panel.ui.copied;
   return h("div.wb-fallback", null,
     h("div.wb-line", null,
-      layerLink(panel, layer),
+      layer === "*" ? h("span", null, "The whole step") : layerLink(panel, layer, op),
       op && h("code", null, h("b", null, op)),
       moved && h("span", null, deviceBadge(row.from_device), " → ", deviceBadge(device)),
       badge(row.kind),
-      h("span.wb-muted.wb-grow", null, `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
+      h("span.wb-muted.wb-grow", null, row.outside ? "outside any run" : `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
       rules && moved && PINNABLE.includes(row.kind) &&
         button(pinned ? "Pinned" : "Pin as rule", () => panel.send({ action: "place", layer, op, device }), {
           disabled: pinned || !controls.place,
@@ -68,11 +68,16 @@ export function fallbacksView(panel) {
     h("div.wb-fallbacks", null, rows.map((row, index) => fallbackRow(panel, row, index))));
 }
 
+/** If a finding ended the run, what the error says beyond it. The header then shows no error. */
+function restOfError({ state: { progress } }, { message }) {
+  return progress?.error.includes(message) && progress.error.split(message)[1];
+}
+
 export function findingsView(panel) {
   return h("div.wb-findings", null, (panel.state.log?.findings ?? []).map((finding) =>
     banner(finding.code === "non-finite" ? "bad" : "warn", h("span", null,
       h("b", null, finding.code), ` at step ${whole(finding.step)}`,
-      finding.layer && [" in ", layerLink(panel, finding.layer)], ": ", finding.message))));
+      finding.layer && [" in ", layerLink(panel, finding.layer)], ": ", finding.message, restOfError(panel, finding)))));
 }
 
 export function detailsView(panel) {

@@ -1,5 +1,6 @@
 // What every view is given: Python's state, the viewer's own choices, and a way to send commands.
 import { patch } from "./dom.js";
+import { claimKeys, keepingFocus } from "./keys.js";
 import { Plot } from "./plots.js";
 
 const same = (one, other) => one.length === other.length && one.every((item, index) => item === other[index]);
@@ -15,19 +16,18 @@ export class Panel {
     this.ui = {
       tab: "training", smoothing: 0.6, scale: "linear", axis: "step", hidden: new Set(),
       filter: "", opened: new Map(), selected: null,
-      rows: state.summary ? "pair" : "layers", sort: null, descending: true, checkRows: "layers", busy: null,
+      rows: alone && state.summary ? "pair" : "layers", sort: null, descending: true, checkRows: "layers", busy: null,
     };
     this.memos = new Map();
     this.plots = new Map();
     this.root = Object.assign(document.createElement("div"), { className: "wb" });
-    // Otherwise JupyterLab takes Enter and the arrow keys for the notebook.
-    this.root.dataset.lmSuppressShortcuts = "true";
+    this.releaseKeys = claimKeys(this.root);
     parent.append(this.root);
     this.draw();
   }
 
   draw() {
-    patch(this.root, [this.view(this)]);
+    keepingFocus(this.root, () => patch(this.root, [this.view(this)]));
   }
 
   update(sections) {
@@ -57,19 +57,21 @@ export class Panel {
     return plot.element;
   }
 
-  /** Opens the layer tree at `layer`, with its ops, and puts the focus there. */
-  reveal(layer) {
+  /** Opens the layer tree at `layer`, with its ops, and puts the focus on it or on its `op`. */
+  reveal(layer, op = null) {
     const parents = new Map(this.state.plan.layers.map((row) => [row.layer, row.parent]));
     const opened = new Map(this.ui.opened);
     for (let path = layer; path != null; path = parents.get(path)) opened.set(path, true);
-    this.set({ tab: "training", filter: "", opened, selected: layer });
+    const hasRow = this.state.plan.ops.some((row) => row.layer === layer && row.op === op);
+    this.set({ tab: "training", filter: "", opened, selected: { layer, op: hasRow ? op : null } });
     const row = this.root.querySelector(".wb-selected");
     row?.scrollIntoView({ block: "nearest" });
-    row?.querySelector("button")?.focus({ preventScroll: true });
+    row?.querySelector(".wb-opener")?.focus({ preventScroll: true });
   }
 
   dispose() {
     for (const plot of this.plots.values()) plot.dispose();
+    this.releaseKeys();
     this.root.remove();
   }
 }

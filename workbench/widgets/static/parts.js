@@ -10,12 +10,28 @@ export function button(label, onclick, props = {}) {
 
 /** A button for work that holds the kernel for a while. Python's reply frees it again. */
 export function task(panel, action, label, props = {}) {
+  const { busy } = panel.ui;
+  const { controls } = panel.state;
   const onclick = () => {
+    if (busy) return;
     panel.set({ busy: action });
     panel.send({ action });
   };
-  const { busy } = panel.ui;
-  return button(busy === action ? "Working…" : label, onclick, { ...props, disabled: !panel.state.controls?.place || Boolean(busy) });
+  const obstacle = controls?.obstacles?.[action];
+  // While it is busy it is not really disabled, so that it keeps the focus.
+  const state = { disabled: !controls?.place || Boolean(obstacle), "aria-disabled": busy ? true : null, title: obstacle ?? props.title };
+  return button(busy === action ? "Working…" : label, onclick, { ...props, ...state });
+}
+
+/** Why the buttons for `actions` are disabled. */
+export function obstacles(panel, ...actions) {
+  const reasons = actions.map((action) => panel.state.controls?.obstacles?.[action]).filter(Boolean);
+  return reasons.length > 0 && h("div.wb-note.wb-obstacle", null, [...new Set(reasons)].join(" "));
+}
+
+/** The run, step and batch that a result came from. */
+export function taken(result) {
+  return result.taken && h("div.wb-note.wb-taken", null, result.taken);
 }
 
 export function badge(text, tone = "", title = null) {
@@ -62,18 +78,18 @@ export function deviceToggle(panel, { layer, op = null, device, reason }) {
       "aria-pressed": device === target,
       disabled: !panel.state.controls?.place || absent || Boolean(locked),
       title: absent ? "There is no GPU here" : locked,
-      onclick: () => panel.send({ action: "place", layer, op, device: target }),
+      onclick: () => device !== target && panel.send({ action: "place", layer, op, device: target }),
     }, target.toUpperCase());
   });
   return h("span.wb-choice.wb-toggle", { role: "group" }, buttons);
 }
 
-/** A layer's name, which leads to its row where the panel has a layer tree. */
-export function layerLink(panel, layer) {
+/** A layer's name, which leads to its row, or its `op`'s, where the panel has a layer tree. */
+export function layerLink(panel, layer, op = null) {
   const known = panel.memo("paths", [panel.state.plan], () =>
     new Set(panel.state.plan?.layers.map((row) => row.layer)));
   if (!known.has(layer) || panel.alone) return h("code", null, layerName(layer));
-  const onclick = () => panel.reveal(layer);
+  const onclick = () => panel.reveal(layer, op);
   return h("button.wb-link", { type: "button", title: "Show in the layer tree", onclick }, layerName(layer));
 }
 

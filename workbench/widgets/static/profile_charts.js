@@ -34,6 +34,7 @@ function timelineFigure(profile, until) {
     }],
     layout: layout({
       barmode: "overlay",
+      uniformtext: { minsize: 10, mode: "hide" },
       xaxis: { range: [0, until], ticksuffix: " ms", nticks: 8 },
       yaxis: {
         range: [lanes.length - 0.5, -0.5], fixedrange: true, showgrid: false,

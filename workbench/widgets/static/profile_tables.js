@@ -20,7 +20,7 @@ function timeBar(row, ms, most) {
 
 function layerColumn(panel) {
   const type = (row) => row.type && row.layer !== `<${row.type}>` && h("span.wb-muted", null, ` ${row.type}`);
-  return { key: "layer", title: "Layer", cell: (row) => [layerLink(panel, row.layer), type(row)] };
+  return { key: "layer", title: "Layer", cell: (row) => [layerLink(panel, row.layer, row.op), type(row)] };
 }
 
 /** The toggle shows where a row runs now, and its bar where it was measured. */
@@ -48,7 +48,7 @@ function sortable(panel, columns, rows) {
   return h("div.wb-scroll.wb-times", null,
     h("table.wb-table", null,
       h("thead", null, h("tr", null, columns.map(head))),
-      h("tbody", null, sorted.slice(0, MAX_ROWS).map((row) =>
+      h("tbody.wb-keys", null, sorted.slice(0, MAX_ROWS).map((row) =>
         h("tr", { "data-row": row.layer }, columns.map((column) => h("td", { class: classOf(column) }, column.cell(row))))))),
     rows.length > MAX_ROWS && empty(`${plural(rows.length - MAX_ROWS, "more row")}. Sort by another column to see them.`));
 }

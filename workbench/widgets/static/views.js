@@ -13,10 +13,10 @@ function trainingView(panel) {
 }
 
 /** The tabs that have something to show, or a button that would give them something. */
-function tabsOf({ controls, profiles, check, details }) {
+function tabsOf({ controls, profiles, autoplace, check, details }) {
   return [
     { key: "training", label: "Training", view: trainingView },
-    (controls?.measures || profiles?.length) && { key: "profile", label: "Profile", view: profileView },
+    (controls?.measures || profiles?.length || autoplace) && { key: "profile", label: "Profile", view: profileView },
     (controls?.measures || check) && { key: "check", label: "Check", view: checkView },
     details && { key: "details", label: "Details", view: detailsView },
   ].filter(Boolean);
