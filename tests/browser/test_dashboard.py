@@ -291,7 +291,8 @@ def test_an_error_names_its_callback_and_line_and_a_nan_is_said_once(notebook):
         re.compile(r"by the callback report, after step 1.\s+Cell In\[\d+\]:2: return 1 / 0")
     )
     output = notebook.run(
-        "trainer = make_trainer()\ntrainer.model.head.weight *= np.inf\nrun = trainer.start(X, Y)\ntrainer"
+        "trainer = make_trainer()\ntrainer.model.head.weight *= np.inf\n"
+        "run = trainer.start(X, Y)\ntrainer"
     )
     expect_status(output, "failed")
     assert output.inner_text().count(notebook.value("run.findings[0].message")) == 1
