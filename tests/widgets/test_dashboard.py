@@ -299,3 +299,17 @@ def test_without_a_gpu_the_buttons_that_need_one_say_so(monkeypatch):
     reasons = Dashboard(trainer).widget.controls["obstacles"]
     assert {name for name, why in reasons.items() if "no GPU" in why} == {"autoplace", "check"}
     assert "profile" not in reasons
+
+
+def test_the_line_that_resumes_a_run_gives_the_weights_of_an_unbroken_one(tmp_path):
+    options = {"epochs": 2, "batch_size": 50, "validation_split": 0.25, "verbose": False}
+
+    def stop(event):
+        raise wb.StopTraining
+
+    whole, first, second = (make_trainer(runs_dir=tmp_path, compile=False) for _ in range(3))
+    expected = whole.fit(X, Y, **options)
+    first.fit(X, Y, callbacks=[stop], **options)
+    line = Dashboard(first).widget.progress["resume"]
+    resumed = eval(line, {"trainer": second, "x": X, "y": Y})
+    assert (resumed.path, resumed.history) == (first.run.path, expected.history)

@@ -139,7 +139,10 @@ class RunPanel(Controller):
         if self._saved is None:
             return
         milestone, when = self._saved
-        if milestone != self._milestone() or time.monotonic() > when + SAVE_SECONDS:
+        # A young run changes most, so its view is renewed sooner.
+        seconds = record_of(self.run).seconds if self.run else SAVE_SECONDS
+        is_due = time.monotonic() > when + min(1 + seconds / 4, SAVE_SECONDS)
+        if milestone != self._milestone() or is_due:
             self.widget.save(*self._summary())
             self._saved = self._milestone(), time.monotonic()
 

@@ -80,6 +80,7 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
             for row in record.fallbacks.rows()[:MAX_FIGURES]
         ),
         f"Stored in {record.path}" if record.path else "",
+        f"If it was cut short: {line}" if record.live and (line := resume_line(record)) else "",
         record.hardware.note,
     ]
     remarks = [remark for remark in remarks if remark]
@@ -90,6 +91,19 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
         f"<ul>{''.join(f'<li>{escape(remark)}</li>' for remark in remarks)}</ul>"
     )
     return text, html
+
+
+def resume_line(record: RunRecord) -> str:
+    """The call that goes on with a stored run, or "" if none can."""
+    if record.path is None or record.settings.get("loop") == "watch":
+        return ""
+    settings, defaults = record.settings, {"batch_size": 32, "shuffle": True, "validation_split": 0}
+    if settings.get("shuffle") is None:  # Only arrays are shuffled and cut into batches.
+        arguments = ["batches"] if settings.get("batch_size") else []
+    else:
+        given = [name for name, default in defaults.items() if settings.get(name) != default]
+        arguments = ["x", "y", *(f"{name}={settings.get(name)!r}" for name in given)]
+    return f"trainer.fit({', '.join([*arguments, f'resume={str(record.path)!r}'])})"
 
 
 def _figures(record: RunRecord) -> list[list[str]]:

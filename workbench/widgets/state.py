@@ -18,6 +18,7 @@ from workbench.records.rows import cell_text
 from workbench.records.run import Run, controls_of, record_of
 from workbench.records.stamp import now
 from workbench.widgets.curves import Curves
+from workbench.widgets.saved import resume_line
 
 MAX_SEGMENTS = 400
 MAX_CHANGES = 100
@@ -36,7 +37,7 @@ def progress_state(record: RunRecord) -> State:
         "name": record.name,
         "id": record.id,
         "folder": record.path and str(record.path),
-        "resume": _resume_line(record),
+        "resume": resume_line(record),
         "status": record.status,
         "error": record.error,
         "step": record.step,
@@ -56,12 +57,6 @@ def progress_state(record: RunRecord) -> State:
         if record.live and record.total_steps:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
     return plain(state | {"learning_rate": record.values.latest.get("learning_rate")})
-
-
-def _resume_line(record: RunRecord) -> str:
-    if record.path is None or record.settings.get("loop") == "watch":
-        return ""
-    return f"trainer.fit(x, y, resume={str(record.path)!r})"
 
 
 def others_state(runs: Sequence[Run]) -> list[State]:

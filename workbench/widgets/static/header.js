@@ -62,6 +62,7 @@ function figures(panel) {
 /** The run's status, unless the kernel can no longer vouch for it. */
 function statusOf({ state: { progress, link } }) {
   const status = progress?.status ?? "ready";
+  if (progress?.taken && LIVE.includes(status)) return `was ${status}`;
   if (link === "gone" && (LIVE.includes(status) || !progress)) return "kernel gone";
   return link === "offline" && LIVE.includes(status) ? "disconnected" : status;
 }
@@ -72,7 +73,7 @@ function resumeHint(panel) {
   if (!progress || !["kernel gone", "interrupted", "crashed"].includes(statusOf(panel))) return null;
   if (!progress.folder) return statusOf(panel) === "kernel gone" && h("div.wb-hint", null, "The run was not stored.");
   return h("div.wb-hint.wb-resume", null, "The run is stored in ", h("code", null, progress.folder), ".",
-    progress.resume && [" To go on from its latest checkpoint, with the same data: ", h("code.wb-select", null, progress.resume)]);
+    progress.resume && [" To go on from its latest checkpoint, with the same data and callbacks: ", h("code.wb-select", null, progress.resume)]);
 }
 
 /** The kernel's other live runs, which a cell that is run again leaves behind. */
