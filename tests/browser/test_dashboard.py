@@ -160,7 +160,7 @@ def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
             (folder,) = (lab.folder / "runs").glob("script*")
             output = notebook.run(f"wb.load_run({str(folder)!r})")
             wait_for_steps(output)
-            expect(output.locator(".wb-hint")).to_contain_text("Another process")
+            expect(output.locator(".wb-hint")).to_contain_text("opened from its folder")
         finally:
             child.kill()
     expect_status(output, "crashed")
@@ -296,6 +296,13 @@ def test_an_error_names_its_callback_and_line_and_a_nan_is_said_once(notebook):
     )
     expect_status(output, "failed")
     assert output.inner_text().count(notebook.value("run.findings[0].message")) == 1
+
+
+def test_an_error_is_printed_when_the_trainers_dashboard_has_been_deleted(notebook):
+    expect_status(notebook.run("trainer = make_trainer()\ntrainer"), "ready")
+    notebook.clear()
+    output = notebook.run("run = trainer.start(X, Y, callbacks=[lambda event: 1 / 0])")
+    expect(output).to_contain_text("failed: ZeroDivisionError")
 
 
 def test_buttons_that_cannot_work_yet_say_why(notebook):

@@ -9,6 +9,7 @@ import weakref
 
 import mlx.core as mx
 import mlx.optimizers as optim
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -229,7 +230,7 @@ def test_a_green_check_does_not_outlive_its_cure_or_its_run():
     cured = trainer.placement
     assert Dashboard(trainer).widget.check["outdated"] == ""
     trainer.placement = []
-    assert "placement has changed" in Dashboard(trainer).widget.check["outdated"]
+    assert "another placement" in Dashboard(trainer).widget.check["outdated"]
     trainer.placement = cured
     trainer.fit(X, Y, steps=1, verbose=False)
     assert "earlier run" in Dashboard(trainer).widget.check["outdated"]
@@ -313,3 +314,48 @@ def test_the_line_that_resumes_a_run_gives_the_weights_of_an_unbroken_one(tmp_pa
     line = Dashboard(first).widget.progress["resume"]
     resumed = eval(line, {"trainer": second, "x": X, "y": Y})
     assert (resumed.path, resumed.history) == (first.run.path, expected.history)
+
+
+def test_the_line_that_resumes_a_run_has_the_data_that_it_was_given(tmp_path):
+    trainer = make_trainer(runs_dir=tmp_path, compile=False)
+    trainer.fit([(X, Y)], validation_data=(X, Y), verbose=False)
+    line = Dashboard(trainer).widget.progress["resume"]
+    assert line.startswith("trainer.fit(x, validation_data=validation_data, resume=")
+
+
+def test_an_old_validation_figure_is_not_final_after_a_resume_without_that_data(tmp_path, caplog):
+    trainer = make_trainer(runs_dir=tmp_path, compile=False)
+    path = trainer.fit(X, Y, validation_data=(X, Y), verbose=False).path
+    assert "val_loss" in repr(wb.load_run(path))
+    run = trainer.fit(X, Y, epochs=2, resume=path, verbose=False)
+    assert "goes on without" in caplog.text
+    assert "val_loss" not in f"{run} {wb.load_run(path)} {wb.compare([run]).columns}"
+
+
+def test_an_unused_rule_is_reported_once_after_a_resume_and_only_while_it_exists(tmp_path):
+    first, second = (make_trainer(runs_dir=tmp_path, compile=False) for _ in range(2))
+    first.place("head", "cpu", op="conv2d")
+    path = first.fit(X, Y, steps=1, verbose=False).path
+    run = second.fit(X, Y, steps=2, resume=path, verbose=False)
+    assert [row.code for row in run.findings] == ["unused-rule"]
+    second.placement = []
+    assert not second.fit(X, Y, steps=3, resume=path, verbose=False).findings
+
+
+def test_speeds_leave_out_the_steps_before_a_saved_checkpoint(tmp_path):
+    first, second = make_trainer(compile=False), make_trainer(compile=False)
+    first.fit(X, Y, steps=20, verbose=False)
+    first.save(tmp_path / "saved")
+    run = second.fit(X, Y, steps=23, resume=tmp_path / "saved", verbose=False)
+    times = np.diff(run._record.clock.column("seconds"))[-3:]
+    assert run.step_ms == pytest.approx(1000 * np.median(times))
+    rate = pytest.approx(32 / np.median(times))
+    assert wb.compare([run]).columns["samples_per_second"] == [rate]
+    assert Dashboard(second).widget.progress["rate"] == rate
+
+
+def test_a_run_resumed_onto_an_epochs_remainder_is_measured_on_a_full_batch(tmp_path):
+    first, second = (make_trainer(runs_dir=tmp_path, compile=False) for _ in range(2))
+    path = first.fit(X[:67], Y[:67], steps=1, batch_size=64, verbose=False).path
+    second.fit(X[:67], Y[:67], steps=2, batch_size=64, resume=path, verbose=False)
+    assert wb.profile(second).batch_size == 64

@@ -15,9 +15,11 @@ from workbench.profiler.proposals import DEVICES, Choices, OnDevice
 from workbench.profiler.tables import Times
 from workbench.profiler.timing import Timer, crossing_ms, median_ms, spread_ms, timer_for
 from workbench.records.autoplacement import (
+    ADOPTED,
     ALL_CPU,
     ALL_GPU,
     BEFORE,
+    EDITED,
     IN_FORCE,
     PROPOSAL,
     REMOVED,
@@ -43,10 +45,14 @@ class _Change:
     """The rules that one call put in place of an `earlier` call's.
 
     Rules are compared by identity here, as a user's own may be equal to them.
+
+    Attributes:
+        timed: The whole placement whose time was measured.
     """
 
     rules: list[Rule]
     earlier: list[Rule]
+    timed: tuple[Rule, ...] = ()
     is_undone: bool = False
 
 
@@ -95,10 +101,11 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
     seconds = {name: [one] for name, one in candidates.hopeless.items()} | seconds
 
     change, moved = _Change([], earlier), []
-    stamp, link = log_of(trainer).stamp(timer.step.batch), weakref.ref(trainer)
+    link = weakref.ref(trainer)
     if kept != BEFORE:
         placement = candidates.placements[kept]
         change.rules = list(placement.rules[: len(placement.rules) - len(users)])
+        change.timed = placement.rules
         after = replace(routing, placement=placement)
         moved = [
             replace(cost, device=after.device_of(cost.layer).name)
@@ -119,7 +126,7 @@ def autoplace(trainer: Trainer, x: Any = None, y: Any = None) -> Autoplacement:
         reason="" if kept != BEFORE else obstacle or "No other was faster by more than the noise.",
         take_back=functools.partial(_undo, link, change),
         moved=Rows(LayerCost, moved, note),
-        stamp=stamp,
+        stamp=log_of(trainer).stamp(timer.step.batch),
         find_state=functools.partial(_state, link, change),
         find_trainer=link,
     )
@@ -167,11 +174,14 @@ def _state(link: Callable[[], Any], change: _Change) -> str:
         return IN_FORCE
     if change not in _changes.get(trainer, [])[-1:]:
         return REPLACED
-    return REMOVED if change.rules and not _split(trainer)[0] else IN_FORCE
+    made, users = _split(trainer)
+    if change.rules and not made:
+        return ADOPTED if set(change.rules) <= set(users) else REMOVED
+    return IN_FORCE if {*made, *users} == set(change.timed) else EDITED
 
 
 def _undo(link: Callable[[], Any], change: _Change) -> None:
-    if (trainer := link()) and _state(link, change) == IN_FORCE:
+    if (trainer := link()) and _state(link, change) in (IN_FORCE, EDITED):
         change.is_undone = True
         _changes[trainer].pop()
         _swap_rules(trainer, change.rules, change.earlier)

@@ -9,15 +9,19 @@ from workbench.records.plain import plain
 from workbench.records.plan import Hardware
 from workbench.records.profile import ms
 from workbench.records.rows import Rows
-from workbench.records.stamp import Stamp
+from workbench.records.stamp import Rules, Stamp
 
 BEFORE, ALL_GPU, ALL_CPU, PROPOSAL = "before", "all GPU", "all CPU", "proposal"
-IN_FORCE, UNDONE, REPLACED, REMOVED = "in force", "undone", "replaced", "removed"
+IN_FORCE, EDITED, UNDONE, REPLACED = "in force", "edited", "undone", "replaced"
+REMOVED, ADOPTED, ABSENT = "removed", "adopted", "absent"
 
-_NO_LONGER = {
+_CAVEATS = {
+    EDITED: "The placement differs from the one that was timed, so these times may not hold.",
     UNDONE: "It has been undone.",
     REPLACED: "A later automatic placement has replaced it.",
     REMOVED: "Its rules have since been removed.",
+    ADOPTED: "You have since made its rules your own, so there is nothing to undo.",
+    ABSENT: "Its rules are not in the run's latest placement.",
 }
 
 
@@ -59,7 +63,7 @@ class Autoplacement(HasPanel):
         rules: The rules that this call added. The user's own rules stand beside them.
         reason: Why nothing changed, or "" if something did.
         moved: The layers that changed device, each with the device that it went to.
-        stamp: The run, step and batch that it came from.
+        stamp: The run, step and batch that it came from, and the rules that it left.
     """
 
     hardware: Hardware
@@ -82,8 +86,12 @@ class Autoplacement(HasPanel):
 
     @property
     def state(self) -> str:
-        """Now "in force", "undone", "replaced" or "removed". If nothing changed, it is ""."""
+        """What has become of its rules, such as "in force". If nothing changed, it is ""."""
         return self.find_state() if self.changed else ""
+
+    @property
+    def can_undo(self) -> bool:
+        return self.state in (IN_FORCE, EDITED)
 
     def undo(self) -> None:
         """Take this call's rules back. Rules that the user has added since are kept."""
@@ -97,7 +105,7 @@ class Autoplacement(HasPanel):
         return [
             f"Kept the placement {name!r}: a step went from {ms(self.before_ms)} to "
             f"{ms(self.after_ms)}, {1 - self.after_ms / self.before_ms:.0%} less.",
-            *filter(None, [_NO_LONGER.get(self.state)]),
+            *filter(None, [_CAVEATS.get(self.state)]),
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -111,3 +119,16 @@ class Autoplacement(HasPanel):
         rules = [f"{rule.layers or 'the model'} on {rule.device}" for rule in self.rules]
         added = [f"Rules: {', '.join(rules)}."] if rules else []
         return "\n".join([*self.summary, *added, str(self.stamp or ""), "", repr(self.trials)])
+
+
+def stored_autoplacement_under(stored: dict[str, Any], rules: Rules) -> dict[str, Any]:
+    """The result of `to_dict`, with the state that it has under `rules`."""
+    if not stored["changed"]:
+        return stored
+    made = [rule | {"op": None} for rule in stored["rules"]]
+    if rules == stored["stamp"]["rules"]:
+        state = IN_FORCE
+    else:
+        state = EDITED if any(rule in rules for rule in made) else ABSENT
+    summary = [stored["summary"][0], *filter(None, [_CAVEATS.get(state)])]
+    return stored | {"state": state, "summary": summary}

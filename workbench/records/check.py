@@ -12,7 +12,7 @@ from workbench.errors import WorkbenchError
 from workbench.records.plain import plain
 from workbench.records.plan import Hardware, device_label
 from workbench.records.rows import Rows, counted
-from workbench.records.stamp import Stamp
+from workbench.records.stamp import Rules, Stamp
 
 # Used in place of an op's name for the code in a layer that cannot be replayed op by op.
 OWN_CODE = "*"
@@ -83,6 +83,7 @@ class Cure(Protocol):
 
     def move(self, faults: Sequence[Compared]) -> None: ...
     def holds(self, faults: Sequence[Compared]) -> bool: ...
+    def rules(self, faults: Sequence[Compared]) -> Rules: ...
 
 
 class Check(HasPanel):
@@ -94,6 +95,7 @@ class Check(HasPanel):
         reason: Why the step could not be compared, or "".
         stamp: The run, step and batch that it came from.
         find_trainer: Gives the trainer while it lives.
+        find_present: Gives the stamp that a check would get now, likewise.
     """
 
     def __init__(
@@ -110,12 +112,19 @@ class Check(HasPanel):
         self.reason = reason
         self.stamp = stamp
         self.find_trainer: Callable[[], Any] = lambda: None
+        self.find_present: Callable[[], Stamp | None] = lambda: None
         self._cure, self._was_applied = cure, False
 
     @property
     def applied(self) -> bool:
         """Whether `apply` has been called, and its rules are still in force."""
         return self._was_applied and (self._cure is None or self._cure.holds(self._decided))
+
+    @property
+    def outdated(self) -> str:
+        """Why it does not speak for the trainer as that is now, or ""."""
+        present = self.find_present()
+        return why_outdated(self.stamp, self.applied, present) if self.stamp and present else ""
 
     @property
     def _decided(self) -> list[Compared]:
@@ -213,6 +222,7 @@ class Check(HasPanel):
         names = ("ok", "verdict", "reason", "applied", "hardware", "first", "rows", "layers")
         fields = {name: getattr(self, name) for name in names}
         fields |= {"stamp": self.stamp, "taken": str(self.stamp or "")}
+        fields["cure"] = self._cure.rules(self._decided) if self._cure and self.applied else []
         return plain(fields, lambda text: str(float(text)))
 
     @classmethod
@@ -230,7 +240,23 @@ class Check(HasPanel):
         table = f"Each layer's error, where 1 is its tolerance:\n{self.layers}"
         if self.faults:
             table = repr(self.faults[:_MOST_FAULTS_PRINTED])
-        return "\n".join(filter(None, [self.verdict, str(self.stamp or ""), table]))
+        return "\n".join(filter(None, [self.outdated, self.verdict, str(self.stamp or ""), table]))
+
+
+def why_outdated(stamp: Stamp, applied: bool, present: Stamp) -> str:
+    """Why a check does not speak for the run and the rules of `present`, or ""."""
+    if stamp.run_id != present.run_id:
+        return "This check is from an earlier run."
+    if stamp.rules != present.rules and not applied:
+        return "This check was taken under another placement."
+    return ""
+
+
+def stored_check_under(stored: dict[str, Any], rules: Rules) -> dict[str, Any]:
+    """The result of `to_dict`, without its claim of a cure unless `rules` have that cure."""
+    if not stored["applied"] or ("cure" in stored and all(r in rules for r in stored["cure"])):
+        return stored
+    return Check.from_dict(stored | {"applied": False}).to_dict()
 
 
 def _summary(layer: str, rows: list[Compared]) -> CheckedLayer:

@@ -126,13 +126,13 @@ def _by_name(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def _progress(run: Run) -> dict[str, Any]:
     record = record_of(run)
     # Both speeds are those of the median step, which leaves compilation and validation out.
-    samples = float(record.clock.column("samples").mean()) if record.step else 0
+    _, samples = record.timed_steps()
     return {
         "status": record.status,
         "steps": record.step,
         "seconds": record.seconds,
-        "step_ms": run.step_ms if record.step else None,
-        "samples_per_second": 1000 * samples / run.step_ms if samples and run.step_ms else None,
+        "step_ms": run.step_ms if len(samples) else None,
+        "samples_per_second": 1000 * float(samples.mean()) / run.step_ms if samples.any() else None,
         "fallbacks": len(record.fallbacks.rows()),
         "findings": len(record.findings),
     }

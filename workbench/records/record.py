@@ -39,7 +39,7 @@ class RunRecord:
         memory: Bytes that MLX held at the latest step.
         error: Why a failed run failed.
         changed: Sent after every step and every other change. Listeners must be quick.
-        is_on_show: Whether a panel shows it, so that its error need not be printed too.
+        is_on_show: Whether a cell has shown it since it began, so its error need not be printed.
         refresh: Reads what is new in the folder of a run that another process is writing.
     """
 
@@ -77,6 +77,22 @@ class RunRecord:
     def seconds(self) -> float:
         return float(self.clock.column("seconds", self.step - 1)[0]) if self.step else 0.0
 
+    @property
+    def last_epoch(self) -> dict[str, float]:
+        """Its figures. A watched loop logs each at its own pace, so there each one's latest."""
+        return self.epochs.latest if self.settings.get("loop") == "watch" else self.epochs.last
+
+    def timed_steps(self, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds and the samples of each step from index `start` on, where they are known.
+
+        They are not for the steps before a resume from `trainer.save`, which keeps no curves.
+        """
+        if start >= self.step:
+            return np.empty(0), np.empty(0)
+        ends = self.clock.column("seconds", max(start - 1, 0))
+        times = np.diff(ends) if start else np.diff(ends, prepend=0)
+        return times[times > 0], self.clock.column("samples", start)[times > 0]
+
     def final_values(self) -> dict[str, float]:
         """Where each figure ended: a mean of the last steps, or else the last epoch's value.
 
@@ -90,7 +106,7 @@ class RunRecord:
                 weights = np.maximum(self.clock.column("samples", start), 1)
                 with np.errstate(invalid="ignore"):
                     final[name] = float(np.average(values[present], weights=weights[present]))
-        by_epoch = self.epochs.latest.items()
+        by_epoch = self.last_epoch.items()
         return final | {name: v for name, v in by_epoch if name not in (*final, *MONITORS)}
 
     def add_step(self, values: Mapping[str, float], seconds: float, samples: int) -> None:

@@ -77,10 +77,8 @@ class Run(HasPanel):
     @property
     def step_ms(self) -> float:
         """The median time of a step in milliseconds, or NaN before the first."""
-        clock = self._latest().clock
-        if not len(clock):
-            return float("nan")
-        return 1000 * float(np.median(np.diff(clock.column("seconds"), prepend=0)))
+        times, _ = self._latest().timed_steps()
+        return 1000 * float(np.median(times)) if len(times) else float("nan")
 
     @property
     def history(self) -> dict[str, list[float]]:

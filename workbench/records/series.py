@@ -64,6 +64,15 @@ class Series:
         return {name: self.column(name, start) for name in self._columns}
 
     @property
+    def last(self) -> dict[str, float]:
+        """`latest`, without the names that the last step lacks."""
+        return {
+            name: value
+            for name, value in self.latest.items()
+            if math.isnan(value) or not math.isnan(self._columns[name][-1])
+        }
+
+    @property
     def ended_as_nan(self) -> list[str]:
         return [name for name, value in self.latest.items() if math.isnan(value)]
 

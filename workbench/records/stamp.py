@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+Rules = list[dict[str, Any]]
+
 
 def now() -> str:
     """The local time, as panels and reports show it."""
@@ -16,7 +18,7 @@ class Stamp:
 
     Attributes:
         run: The name of the trainer's latest run, or `None` before its first.
-        run_id: That run's `RunRecord.id`.
+        run_id: The `RunRecord.id` of the run that it speaks for, or "" before there is one.
         batch: The shape of the batch's first array, or `None` for an objective with no data.
         rules: The placement's rules, as plain JSON.
     """
@@ -25,7 +27,7 @@ class Stamp:
     run_id: str = ""
     step: int = 0
     batch: tuple[int, ...] | None = None
-    rules: list[dict[str, Any]] = field(default_factory=list)
+    rules: Rules = field(default_factory=list)
     time: str = field(default_factory=now)
 
     @property

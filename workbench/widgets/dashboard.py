@@ -9,6 +9,7 @@ from workbench.engine.training import live_runs
 from workbench.engine.training.front import Front, log_of
 from workbench.records.plan import Plan
 from workbench.records.run import Run, record_of
+from workbench.records.stamp import Stamp
 from workbench.widgets.live import RunPanel
 from workbench.widgets.saved import rows_html
 from workbench.widgets.state import State, hardware_state, log_state, others_state, rules_state
@@ -74,12 +75,11 @@ class Dashboard(RunPanel):
         others = [run for run in live_runs.by_id().values() if run is not self.run]
         return sections | {"rules": rules_state(front.placement), "others": others_state(others)}
 
-    def _results(self) -> dict[str, State]:
-        front = self.front
-        return super()._results() | (log_of(front).results.attachments if front else {})
-
-    def _placement(self) -> State | None:
-        return self.front.placement if self.front else None
+    def _results(self) -> tuple[dict[str, State], Stamp, list[str]]:
+        if self.front is None:
+            return super()._results()
+        log = log_of(self.front)
+        return log.results.attachments, log.stamp(), log.results.followed
 
     def _controls(self) -> State:
         controls = super()._controls()

@@ -7,6 +7,7 @@ import weakref
 from workbench.records.plan import Plan
 from workbench.records.record import LIVE_STATUSES
 from workbench.records.run import Run, controls_of, record_of
+from workbench.records.stamp import Stamp
 from workbench.widgets import state
 from workbench.widgets.controller import Controller
 from workbench.widgets.curves import Curves
@@ -24,7 +25,9 @@ BLOCKED_HINT = (
     "This cell holds the kernel, so clicks cannot reach the run. For live controls use "
     "trainer.start(...) in place of fit, or await session.tick() in your own loop."
 )
-FOREIGN_HINT = "Another process is training this run. Only that process can control it."
+FOREIGN_HINT = (
+    "This run was opened from its folder. Only the trainer that is running it can control it."
+)
 
 
 class RunPanel(Controller):
@@ -36,7 +39,7 @@ class RunPanel(Controller):
         self._has_failed = False
         self._plan: Plan | None = None
         self._inputs: list[object] = []
-        self._rules: State | None = None
+        self._against: object = None
         self._saved: tuple[object, float] | None = None
         self._pacer = Pacer(self._update)
         self._watch(run)
@@ -93,28 +96,25 @@ class RunPanel(Controller):
             return sections
         record = record_of(self.run)
         self._status = record.status
-        record.is_on_show |= self._saved is not None
         return sections | state.run_state(record, self._curves)
 
     def _result_sections(self) -> State:
         """The results can be large, so they are converted only after a change."""
-        results, placement = self._results(), self._placement()
-        inputs = [
-            *results.values(),
-            self.run,
-            *(record_of(self.run).placements[-1:] if self.run else ()),
-        ]
-        if list(map(id, inputs)) == list(map(id, self._inputs)) and placement == self._rules:
+        results, present, followed = self._results()
+        against = present.run_id, present.rules
+        if (
+            list(map(id, results.values())) == list(map(id, self._inputs))
+            and against == self._against
+        ):
             return {}
-        self._inputs, self._rules = inputs, placement
-        return state.results_state(results, self.run, placement)
+        self._inputs, self._against = list(results.values()), against
+        return state.results_state(results, present, followed)
 
-    def _results(self) -> dict[str, State]:
-        return record_of(self.run).attachments if self.run else {}
-
-    def _placement(self) -> State | None:
-        """The placement that a check is held against, if it is not the run's own."""
-        return None
+    def _results(self) -> tuple[dict[str, State], Stamp, list[str]]:
+        """The arguments of `results_state`."""
+        if self.run is None:
+            return {}, Stamp(), []
+        return record_of(self.run).attachments, state.present_of(record_of(self.run)), []
 
     def _current_plan(self) -> Plan | None:
         return record_of(self.run).plan if self.run else None

@@ -3,10 +3,11 @@
 The trainer's signal holds each of them, so they last as long as the trainer and follow it.
 """
 
+from abc import abstractmethod
 from typing import Any
 
 from workbench.engine.training.front import Front, log_of
-from workbench.records.autoplacement import IN_FORCE, Autoplacement
+from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.profile import Profile, ProfilePair
 from workbench.widgets import state
@@ -34,8 +35,9 @@ class _ResultPanel(Controller):
         controls = {"place": self.front is not None} | sections.pop("controls", {})
         self.widget.update(sections | {"controls": controls})
 
+    @abstractmethod
     def _sections(self) -> State:
-        raise NotImplementedError
+        """The parts of the widget's state that follow the trainer."""
 
     def _save(self) -> None:
         if (text := repr(self._result)) != self._saved_text:
@@ -53,8 +55,7 @@ class CheckPanel(_ResultPanel):
 
     def _sections(self) -> State:
         self._save()
-        check, front = self._result.to_dict(), self.front
-        check = state.check_state(check, *((front.run, front.placement) if front else (None, None)))
+        check = self._result.to_dict() | {"outdated": self._result.outdated}
         return {"check": check, "controls": {"can_apply": self._result.can_apply}}
 
 
@@ -68,8 +69,8 @@ class AutoplacePanel(_ResultPanel):
 
     def _sections(self) -> State:
         self._save()
-        can_undo = self._result.state == IN_FORCE
-        return {"autoplace": self._result.to_dict(), "controls": {"can_undo": can_undo}}
+        controls = {"can_undo": self._result.can_undo}
+        return {"autoplace": self._result.to_dict(), "controls": controls}
 
 
 class ProfilePanel(_ResultPanel):

@@ -98,20 +98,19 @@ def resume_line(record: RunRecord) -> str:
     if record.path is None or record.settings.get("loop") == "watch":
         return ""
     settings, defaults = record.settings, {"batch_size": 32, "shuffle": True, "validation_split": 0}
-    if settings.get("shuffle") is None:  # Only arrays are shuffled and cut into batches.
-        arguments = ["batches"] if settings.get("batch_size") else []
-    else:
-        given = [name for name, default in defaults.items() if settings.get(name) != default]
-        arguments = ["x", "y", *(f"{name}={settings.get(name)!r}" for name in given)]
+    given = settings.get("data", ["x", "y"])
+    arguments = [f"{name}={name}" if name == "validation_data" else name for name in given]
+    if settings.get("shuffle") is not None:  # Only arrays are shuffled and cut into batches.
+        changed = [name for name, default in defaults.items() if settings.get(name) != default]
+        arguments += [f"{name}={settings.get(name)!r}" for name in changed]
     return f"trainer.fit({', '.join([*arguments, f'resume={str(record.path)!r}'])})"
 
 
 def _figures(record: RunRecord) -> list[list[str]]:
     """Rows of a name, its value at the last step and its value at the last epoch."""
     names = list(dict.fromkeys([*record.values.names, *record.epochs.names]))[:MAX_FIGURES]
-    rows = [
-        (name, record.values.latest.get(name), record.epochs.latest.get(name)) for name in names
-    ]
+    by_step, by_epoch = record.values.latest, record.last_epoch
+    rows = [(name, by_step.get(name), by_epoch.get(name)) for name in names]
     return [list(map(cell_text, row)) for row in rows]
 
 

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from workbench.records.autoplacement import stored_autoplacement_under
+from workbench.records.check import stored_check_under, why_outdated
 from workbench.records.comparison import BASIS, Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plain import plain
@@ -16,13 +19,14 @@ from workbench.records.profile import pair_summary
 from workbench.records.record import EARLIER_PROFILE, RunRecord
 from workbench.records.rows import cell_text
 from workbench.records.run import Run, controls_of, record_of
-from workbench.records.stamp import now
+from workbench.records.stamp import Stamp, now
 from workbench.widgets.curves import Curves
 from workbench.widgets.saved import resume_line
 
 MAX_SEGMENTS = 400
 MAX_CHANGES = 100
 RECENT_STEPS = 50
+_UNSTAMPED = "This check does not say which run or placement it was taken under."
 
 State = dict[str, Any]
 
@@ -47,13 +51,11 @@ def progress_state(record: RunRecord) -> State:
         "seconds": record.seconds,
         "memory": record.memory,
     }
-    if record.step > 1:
-        start = max(record.step - RECENT_STEPS, 0)
-        times = np.diff(record.clock.column("seconds", start))
+    times, samples = record.timed_steps(max(record.step - RECENT_STEPS, 1))
+    if len(times):
         # The median leaves out a compilation, a validation or a profile among those steps.
-        if (usual := float(np.median(times))) > 0:
-            state["step_ms"] = 1000 * usual
-            state["rate"] = float(record.clock.column("samples", start + 1).mean()) / usual
+        usual = float(np.median(times))
+        state |= {"step_ms": 1000 * usual, "rate": float(samples.mean()) / usual}
         if record.live and record.total_steps:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
     return plain(state | {"learning_rate": record.values.latest.get("learning_rate")})
@@ -151,44 +153,47 @@ def run_state(record: RunRecord, curves: Curves) -> State:
     }
 
 
-def results_state(results: Mapping[str, State], run: Run | None, placement: State | None) -> State:
-    """The sections for a run's or a trainer's profiles, check and automatic placement."""
+def present_of(record: RunRecord) -> Stamp:
+    """A run and its latest rules, for its results to be held against."""
+    rules = record.placements[-1].placement.get("rules", []) if record.placements else []
+    return Stamp(run_id=record.id, rules=rules)
+
+
+def results_state(
+    results: Mapping[str, State], present: Stamp, followed: Sequence[str] = ()
+) -> State:
+    """The sections for the profiles, the check and the automatic placement.
+
+    Args:
+        present: The run and the rules on show.
+        followed: The results whose state a trainer keeps up to date with those rules.
+    """
     results = plain(results)
+    for name, under in {
+        "check": stored_check_under,
+        "autoplace": stored_autoplacement_under,
+    }.items():
+        if name in results and name not in followed:
+            results[name] = under(results[name], present.rules)
+    for name, result in results.items():
+        stamp = msgspec.convert(result.get("stamp"), Stamp | None)
+        if name == "check":
+            result["outdated"] = (
+                why_outdated(stamp, result["applied"], present) if stamp else _UNSTAMPED
+            )
+        elif stamp and stamp.run_id not in ("", present.run_id):
+            result["taken"] += " That was an earlier run."
     profiles = [results[name] for name in (EARLIER_PROFILE, "profile") if name in results]
-    check = results.get("check")
-    return profiles_state(profiles) | {
-        "check": check and check_state(check, run, placement),
-        "autoplace": results.get("autoplace"),
-    }
+    return profiles_state(profiles) | {name: results.get(name) for name in ("check", "autoplace")}
 
 
 def profiles_state(profiles: list[State]) -> State:
     return {"profiles": profiles, "summary": pair_summary(*profiles) if profiles[1:] else None}
 
 
-def check_state(check: State, run: Run | None, placement: State | None) -> State:
-    """`check`, and why it no longer speaks for `run` under `placement`, if it does not.
-
-    Args:
-        placement: The trainer's. Without one, the run's own latest placement counts.
-    """
-    stamp, record, outdated = check.get("stamp"), run and record_of(run), ""
-    if not stamp:
-        return check
-    if placement is None and record:
-        later = [change for change in record.placements if change.step > stamp["step"]]
-        placement = dict(later[-1].placement) if later else None
-    if placement and placement["rules"] != stamp["rules"] and not check["applied"]:
-        outdated = "The placement has changed since this check."
-    if record and controls_of(run) and stamp["run_id"] not in ("", record.id):  # type: ignore[arg-type]
-        outdated = "This check is from an earlier run."
-    return check | {"outdated": outdated}
-
-
 def report_state(record: RunRecord) -> State:
-    sections = run_state(record, Curves(record)) | results_state(
-        record.attachments, Run(record), None
-    )
+    sections = run_state(record, Curves(record))
+    sections |= results_state(record.attachments, present_of(record))
     sections["progress"] |= {"left": None, "taken": now()}
     return sections | {"plan": record.plan and plan_state(record.plan)}
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from workbench.engine.devices.device import gpu_problem
@@ -13,6 +13,7 @@ from workbench.engine.trainer import Trainer, dry_run
 from workbench.engine.training.front import log_of
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.records.check import WHOLE_STEP, Check, Compared
+from workbench.records.stamp import Rules
 
 # A value that is wholly wrong, such as NaN or zero, hides the faults behind it. So the comparison
 # is made again with that op moved, up to this many times in all.
@@ -55,7 +56,8 @@ def check(trainer: Trainer, x: Any = None, y: Any = None) -> Check:
             "trainer gpu=wb.SimulatedGPU()."
         )
     result = Check(rows, devices.hardware, reason, _Cure(log.placed), stamp)
-    result.find_trainer = weakref.ref(trainer)
+    result.find_trainer = link = weakref.ref(trainer)
+    result.find_present = lambda: log_of(alive).stamp() if (alive := link()) else None
     log.add_result(result)
     return result
 
@@ -71,6 +73,10 @@ class _Cure:
 
     def holds(self, faults: Sequence[Compared]) -> bool:
         return not any(cures.is_in_use(self._placed.routing, row) for row in faults)
+
+    def rules(self, faults: Sequence[Compared]) -> Rules:
+        found = (cures.rule_for(self._placed.routing, row) for row in faults)
+        return [asdict(rule) for rule in found if rule]
 
 
 def _compare(step: DryRun) -> list[Compared]:

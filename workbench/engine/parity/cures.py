@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 from workbench.engine.placement.routing import Routing
-from workbench.engine.placement.rules import Placement
+from workbench.engine.placement.rules import Placement, Rule
 from workbench.records.check import OWN_CODE, Compared
 
 
@@ -43,12 +43,16 @@ def is_in_use(routing: Routing, row: Compared) -> bool:
     return routing.device_of(row.layer, _op_of(row)).name == row.device
 
 
+def rule_for(routing: Routing, row: Compared) -> Rule | None:
+    return routing.placement.rule_for(row.layer, _op_of(row))
+
+
 def is_cured(routing: Routing, row: Compared) -> bool:
     """Whether a rule for this very part keeps it off the device at fault.
 
     A default or a broader rule does not count, since the next click may undo it.
     """
-    rule = routing.placement.rule_for(row.layer, _op_of(row))
+    rule = rule_for(routing, row)
     if rule is None or row.device is None or is_in_use(routing, row):
         return False
     return rule.layers == row.layer if row.op == OWN_CODE else rule.op is not None

@@ -125,6 +125,10 @@ class Tasks:
     def begin_run(self) -> None:
         self._full_size = 0
 
+    def note_batch(self, batch: Batch) -> None:
+        if batch.size >= self._full_size:
+            self.full_batch, self._full_size = batch, batch.size
+
     def prepare(self) -> None:
         """Get the refreshed state ready to train."""
         if self.state.identity is not self._prepared_for:
@@ -157,8 +161,7 @@ class Tasks:
         """Start one update, as if on all of the step's batches. The result waits for its end."""
         self.latest, batches, executor = step, step.batches, self.executor
         for batch in batches:
-            if batch.size >= self._full_size:
-                self.full_batch, self._full_size = batch, batch.size
+            self.note_batch(batch)
         if len(batches) == 1 and ranks.size == 1:
             self._last_work = self.work_for(step, batches[0])
             return functools.partial(

@@ -78,7 +78,9 @@ class Launcher:
         progress, seed = self.progress, self.progress.shuffle_seed
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
         batch_size = whole_number("batch_size", request.batch_size, error=DataError)
+        given = {"x": request.x, "y": request.y, "validation_data": request.validation[0]}
         settings = self._settings | {
+            "data": [name for name, value in given.items() if value is not None],
             "batch_size": batch_size if isinstance(job.train, ArrayFeed) else None,
             "shuffle": bool(request.shuffle) if isinstance(job.train, ArrayFeed) else None,
             "validation_split": float(request.validation[1]),
@@ -105,6 +107,11 @@ class Launcher:
                 job = replace(job, is_over=True)
             else:
                 self._follow_data(job.train, record, fingerprint, batch_size)
+                if job.validation is None and "val_loss" in record.last_epoch:
+                    logger.warning(
+                        "The run had validation data, and goes on without. To keep its validation "
+                        "figures and its best checkpoint up to date, pass that data again."
+                    )
                 record.hardware = fresh.hardware
                 record.settings |= {k: v for k, v in fresh.settings.items() if k not in rate}
             record.status, record.error = "running", ""

@@ -227,6 +227,8 @@ class Loop:
             return batches
         with random.replaying_epoch():
             last = next(batches, None)  # The feed reads and skips the others on its way there.
+        if last:  # All that is left may be the epoch's remainder.
+            self._tasks.note_batch(last)
         if last and last.rows is None and cursor.checksum not in (None, last.checksum()):
             logger.warning(
                 "Batch %d of the data is not the one that the run was trained on, so the rest of "

@@ -31,7 +31,7 @@ class ProgressBar:
             return
         self._due = monotonic() + _REFRESH_SECONDS
         figures = {k: v for k, v in record.values.latest.items() if k not in MONITORS}
-        figures |= {k: v for k, v in record.epochs.latest.items() if k.startswith("val_")}
+        figures |= {k: v for k, v in record.last_epoch.items() if k.startswith("val_")}
         self._bar.set_postfix_str(
             ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), refresh=False
         )

@@ -77,16 +77,16 @@ class RunLog:
         rules = self.placed.routing.placement.rules
         return [finding for rule, finding in self._unused_rules.items() if rule not in rules]
 
-    def stamp(self, batch: Batch) -> Stamp:
+    def stamp(self, batch: Batch | None = None) -> Stamp:
         """The stamp for a result that is taken now."""
-        shape = next((array.shape for array in arrays_in(batch.parts)), None)
+        shape = next((array.shape for array in arrays_in(batch and batch.parts)), None)
         stamp = Stamp(batch=shape, rules=self.placed.routing.placement.to_json()["rules"])
         if record := self.run and record_of(self.run):
             return dataclasses.replace(stamp, run=record.name, run_id=record.id, step=record.step)
         return stamp
 
     def add_result(self, result: Any) -> None:
-        self.results.add(result, record_of(self.run) if self.run else None)
+        self.results.add(result)
         self.changed.send()
 
     def new_record(self, name: str, settings: dict[str, Any]) -> RunRecord:
@@ -148,6 +148,8 @@ class RunLog:
 
     def note_trace(self, trace: Trace, step: int) -> None:
         """Take in what a new trace of a training step shows."""
+        if self.live and not self._has_trace:  # A resumed run's rules are judged anew below.
+            self.live.findings[:] = [row for row in self.live.findings if row.code != "unused-rule"]
         self.placed.set_trace(trace, replan=not self._has_trace)
         self._has_trace = True
         for finding in trace.findings:

@@ -17,7 +17,7 @@ from workbench.records.store.files import header
 RUN, LOG, PLAN, ATTACHMENTS = "run.json", "log.json", "plan.json", "attachments.json"
 
 
-def run_document(record: RunRecord, edition: str) -> dict[str, Any]:
+def run_document(record: RunRecord) -> dict[str, Any]:
     return {
         **header("run"),
         "name": record.name,
@@ -26,7 +26,7 @@ def run_document(record: RunRecord, edition: str) -> dict[str, Any]:
         "total_steps": record.total_steps,
         "hardware": record.hardware,
         "settings": record.settings,
-        "edition": edition,
+        "edition": record.id,
     }
 
 

@@ -12,11 +12,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from workbench.errors import CheckpointError
 from workbench.records.plan import Plan
 from workbench.records.record import RunRecord
 from workbench.records.store import documents
 from workbench.records.store.curves import CurveWriter, Epochs, Steps
-from workbench.records.store.files import replace_file, sync, to_json
+from workbench.records.store.files import read_versioned, replace_file, sync, to_json
 from workbench.records.store.lock import RunLock
 
 FLUSH_SECONDS = 0.5
@@ -42,7 +43,6 @@ class RunWriter:
         self._record = record
         self._where = record.path or runs_dir
         self._curves = CurveWriter(Steps(record)), CurveWriter(Epochs(record))
-        self._edition = secrets.token_hex(4)
         self._texts: dict[str, str] = {}
         self._plan: Plan | None = None
         self._attachments: dict[str, Any] = {}
@@ -105,8 +105,10 @@ class RunWriter:
     def _on_late_change(self) -> None:
         folder = self._record.path
         if folder and folder.exists():
-            with self.surviving_faults():
-                self._write_attachments(folder)
+            with self.surviving_faults((OSError, CheckpointError)):
+                # Once the run has been resumed, its folder belongs to another record.
+                if read_versioned(folder / documents.RUN, "run").get("edition") == self._record.id:
+                    self._write_attachments(folder)
 
     def _take_over(self, folder: Path, prepare: Callable[[Path], object]) -> Path:
         self._lock = RunLock(folder)
@@ -138,7 +140,7 @@ class RunWriter:
             self._plan = record.plan
         self._write_attachments(folder)
         # Last, so that whoever reads a final status finds everything else in place.
-        run = documents.run_document(record, self._edition)
+        run = documents.run_document(record)
         self._put(folder / documents.RUN, run, durable=True)
 
     def _write_attachments(self, folder: Path) -> None:

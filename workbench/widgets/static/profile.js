@@ -77,7 +77,7 @@ export function autoplaceView(panel) {
   const rules = autoplace.rules.map((rule) => badge(`${layerName(rule.layers)} on ${rule.device}`, rule.device));
   return h("div.wb-stack.wb-autoplace", null,
     banner(inForce ? "good" : "neutral",
-      h("span.wb-grow", null, autoplace.summary.join(" "), controls?.can_undo && !inForce && " An earlier automatic placement is in force."),
+      h("span.wb-grow", null, autoplace.summary.join(" "), controls?.can_undo && !inForce && autoplace.state !== "edited" && " An earlier automatic placement is in force."),
       controls?.can_undo && task(panel, "undo", "Undo", { title: "Take back the automatic placement that is in force" })),
     inForce && rules.length > 0 && h("div.wb-line.wb-rules", null, h("span.wb-label", null, "Rules"), rules),
     trialsTable(autoplace),
