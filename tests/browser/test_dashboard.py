@@ -315,7 +315,7 @@ def test_buttons_that_cannot_work_yet_say_why(notebook):
     button(output, "Check").click()
     expect(output.locator(".wb-taken")).to_contain_text("step 2 of 'Net', on a batch of 64 x 8")
     notebook.execute("trainer.place('head', 'cpu')")
-    expect(output.locator(".wb-neutral .wb-verdict")).to_contain_text("placement has changed")
+    expect(output.locator(".wb-neutral .wb-verdict")).to_contain_text("another placement")
 
 
 def test_keys_stay_in_the_panel_and_the_focus_is_never_lost(notebook):

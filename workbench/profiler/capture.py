@@ -20,7 +20,7 @@ def capture_step(
     It needs a Mac, and a process started with `MTL_CAPTURE_ENABLED=1`. Nothing is changed.
 
     Args:
-        x: All of it is one batch. With none, the latest batch trained on.
+        x: All of it is one batch. With none, the latest full batch trained on.
     """
     with timer_for(trainer, x, y) as timer:
         file = _new_file(path)

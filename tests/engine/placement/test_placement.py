@@ -239,16 +239,14 @@ def test_a_bad_placement_leaves_the_rules(value):
     assert trainer.placement["rules"] == [{"layers": "layers.0", "op": None, "device": "cpu"}]
 
 
-def test_a_rule_that_matches_no_op_is_reported_once(caplog):
+def test_a_rule_that_matches_no_op_is_reported_once_in_each_run(caplog):
     trainer = trainer_for(network())
     trainer.place("layers.0", "cpu", op="conv2d")
     trainer.place("layers.0", "cpu", op="matmul")
-    run = fit(trainer, epochs=2)
-    fit(trainer)
-    assert [(finding.code, finding.layer) for finding in run.findings] == [
-        ("unused-rule", "layers.0")
-    ]
-    assert caplog.text.count("matches no op") == 1
+    for runs in (1, 2):
+        run = fit(trainer, epochs=2)
+        assert [(row.code, row.layer) for row in run.findings] == [("unused-rule", "layers.0")]
+        assert caplog.text.count("matches no op") == runs
 
 
 def test_plan_changes_nothing_and_foresees_a_refusal_at_evaluation():
@@ -263,14 +261,14 @@ def test_plan_changes_nothing_and_foresees_a_refusal_at_evaluation():
     assert (rows(trainer), set(trainer.optimizer.state)) == ([], {"step", "learning_rate"})
 
 
-def test_plan_uses_the_latest_batch_even_after_a_load(tmp_path):
+def test_plan_uses_the_latest_full_batch_even_after_a_load(tmp_path):
     trainer = trainer_for(network())
     with pytest.raises(wb.WorkbenchError, match="no batch"):
         trainer.plan()
     fit(trainer)
     trainer.save(tmp_path / "saved")
     trainer.load(tmp_path / "saved")
-    assert trainer.plan().layers[0].shape == (4, 3)
+    assert trainer.plan().layers[0].shape == (8, 3)  # The epoch ended on a batch of 4.
 
 
 @pytest.mark.skipif(wb.has_gpu(), reason="needs a machine with no GPU")
