@@ -9,6 +9,7 @@ import pytest
 
 import workbench as wb
 from tests import hostgpu
+from workbench.engine.execution import compiler
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 
 
@@ -69,3 +70,9 @@ def host_gpu():
     if not hostgpu.is_installed():
         pytest.skip("needs the host-computed GPU, which `make test` adds in its second pass")
     return hostgpu
+
+
+@pytest.fixture
+def no_looks_by_the_clock(monkeypatch):
+    """Only the looks that are promised take place, whatever the machine's speed."""
+    monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e-12)

@@ -111,3 +111,7 @@ def rows(trainer):
 def line_of(function, offset=0):
     code = function.__code__
     return f"{code.co_filename}:{code.co_firstlineno + offset}"
+
+
+def after_step(function):
+    return lambda event: isinstance(event, wb.StepFinished) and function(event.step)

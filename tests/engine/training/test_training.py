@@ -24,7 +24,6 @@ from tests.engine.plain import (
     trained,
     trainer_for,
 )
-from workbench.engine.execution import compiler
 
 
 @pytest.mark.parametrize("compile", [True, False])
@@ -81,8 +80,7 @@ def test_unfreezing_between_runs_trains_the_layer():
     assert not np.allclose(arrays(trainer.model)["layers.0.weight"], before)
 
 
-def test_most_steps_replay_a_compiled_graph(capsys, monkeypatch):
-    monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e-12)
+def test_most_steps_replay_a_compiled_graph(capsys, no_looks_by_the_clock):
     run = fit(trainer_for(network(lambda x: print(len(x)) or x)), epochs=40)
     traced = capsys.readouterr().out.split()
     assert set(traced) == {"8", "4"} and len(traced) < run.step / 6 and not run.fallbacks
