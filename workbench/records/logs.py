@@ -13,7 +13,7 @@ Cause = tuple[str, str, str]
 class Fallback:
     """One cause of a fallback.
 
-    `kind` is "unsupported", "dtype", "compile", "gradient", "retry" or "no-gpu".
+    `kind` is "unsupported", "dtype", "compile", "gradient", "memory", "retry" or "no-gpu".
     """
 
     layer: str

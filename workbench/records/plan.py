@@ -55,6 +55,8 @@ class PlannedLayer:
     """One layer. The model itself has the path "", and `parent` is `None` at the top level.
 
     `parameters` includes the layer's children. `shape` is that of its first output, once seen.
+    `kept` is the bytes that it and its children keep for the backward pass, once known.
+    `recompute` is "rule" or "fallback" for a layer that is recomputed there, and otherwise "".
     """
 
     layer: str
@@ -65,6 +67,8 @@ class PlannedLayer:
     shape: tuple[int, ...] | None
     device: str
     reason: str
+    kept: int | None = None
+    recompute: str = ""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class RunRecord:
         placements: The placement at the first step, then each change.
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held at the latest step.
+        memory_limit: The bytes that its steps are kept under, where that is known.
         error: Why a failed run failed.
         changed: Sent after every step and every other change. Listeners must be quick.
         is_on_show: Whether a cell has shown it since it began, so its error need not be printed.
@@ -60,6 +61,7 @@ class RunRecord:
         self.plan: Plan | None = None
         self.attachments: dict[str, dict[str, Any]] = {}
         self.memory = 0
+        self.memory_limit: int | None = None
         self.error = ""
         self.is_on_show = False
         self.changed = Signal()
@@ -109,7 +111,9 @@ class RunRecord:
         by_epoch = self.last_epoch.items()
         return final | {name: v for name, v in by_epoch if name not in (*final, *MONITORS)}
 
-    def add_step(self, values: Mapping[str, float], seconds: float, samples: int) -> None:
+    def add_step(
+        self, values: Mapping[str, float], seconds: float, samples: int, peak: float = math.nan
+    ) -> None:
         self.clock.append({"seconds": seconds, "samples": samples})
         self.values.append(values)
         self.changed.send()
