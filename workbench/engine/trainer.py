@@ -222,6 +222,23 @@ class Trainer(Front):
             self._placed.set_trace(trace, replan=True)
         return plan_of(self._placed.routing, trace)
 
+    def recompute(self, layers: Any, enabled: bool | None = True) -> None:
+        """From the next step on, keep no activations in `layers`, and compute them again instead.
+
+        That saves memory in the backward pass, for about one more forward pass of those layers.
+        It is a rule, and is saved with the placement.
+
+        Args:
+            layers: As for `place`. The model itself stands for each of its children.
+            enabled: False forbids recomputing them, even where memory is short. `None` removes
+                the rule.
+
+        Example:
+            >>> trainer.recompute("encoder.layers.*")
+        """
+        self._placed.notice_new_layers()
+        self._placed.set_placement(self._placed.routing.placement.with_recompute(layers, enabled))
+
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer, the random state and the placement to a folder."""
         progress = self._launcher.progress

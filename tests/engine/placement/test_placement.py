@@ -229,7 +229,7 @@ def test_a_bad_rule_is_refused(arguments, op, message):
 
 
 @pytest.mark.parametrize(
-    "value", ["cpu", {"version": 2, "rules": []}, [{"layers": "*"}], {"layers.0": "cpu"}, None]
+    "value", ["cpu", {"version": 3, "rules": []}, [{"layers": "*"}], {"layers.0": "cpu"}, None]
 )
 def test_a_bad_placement_leaves_the_rules(value):
     trainer = trainer_for(network())

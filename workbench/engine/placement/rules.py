@@ -1,6 +1,7 @@
-"""The rules that say where layers and ops run."""
+"""The rules that say where layers and ops run, and which layers are recomputed."""
 
 import fnmatch
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,16 +12,23 @@ from workbench.engine.backend.op_names import canonical_name, covered_by
 from workbench.engine.devices.device import device_name
 from workbench.engine.placement.layers import Layers, lineage
 from workbench.errors import PlacementError, suggest
+from workbench.records.plan import LOSS, OPTIMIZER
 
-VERSION = 1
+# A placement with no rule on recomputing is still written as version 1, for earlier releases.
+VERSIONS = (1, 2)
 EVERYTHING = "*"
+RECOMPUTE = "<recompute>"
 _CLASS = "class:"
 _SHAPE = "{'version': 1, 'rules': [{'layers': 'encoder', 'op': None, 'device': 'cpu'}]}"
+_RECOMPUTE_SHAPE = "{'layers': 'blocks.*', 'enabled': True}"
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`layers` is a path, a glob, "*", or "class:" and a class's name."""
+    """`layers` is a path, a glob, "*", or "class:" and a class's name.
+
+    A rule on recomputing has the `op` `RECOMPUTE`, and "on" or "off" for its `device`.
+    """
 
     layers: str
     op: str | None
@@ -28,6 +36,8 @@ class Rule:
 
     def __str__(self) -> str:
         layers = self.layers.removeprefix(_CLASS) or "the model"
+        if self.op == RECOMPUTE:
+            return f"{'never ' * (self.device == 'off')}recompute {layers}"
         return (
             f"{self.op} in {layers} on {self.device}" if self.op else f"{layers} on {self.device}"
         )
@@ -67,14 +77,49 @@ class Placement:
             self._covering[path, op] = [r for r in rules if r.op is None or op in covered_by(r.op)]
         return self._covering[path, op]
 
+    def recomputes(self, path: str) -> bool | None:
+        """Whether a rule has the layer recomputed, or forbids that. `None` if there is no rule."""
+        rule = self.rule_for(path, RECOMPUTE)
+        return rule.device == "on" if rule and rule.op else None
+
+    @functools.cached_property
+    def recomputed(self) -> frozenset[str]:
+        """The layers that the rules have recomputed, each in one piece.
+
+        The model itself, and a layer with a rule of its own further in, go child by child.
+        """
+        if all(rule.op != RECOMPUTE for rule in self.rules):
+            return frozenset()
+        parents, divided = self.layers.parents, {""}
+        for path, parent in parents.items():
+            rule = self.rule_for(path, RECOMPUTE)
+            if parent and rule and rule.op and rule is not self.rule_for(parent, RECOMPUTE):
+                divided.update(lineage(parent))
+        whole = (path for path in self.layers.by_path if path not in divided)
+        return frozenset(p for p in whole if parents[p] in divided and self.recomputes(p))
+
+    def with_recompute(self, layers: object, enabled: object) -> "Placement":
+        """A placement with one more rule on recomputing, or with `None` one fewer."""
+        if not isinstance(enabled, bool | None):
+            raise PlacementError(
+                f"enabled={enabled!r} is not allowed. Give True to recompute, False to forbid it, "
+                "or None to remove the rule."
+            )
+        if parts := {LOSS, OPTIMIZER}.intersection(selectors := self._selectors(layers)):
+            raise PlacementError(f"{parts.pop()!r} cannot be recomputed. Name layers of the model.")
+        word = {True: "on", False: "off", None: "auto"}[enabled]
+        return self._with(selectors, RECOMPUTE, word)
+
     def with_rule(self, layers: object, device: object, op: object = None) -> "Placement":
         """A placement with one more rule, or with "auto" one fewer."""
         name = device_name(device)
         op_name = None if op is None else canonical_name(op)
-        selectors = self._selectors(layers)
+        return self._with(self._selectors(layers), op_name, name)
+
+    def _with(self, selectors: list[str], op: str | None, device: str) -> "Placement":
         replaced = {alias for selector in selectors for alias in self.layers.aliases(selector)}
-        kept = [r for r in self.rules if r.layers not in replaced or r.op != op_name]
-        added = [] if name == "auto" else [Rule(selector, op_name, name) for selector in selectors]
+        kept = [r for r in self.rules if r.layers not in replaced or r.op != op]
+        added = [] if device == "auto" else [Rule(selector, op, device) for selector in selectors]
         return Placement(self.layers, kept + added)
 
     def with_changes(self, before: tuple[Rule, ...], after: "Placement") -> "Placement":
@@ -97,19 +142,27 @@ class Placement:
         return ", ".join(changes[:3]) + (f" and {len(changes) - 3} more" if changes[3:] else "")
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": VERSION, "rules": [asdict(rule) for rule in self.rules]}
+        rules = [asdict(rule) for rule in self.rules if rule.op != RECOMPUTE]
+        recompute = [
+            {"layers": rule.layers, "enabled": rule.device == "on"}
+            for rule in self.rules
+            if rule.op == RECOMPUTE
+        ]
+        if recompute:
+            return {"version": 2, "rules": rules, "recompute": recompute}
+        return {"version": 1, "rules": rules}
 
     def from_json(self, value: object) -> "Placement":
         """A placement for the same model, from what `to_json` gave or a bare list of its rules."""
-        rules = value
+        rules, recompute = value, []
         if isinstance(value, Mapping):
-            if value.get("version", VERSION) != VERSION:
+            if value.get("version", 1) not in VERSIONS:
                 raise PlacementError(
                     f"This placement has version {value['version']!r}, and this release reads "
-                    f"version {VERSION}. Upgrade mlx-workbench."
+                    f"versions up to {VERSIONS[-1]}. Upgrade mlx-workbench."
                 )
-            rules = value.get("rules", None if value else [])
-        if not isinstance(rules, list | tuple):
+            rules, recompute = value.get("rules", None if value else []), value.get("recompute", [])
+        if not isinstance(rules, list | tuple) or not isinstance(recompute, list | tuple):
             raise PlacementError(f"{value!r} is not a placement, which looks like {_SHAPE}.")
         latest: dict[tuple[str, str | None], Rule] = {}
         for entry in rules:
@@ -122,9 +175,14 @@ class Placement:
                 latest[selector, op] = Rule(selector, op, device)
         # A rule that an edit leaves alone stays the same object, by which `autoplace` knows it.
         known = {rule: rule for rule in self.rules}
-        return Placement(
+        placement = Placement(
             self.layers, (known.get(r, r) for r in latest.values() if r.device != "auto")
         )
+        for entry in recompute:
+            if not isinstance(entry, Mapping) or set(entry) != {"layers", "enabled"}:
+                raise PlacementError(f"{entry!r} is not a rule such as {_RECOMPUTE_SHAPE}.")
+            placement = placement.with_recompute(entry["layers"], entry["enabled"])
+        return placement
 
     def _selectors(self, layers: object) -> list[str]:
         """The user's `layers` as text that can be stored. Each is checked to match something."""

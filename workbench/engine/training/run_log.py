@@ -18,7 +18,7 @@ from workbench.engine.backend.trees import arrays_in
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
 from workbench.engine.findings.monitors import Divergence, MemoryGrowth
-from workbench.engine.placement.rules import Rule
+from workbench.engine.placement.rules import RECOMPUTE, Rule
 from workbench.engine.tracing.trace import Trace, no_gpu_row
 from workbench.engine.training import live_runs
 from workbench.engine.training.awake import StayAwake
@@ -155,7 +155,7 @@ class RunLog:
         for finding in trace.findings:
             self.note_finding(dataclasses.replace(finding, step=step))
         placement = self.placed.routing.placement
-        unused = set(placement.rules).difference(self._unused_rules)
+        unused = {rule for rule in placement.rules if rule.op != RECOMPUTE} - {*self._unused_rules}
         for layer, op in {(op.layer, op.op) for op in trace.ops} if unused else ():
             unused.difference_update(placement.rules_covering(layer, op))
         for rule in (rule for rule in placement.rules if rule in unused):
