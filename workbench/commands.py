@@ -33,6 +33,8 @@ def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = N
             getattr(run, action)()
         case {"action": "place", "layer": layer, "device": device} if front:
             front.place(layer, device, op=command.get("op"))
+        case {"action": "recompute", "layer": layer, "enabled": on} if isinstance(front, Trainer):
+            front.recompute(layer, enabled=on)
         case {"action": "learning_rate", "value": text} if front:
             front.optimizer.learning_rate = _parse_rate(text)
         case {"action": "profile" | "autoplace" | "check" as action} if front:

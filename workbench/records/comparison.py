@@ -9,6 +9,7 @@ from typing import Any
 from workbench.display import HasPanel, data_frame
 from workbench.errors import WorkbenchError
 from workbench.records.plan import SIMULATED_NOTE
+from workbench.records.profile import size
 from workbench.records.record import FINAL_STEPS, RunRecord
 from workbench.records.rows import cell_text, text_table
 from workbench.records.run import Run, record_of
@@ -44,6 +45,7 @@ class Comparison(HasPanel):
         self.labels = _labels(records)
         self.note = SIMULATED_NOTE if any(record.hardware.simulated for record in records) else ""
         self.columns = _by_name([_progress(run) for run in runs])
+        self.columns |= _by_name([_memory(record) for record in records])
         for name, values in _by_name([record.final_values() for record in records]).items():
             self.columns[f"final {name}" if name in self.columns else name] = values
         for name, values in _by_name([_conditions(record) for record in records]).items():
@@ -138,12 +140,21 @@ def _progress(run: Run) -> dict[str, Any]:
     }
 
 
+def _memory(record: RunRecord) -> dict[str, Any]:
+    """Only what the run has, so that a figure which no run has takes no column."""
+    peak = record.highest_peak()
+    cures = ", ".join(row.cure for row in record.fallbacks.rows() if row.cure)
+    figures = {"peak_mb": peak and peak / 1e6, "to_fit_memory": cures}
+    return {name: value for name, value in figures.items() if value}
+
+
 def _conditions(record: RunRecord) -> dict[str, Any]:
     """Everything that could explain a difference, with nested settings under dotted names."""
     hardware = record.hardware
     conditions = _flatten(record.settings)
     conditions["gpu"] = "simulated" if hardware.simulated else hardware.gpu
     conditions["cpu"] = hardware.cpu
+    conditions["memory_limit"] = record.memory_limit and size(record.memory_limit)
     conditions["placement"] = _placement(record)
     return conditions
 
@@ -162,10 +173,15 @@ def placement_history(record: RunRecord) -> list[tuple[int, str]]:
     """The rules at the first step, then each change, with the step from which it applied."""
     history = [(change.step, change.summary) for change in record.placements]
     if history:
+        first = record.placements[0].placement
         rules = [
             (f"{rule['op']} in " if rule.get("op") else "")
             + f"{rule['layers'] or 'the model'} on {rule['device']}"
-            for rule in record.placements[0].placement.get("rules", ())
+            for rule in first.get("rules", ())
+        ]
+        rules += [
+            f"{'' if rule['enabled'] else 'never '}recompute {rule['layers'] or 'the model'}"
+            for rule in first.get("recompute", ())
         ]
         history[0] = history[0][0], ", ".join(rules) or "no rules"
     return history

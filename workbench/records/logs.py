@@ -1,4 +1,4 @@
-"""The rows that report fallbacks to another device, and likely mistakes in a run."""
+"""The rows that report what the engine did about an obstacle, and likely mistakes in a run."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,12 +8,15 @@ from workbench.records.rows import Rows
 
 Cause = tuple[str, str, str]
 
+_MEMORY_CURES = {"split": "batch split", "recompute": "layers recomputed"}
+
 
 @dataclass(frozen=True)
 class Fallback:
     """One cause of a fallback.
 
     `kind` is "unsupported", "dtype", "compile", "gradient", "memory", "retry" or "no-gpu".
+    The `op` of a "memory" row is what made the step fit: "split" or "recompute".
     """
 
     layer: str
@@ -30,6 +33,11 @@ class Fallback:
     @property
     def cause(self) -> Cause:
         return self.layer, self.op, self.kind
+
+    @property
+    def cure(self) -> str:
+        """What was done to save memory, in two words, or "" for any other row."""
+        return _MEMORY_CURES.get(self.op, "") if self.kind == "memory" else ""
 
 
 @dataclass(frozen=True)

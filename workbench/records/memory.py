@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from workbench.display import HasPanel
 from workbench.records.plan import Hardware
 from workbench.records.profile import size
-from workbench.records.rows import Rows
+from workbench.records.rows import Rows, text_table
 from workbench.records.stamp import Stamp
+
+PRINTED_LAYERS = 40
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,27 @@ class MemoryEstimate(HasPanel):
     hardware: Hardware
     stamp: Stamp = field(default_factory=Stamp)
 
+    @property
+    def rest(self) -> int:
+        """The peak beyond the weights, the optimizer and the gradients: mostly activations."""
+        return max(self.peak - self.weights - self.optimizer - self.gradients, 0)
+
     def __repr__(self) -> str:
         lines = [
             f"Peak {size(self.peak)} of {size(self.limit)} ({self.limit_name}). {self.verdict}",
             f"Weights {size(self.weights)}, optimizer {size(self.optimizer)}, "
-            f"gradients {size(self.gradients)}.",
+            f"gradients {size(self.gradients)}, activations and the rest {size(self.rest)}.",
         ]
         if self.largest_batch is not None:
             lines.append(f"The largest batch that fits in one pass is {self.largest_batch:,}.")
-        return "\n".join([*lines, str(self.layers)])
+        # Of a deep model, those that keep most, in the model's order.
+        largest = set(sorted(self.layers, key=lambda row: -row.kept)[:PRINTED_LAYERS])
+        cells = [
+            [row.layer or "<model>", row.type, size(row.kept), "recomputed" * row.recompute]
+            for row in self.layers
+            if row in largest
+        ]
+        lines.append(text_table(("layer", "type", "kept", ""), cells))
+        if more := len(self.layers) - len(cells):
+            lines.append(f"{more} more in .layers keep no more than these.")
+        return "\n".join([*lines, str(self.stamp), self.hardware.note]).rstrip()

@@ -32,11 +32,12 @@ class RunRecord:
         settings: Plain JSON: the trainer's and the run's arguments, and `versions`.
         total_steps: How many steps the run will take, where that is known.
         values: The loss, the terms, the metrics and the `MONITORS`, one value a step.
-        clock: For each step, `seconds` of training so far and the `samples` that it took.
+        clock: For each step, `seconds` of training so far, the `samples` that it took, and its
+            `peak` in bytes. A watched loop, and a run of an early release, has no such column.
         epochs: One value an epoch. `epoch_ends` has the step at which each ended.
         placements: The placement at the first step, then each change.
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
-        memory: Bytes that MLX held at the latest step.
+        memory: Bytes that MLX held after the latest step.
         memory_limit: The bytes that its steps are kept under, where that is known.
         error: Why a failed run failed.
         changed: Sent after every step and every other change. Listeners must be quick.
@@ -95,6 +96,12 @@ class RunRecord:
         times = np.diff(ends) if start else np.diff(ends, prepend=0)
         return times[times > 0], self.clock.column("samples", start)[times > 0]
 
+    def highest_peak(self) -> float | None:
+        """The most bytes that any step held at once, where that is known."""
+        if "peak" not in self.clock.latest:
+            return None
+        return float(np.nanmax(self.clock.column("peak")))
+
     def final_values(self) -> dict[str, float]:
         """Where each figure ended: a mean of the last steps, or else the last epoch's value.
 
@@ -114,7 +121,10 @@ class RunRecord:
     def add_step(
         self, values: Mapping[str, float], seconds: float, samples: int, peak: float = math.nan
     ) -> None:
-        self.clock.append({"seconds": seconds, "samples": samples})
+        clock = {"seconds": seconds, "samples": samples}
+        if not math.isnan(peak):
+            clock["peak"] = peak
+        self.clock.append(clock)
         self.values.append(values)
         self.changed.send()
 

@@ -92,7 +92,7 @@ class Run(HasPanel):
 
     @property
     def fallbacks(self) -> Rows[Fallback]:
-        """What left its device during this run, and why."""
+        """What left its device or was done to save memory during this run, and why."""
         return self._latest().fallbacks.rows(self._record.hardware.note)
 
     @property

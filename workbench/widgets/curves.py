@@ -83,7 +83,7 @@ class Curves:
     def _forget(self) -> None:
         self._steps: dict[str, Envelope] = {}
         self._epochs: dict[str, Envelope] = {}
-        self._seconds, self._id = Envelope(), self._record.id
+        self._seconds, self._peaks, self._id = Envelope(), Envelope(), self._record.id
 
     def state(self) -> dict[str, Any]:
         """The curves as static/curves.js reads them."""
@@ -102,11 +102,20 @@ class Curves:
             "omitted": len(step_names) + len(epoch_names) - len(lines),
             "steps": _pack(self._seconds.ends, "<f8"),
             "seconds": _pack(self._seconds.high),
+            "memory": self._memory(),
             "markers": [
                 {"step": change.step, "text": change.summary}
                 for change in record.placements[1:][-MAX_MARKERS:]
             ],
         }
+
+    def _memory(self) -> dict[str, Any] | None:
+        """The highest peak of each bucket. It is apart from the lines, whose names are users'."""
+        clock = self._record.clock
+        if "peak" not in clock.latest:
+            return None
+        self._peaks.extend(_new_values(clock, "peak", self._peaks))
+        return {"peaks": _pack(self._peaks.high), "limit": self._record.memory_limit}
 
     def _line(self, name: str, per_epoch: bool) -> dict[str, Any]:
         record = self._record

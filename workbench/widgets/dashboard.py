@@ -10,9 +10,10 @@ from workbench.engine.training.front import Front, log_of
 from workbench.records.plan import Plan
 from workbench.records.run import Run, record_of
 from workbench.records.stamp import Stamp
+from workbench.widgets import state
 from workbench.widgets.live import RunPanel
 from workbench.widgets.saved import rows_html
-from workbench.widgets.state import State, hardware_state, log_state, others_state, rules_state
+from workbench.widgets.state import State
 
 
 class Dashboard(RunPanel):
@@ -62,18 +63,23 @@ class Dashboard(RunPanel):
     def _sections(self) -> State:
         sections = super()._sections()
         if (front := self.front) is None:
-            return sections | {"rules": None, "others": []}
+            return sections | {"rules": None, "recompute_rules": None, "others": []}
         if self.run is None:
             blank = log_of(front).new_record(type(front.model).__name__, {})
-            sections |= {"title": blank.name, "hardware": hardware_state(blank.hardware)}
-            sections |= log_state([], [], blank.settings, front.fallbacks)
+            sections |= {"title": blank.name, "hardware": state.hardware_state(blank.hardware)}
+            sections |= state.log_state([], [], blank.settings, front.fallbacks)
         else:
             record, log = record_of(self.run), log_of(front)
             findings = [row for row in record.findings if row not in log.outdated_findings()]
             rows = record.fallbacks.rows()
-            sections |= log_state(rows, findings, record.settings, log.fallbacks_since_run())
+            sections |= state.log_state(rows, findings, record.settings, log.fallbacks_since_run())
         others = [run for run in live_runs.by_id().values() if run is not self.run]
-        return sections | {"rules": rules_state(front.placement), "others": others_state(others)}
+        placement = front.placement
+        return sections | {
+            "rules": state.rules_state(placement),
+            "recompute_rules": state.recompute_rules_state(placement),
+            "others": state.others_state(others),
+        }
 
     def _results(self) -> tuple[dict[str, State], Stamp, list[str]]:
         if self.front is None:
@@ -91,6 +97,7 @@ class Dashboard(RunPanel):
             "has_buttons": True,
             "place": not controls["hint"],
             "measures": bool(trainer),
+            "recomputes": bool(trainer),
             "obstacles": obstacles(trainer) if trainer else {},
             "can_apply": bool(check and check.can_apply),
             "can_undo": log_of(front).results.to_undo is not None,

@@ -15,7 +15,7 @@ from workbench.widgets.saved import without_math
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
-    *("others", "saved"),
+    *("others", "recompute_rules", "estimate", "saved"),
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")

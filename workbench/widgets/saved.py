@@ -9,6 +9,8 @@ from html import escape
 import numpy as np
 
 from workbench.records.comparison import placement_history
+from workbench.records.logs import Fallback
+from workbench.records.profile import size
 from workbench.records.record import MONITORS, RunRecord
 from workbench.records.rows import Rows, cell_text, counted, text_table
 from workbench.widgets.curves import Envelope
@@ -73,12 +75,10 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
     header = ("", "last step", "last epoch")
     remarks = [
         record.error,
+        _memory_line(record),
         *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
         *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in findings),
-        *(
-            f"Fallback, {row.op} in {row.layer or 'the model'} ({row.kind}): {row.message}"
-            for row in record.fallbacks.rows()[:MAX_FIGURES]
-        ),
+        *map(_fallback_line, record.fallbacks.rows()[:MAX_FIGURES]),
         f"Stored in {record.path}" if record.path else "",
         f"If it was cut short: {line}" if record.live and (line := resume_line(record)) else "",
         record.hardware.note,
@@ -91,6 +91,19 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
         f"<ul>{''.join(f'<li>{escape(remark)}</li>' for remark in remarks)}</ul>"
     )
     return text, html
+
+
+def _memory_line(record: RunRecord) -> str:
+    if (peak := record.highest_peak()) is None:
+        return ""
+    limit = f", against a limit of {size(record.memory_limit)}" if record.memory_limit else ""
+    return f"Peak memory: {size(peak)}{limit}"
+
+
+def _fallback_line(row: Fallback) -> str:
+    layer = {"": "the model", "*": "the whole step"}.get(row.layer, row.layer)
+    what = row.cure or (layer if row.op == "*" else f"{row.op} in {layer}")
+    return f"Fallback, {what} ({row.kind}): {row.message}"
 
 
 def resume_line(record: RunRecord) -> str:

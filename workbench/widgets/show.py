@@ -9,6 +9,7 @@ from workbench.engine.training.front import Front
 from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.comparison import Comparison
+from workbench.records.memory import MemoryEstimate
 from workbench.records.plan import Plan
 from workbench.records.profile import Profile, ProfilePair
 from workbench.records.rows import Rows
@@ -46,6 +47,9 @@ def _widget_of(result: object) -> Panel:
         case Plan():
             hardware = state.hardware_state(result.hardware)
             return Panel("plan", plan=state.plan_state(result), hardware=hardware)
+        case MemoryEstimate():
+            hardware = state.hardware_state(result.hardware)
+            return Panel("estimate", estimate=state.estimate_state(result), hardware=hardware)
         case Comparison():
             return Panel("comparison", comparison=state.comparison_state(result))
         case Profile() | ProfilePair():

@@ -13,6 +13,7 @@ from workbench.records.autoplacement import stored_autoplacement_under
 from workbench.records.check import stored_check_under, why_outdated
 from workbench.records.comparison import BASIS, Comparison, placement_history
 from workbench.records.logs import Fallback, Finding
+from workbench.records.memory import MemoryEstimate
 from workbench.records.plain import plain
 from workbench.records.plan import Hardware, Plan
 from workbench.records.profile import pair_summary
@@ -50,6 +51,8 @@ def progress_state(record: RunRecord) -> State:
         "epochs": record.settings.get("epochs"),
         "seconds": record.seconds,
         "memory": record.memory,
+        "peak": _present_peak(record) if record.live else record.highest_peak(),
+        "memory_limit": record.memory_limit,
     }
     times, samples = record.timed_steps(max(record.step - RECENT_STEPS, 1))
     if len(times):
@@ -59,6 +62,18 @@ def progress_state(record: RunRecord) -> State:
         if record.live and record.total_steps:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
     return plain(state | {"learning_rate": record.values.latest.get("learning_rate")})
+
+
+def _present_peak(record: RunRecord) -> float | None:
+    """The peak of the latest full batch, as an epoch's remainder would flatter the run."""
+    if "peak" not in record.clock.latest:
+        return None
+    start = max(record.step - RECENT_STEPS, 0)
+    peaks, samples = (record.clock.column(name, start) for name in ("peak", "samples"))
+    known = ~np.isnan(peaks)
+    if not known.any():
+        return None
+    return float(peaks[known & (samples == samples[known].max())][-1])
 
 
 def others_state(runs: Sequence[Run]) -> list[State]:
@@ -108,6 +123,17 @@ def rules_state(placement: Mapping[str, Any]) -> list[State]:
     ]
 
 
+def recompute_rules_state(placement: Mapping[str, Any]) -> list[State]:
+    return [
+        {"layer": rule["layers"], "enabled": rule["enabled"]}
+        for rule in placement.get("recompute", ())
+    ]
+
+
+def estimate_state(estimate: MemoryEstimate) -> State:
+    return plain(vars(estimate) | {"rest": estimate.rest, "taken": str(estimate.stamp)})
+
+
 def log_state(
     fallbacks: Sequence[Fallback],
     findings: Sequence[Finding],
@@ -122,7 +148,7 @@ def log_state(
     rows = [*fallbacks, *outside]
     log = {
         "fallbacks": [
-            vars(row) | {"count": None, "outside": index >= len(fallbacks)}
+            vars(row) | {"count": None, "cure": row.cure, "outside": index >= len(fallbacks)}
             for index, row in enumerate(rows)
         ],
         "findings": findings,

@@ -43,6 +43,7 @@ def log_document(record: RunRecord) -> dict[str, Any]:
     return {
         "step": record.step,
         "memory": record.memory,
+        "memory_limit": record.memory_limit,
         "placements": record.placements,
         "fallbacks": record.fallbacks.rows(),
         "findings": record.findings,
@@ -52,6 +53,7 @@ def log_document(record: RunRecord) -> dict[str, Any]:
 
 def read_log(record: RunRecord, content: dict[str, Any]) -> None:
     record.memory = int(content["memory"])
+    record.memory_limit = convert(content.get("memory_limit"), int | None)
     record.placements = convert(content["placements"], list[PlacementChanged])
     record.fallbacks = FallbackLog(convert(content["fallbacks"], list[Fallback]))
     record.findings = convert(content["findings"], list[Finding])

@@ -1,10 +1,12 @@
 // The curves of one run, or of several laid over each other.
 import { h } from "./dom.js";
 import { number } from "./format.js";
+import { PEAK_NOTE, peakCaption, peakFigure } from "./memory.js";
 import { choice, empty, heading, swatch } from "./parts.js";
 import { COLORS, layout, literal, translucent } from "./plots.js";
 
 const MONITORS = new Map([["grad_norm", "gradient norm"], ["learning_rate", "learning rate"]]);
+const PEAK = Symbol("peak memory"); // No name of the user's can be taken for it.
 
 function unpack(text, Type = Float32Array) {
   return Array.from(new Type(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer));
@@ -18,6 +20,12 @@ function secondsAt(steps, ends, seconds) {
     const [from, start] = index ? [ends[index - 1], seconds[index - 1]] : [0, 0];
     return start + ((seconds[index] - start) * (step - from)) / (ends[index] - from);
   });
+}
+
+function peakLine({ peaks, limit }, ends, seconds) {
+  const all = unpack(peaks);
+  const present = (values) => values.filter((_, index) => Number.isFinite(all[index]));
+  return { name: PEAK.description, chart: PEAK, limit, step: present(ends), time: present(seconds), mean: present(all) };
 }
 
 /** Python's curves as lines of finite points. A validation line shares its training line's chart. */
@@ -42,7 +50,8 @@ export function readLines(curves) {
       high: line.high && present(unpack(line.high)),
     };
   });
-  return lines.filter((line) => line.last != null);
+  const memory = curves.memory ? [peakLine(curves.memory, ends, seconds)] : [];
+  return [...lines.filter((line) => line.last != null), ...memory];
 }
 
 /** An exponential moving average, corrected so that it starts at the first value. */
@@ -105,15 +114,17 @@ function figure(lines, markers, ui, isMain, revision) {
     type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
     line: { color: COLORS.other, width: 1, dash: "3px,3px" },
   }));
+  const own = lines[0].chart === PEAK ? peakFigure(lines, ui.axis)
+    : { data: lines.flatMap((line) => traces(line, ui)), yaxis: { type, ...flatRange(lines, type) }, shapes: [] };
   const annotations = isMain ? markerLabels(markers, Math.max(...lines.map((line) => line.step.at(-1) ?? 1))) : [];
   return {
-    data: lines.flatMap((line) => traces(line, ui)),
+    data: own.data,
     layout: layout({
       xaxis: { nticks: isMain ? 8 : 4, showgrid: false, exponentformat: "SI", ticksuffix: ui.axis === "time" ? " s" : "" },
-      yaxis: { type, nticks: isMain ? 6 : 4, ...flatRange(lines, type) },
+      yaxis: { nticks: isMain ? 6 : 4, ...own.yaxis },
       hovermode: "x unified",
       uirevision: `${revision} ${type} ${ui.axis}`, // Keeps the viewer's zoom as points arrive.
-      shapes,
+      shapes: [...shapes, ...own.shapes],
       annotations,
     }),
   };
@@ -122,20 +133,26 @@ function figure(lines, markers, ui, isMain, revision) {
 /** A grid with one chart for each name. Every line needs a `color` and a `label`. */
 export function charts(panel, lines, { markers = [], revision = "", figures = false } = {}) {
   const { ui } = panel;
-  const rank = (name) => (name === "loss" ? 0 : MONITORS.has(name) ? 2 : 1);
+  const rank = (name) => (name === "loss" ? 0 : name === PEAK ? 3 : MONITORS.has(name) ? 2 : 1);
   const names = [...new Set(lines.map((line) => line.chart))].sort((one, other) => rank(one) - rank(other));
   return h("div.wb-charts", null, names.map((name, index) => {
     const own = lines.filter((line) => line.chart === name);
+    const inputs = [lines, revision, ui.smoothing, ui.scale, ui.axis];
+    const plot = (key) => panel.plot(key, inputs, () => figure(own, markers, ui, !index, revision));
+    if (name === PEAK) {
+      return h("div.wb-chart.wb-peaks", { "data-chart": PEAK.description },
+        h("div.wb-caption", { title: PEAK_NOTE }, h("span.wb-name", null, PEAK.description), figures && peakCaption(own[0])),
+        plot("peaks"));
+    }
     const smoothed = (line) => !index && !line.sparse && ui.smoothing > 0 && Number.isFinite(line.last) &&
       ` (smoothed ${number(smooth(line.mean, ui.smoothing).at(-1), 3)})`;
     const latest = (line) => h("span", { title: "The latest value" }, number(line.last, 3), smoothed(line));
     const keys = own.map((line) =>
       own.length === 1 ? h("span.wb-muted", null, latest(line))
         : swatch(line.color, [!index && `${line.validation ? "validation" : "training"} `, latest(line)]));
-    const inputs = [lines, revision, ui.smoothing, ui.scale, ui.axis];
     return h("div.wb-chart", { class: index ? null : "wb-main", "data-chart": name },
       h("div.wb-caption", null, h("span.wb-name", { title: name }, MONITORS.get(name) ?? name), figures && keys),
-      panel.plot(`curve ${name}`, inputs, () => figure(own, markers, ui, !index, revision)));
+      plot(`curve ${name}`));
   }));
 }
 

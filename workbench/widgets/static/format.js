@@ -30,6 +30,11 @@ export function bytes(value) {
   return value == null ? MISSING : scaled(value, 1000, [" B", " kB", " MB", " GB", " TB"]);
 }
 
+export function percent(part, total) {
+  const share = (100 * part) / total;
+  return share > 0 && share < 0.1 ? "under 0.1%" : `${share < 10 ? number(share, 2) : whole(share)}%`;
+}
+
 export function milliseconds(value) {
   if (value == null) return MISSING;
   return value.toFixed(Math.abs(value) >= 100 ? 0 : Math.abs(value) >= 10 ? 1 : 2);

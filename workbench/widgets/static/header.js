@@ -1,7 +1,8 @@
 // The run's name, status and figures, with the buttons that control it.
 import { h } from "./dom.js";
-import { bytes, duration, milliseconds, number, whole } from "./format.js";
+import { duration, milliseconds, number, whole } from "./format.js";
 import { rest } from "./keys.js";
+import { memoryFigure } from "./memory.js";
 import { badge, banner, button, stat } from "./parts.js";
 
 const TONES = { running: "good", finished: "good", paused: "warn", interrupted: "warn", failed: "bad", crashed: "bad", "kernel gone": "bad", disconnected: "warn" };
@@ -55,7 +56,7 @@ function figures(panel) {
     stat("Samples/s", progress.rate >= 100 ? whole(progress.rate) : number(progress.rate || null, 3)),
     stat("Step time", milliseconds(progress.step_ms), progress.step_ms != null && "ms"),
     progress.left == null || statusOf(panel) !== progress.status ? stat("Time", duration(progress.seconds)) : stat("Time left", duration(progress.left)),
-    stat("Memory", bytes(progress.memory || null)),
+    memoryFigure(progress),
     learningRate(panel));
 }
 
@@ -111,6 +112,7 @@ export function header(panel) {
       h("span.wb-status", { class: TONES[status] && `wb-${TONES[status]}`, "data-status": status }, status),
       h("span.wb-run", { title: progress?.name }, progress?.name ?? title),
       hardwareBadge(hardware),
+      log?.fallbacks.filter((row) => row.cure && !row.outside).map((row) => badge(row.cure, "warn", row.message)),
       h("span.wb-grow"),
       progress?.taken && h("span.wb-note.wb-taken", null, `As of ${progress.taken}`),
       controls?.has_buttons && runButtons(panel)),

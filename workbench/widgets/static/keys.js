@@ -50,13 +50,16 @@ function moveInGrid(event) {
   const [grid, row] = [target.closest(GRID), target.closest(ROW)];
   if (!grid || !row || event.ctrlKey || event.metaKey || event.altKey) return;
   const stopsOf = (line) => [...line.querySelectorAll(STOPS)];
-  const [rows, stops] = [[...grid.querySelectorAll(ROW)].filter((line) => line.querySelector(STOPS)), stopsOf(row)];
+  // Not every row has a recompute toggle, so from one of those the arrows go to the next.
+  const wanted = target.matches(".wb-recompute") ? ".wb-recompute:enabled" : STOPS;
+  const [rows, stops] = [[...grid.querySelectorAll(ROW)].filter((line) => line.querySelector(wanted)), stopsOf(row)];
   const [index, column] = [rows.indexOf(row), stops.indexOf(target)];
   const line = { ArrowUp: rows[index - 1] ?? row, ArrowDown: rows[index + 1] ?? row, Home: rows[0], End: rows.at(-1) }[key];
   const expanded = target.getAttribute("aria-expanded");
   if (line) {
     // Rows differ in their badges, so the toggles are counted from the end.
-    (stopsOf(line).at(column && column - stops.length) ?? stopsOf(line)[0]).focus();
+    const below = wanted === STOPS && stopsOf(line).at(column && column - stops.length);
+    (below || line.querySelector(wanted)).focus();
   } else if (expanded === { ArrowRight: "false", ArrowLeft: "true" }[key]) target.click();
   else if (key === "ArrowRight" || key === "ArrowLeft") stops[column + (key === "ArrowRight" ? 1 : -1)]?.focus();
   else return;

@@ -2,9 +2,9 @@
 import { h } from "./dom.js";
 import { count, layerName, plural, shape, whole } from "./format.js";
 import { badge, deviceToggle, empty, heading } from "./parts.js";
+import { CHOSEN_NOTE, KEPT_NOTE, keptBar, recomputeRules, recomputeToggle } from "./recompute.js";
+import { firstRows, nest, opener } from "./tree.js";
 
-const ROWS_OPEN_AT_FIRST = 20;
-const MAX_ROWS = 2000;
 const REASONS = {
   default: "On the default device",
   rule: "Placed by a rule",
@@ -14,10 +14,7 @@ const REASONS = {
 
 /** The layers as nodes, each with its children, its ops, and the devices in use below it. */
 function buildTree(plan) {
-  const nodes = new Map(plan.layers.map((row) =>
-    [row.layer, { ...row, children: [], ops: [], devices: new Set([row.device]), fallback: false }]));
-  const roots = [];
-  for (const node of nodes.values()) (nodes.get(node.parent)?.children ?? roots).push(node);
+  const { nodes, roots } = nest(plan.layers.map((row) => ({ ...row, ops: [], devices: new Set([row.device]), fallback: false })));
   for (const op of plan.ops) nodes.get(op.layer)?.ops.push(op);
   const gather = (node) => {
     node.children.forEach(gather);
@@ -26,16 +23,6 @@ function buildTree(plan) {
     node.fallback = node.ops.some((op) => op.reason === "fallback") || node.children.some((child) => child.fallback);
   };
   roots.forEach(gather);
-
-  // Whole levels are open at first, as many as fit. The model's own level always is.
-  let [level, rows] = [roots, roots.length];
-  while (level.length) {
-    const next = level.flatMap((node) => node.children);
-    rows += next.length;
-    if (level !== roots && rows > ROWS_OPEN_AT_FIRST) break;
-    for (const node of level) node.open = node.children.length > 0;
-    level = next;
-  }
   return roots;
 }
 
@@ -60,8 +47,21 @@ function otherRules(panel, plan) {
   const rows = new Set([...plan.layers, ...plan.ops].map(key));
   const rules = (panel.state.rules ?? []).filter((rule) => !rows.has(key(rule)));
   const text = ({ layer, op, device }) => `${op ? `${op} in ` : ""}${layerName(layer)} on ${device}`;
-  return rules.length > 0 &&
-    h("div.wb-line.wb-rules", null, h("span.wb-label", null, "Other rules"), rules.map((rule) => ruleButton(panel, rule, text(rule))));
+  const buttons = [...rules.map((rule) => ruleButton(panel, rule, text(rule))), ...recomputeRules(panel)];
+  return buttons.length > 0 && h("div.wb-line.wb-rules", null, h("span.wb-label", null, "Other rules"), buttons);
+}
+
+/** A watched loop, and a run of an early release, knows nothing of what its layers keep. */
+function showsMemory(panel) {
+  const { plan, controls } = panel.state;
+  return Boolean(controls?.recomputes) || panel.memo("kept", [plan], () => plan.layers.some((row) => row.kept != null || row.recompute));
+}
+
+function titles(panel) {
+  return h("div.wb-titles", { "aria-hidden": true },
+    h("span.wb-grow"), h("span.wb-shape", null, "Output"), h("span.wb-count", null, "Params"),
+    showsMemory(panel) && h("span.wb-keeps", { title: KEPT_NOTE }, "Kept · recompute"),
+    h("span.wb-device", null, "Device"));
 }
 
 function selectedClass({ ui: { selected } }, layer, op) {
@@ -69,26 +69,23 @@ function selectedClass({ ui: { selected } }, layer, op) {
 }
 
 function layerRow(panel, node, depth, open) {
-  const { layer, parent } = node;
-  const short = parent && layer.startsWith(`${parent}.`) ? layer.slice(parent.length + 1) : layerName(layer);
+  const { layer } = node;
   const opens = node.children.length + node.ops.length > 0;
   const other = [...node.devices].find((device) => device !== node.device);
   const frozen = node.parameters > 0 && node.trainable === 0;
   return h("div.wb-row", { class: selectedClass(panel, layer, null), "data-layer": layer },
-    h("button.wb-opener", {
-      type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${node.type})`,
-      "aria-expanded": opens ? open : null,
-      onclick: () => panel.set({ opened: new Map(panel.ui.opened).set(layer, !open), selected: null }),
-    }, h("code", null, short), h("span.wb-muted", null, layer === `<${node.type}>` ? "" : node.type)),
+    opener(panel, node, depth, opens ? open : null),
     h("span.wb-flags", null,
       node.fallback && !open ? badge("fallback", "warn", "An op in this layer was refused. Open it to see which")
         : other && !open && badge(`+${other.toUpperCase()}`, other, `Part of this layer runs on the ${other.toUpperCase()}`),
+      node.recompute === "fallback" && badge("to fit", "warn", CHOSEN_NOTE),
       reasonBadges(panel, node)),
     h("span.wb-shape", { title: `Output shape ${shape(node.shape)}` }, shape(node.shape)),
     h("span.wb-count", {
       class: frozen ? "wb-frozen" : null,
       title: `${plural(node.parameters, "parameter")}, ${whole(node.trainable)} trainable`,
     }, node.parameters ? count(node.parameters) : ""),
+    showsMemory(panel) && h("span.wb-keeps", null, keptBar(node), recomputeToggle(panel, node)),
     deviceToggle(panel, node));
 }
 
@@ -100,6 +97,7 @@ function opRow(panel, op, depth) {
     h("span.wb-flags", null, reasonBadges(panel, op)),
     h("span.wb-shape", { title: `Output shape ${shape(op.shape)}` }, shape(op.shape)),
     h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c")),
+    showsMemory(panel) && h("span.wb-keeps"),
     deviceToggle(panel, op));
 }
 
@@ -109,7 +107,7 @@ function treeRows(panel, roots) {
   const matches = (...texts) => words.every((word) => texts.some((text) => text.toLowerCase().includes(word)));
   // Each entry draws one row, so that rows past the limit cost nothing.
   const visit = (node, depth) => {
-    const found = matches(layerName(node.layer), node.type, node.device);
+    const found = matches(layerName(node.layer), node.type, node.device, node.recompute ? `recomputed ${node.recompute}` : "");
     const ops = found ? node.ops : node.ops.filter((op) => matches(layerName(node.layer), node.type, op.op, op.device, op.reason));
     const wanted = opened.get(node.layer);
     const below = words.length || (wanted ?? node.open) ? node.children.flatMap((child) => visit(child, depth + 1)) : [];
@@ -120,8 +118,7 @@ function treeRows(panel, roots) {
   };
   const rows = roots.flatMap((node) => visit(node, 0));
   if (!rows.length) return empty("No layer or op matches the filter.");
-  const more = rows.length > MAX_ROWS && empty(`${plural(rows.length - MAX_ROWS, "more row")}. Use the filter to reach them.`);
-  return [rows.slice(0, MAX_ROWS).map((row) => row()), more];
+  return [titles(panel), firstRows(rows, "Use the filter to reach them.")];
 }
 
 function strip(panel, plan) {
@@ -141,9 +138,9 @@ function strip(panel, plan) {
 }
 
 export function layersView(panel) {
-  const { plan, rules, controls } = panel.state;
+  const { plan, rules, recompute_rules: recomputed, controls } = panel.state;
   const { filter, opened, selected } = panel.ui;
-  return panel.memo("layers", [plan, rules, controls?.place, filter, opened, selected], () => {
+  return panel.memo("layers", [plan, rules, recomputed, controls?.place, controls?.recomputes, filter, opened, selected], () => {
     if (!plan) return h("section.wb-layers", null, heading("Layers"), empty("This run has recorded no layers."));
     const roots = panel.memo("tree", [plan], () => buildTree(plan));
     const search = h("input.wb-filter", {

@@ -13,7 +13,8 @@ export function versionsText(versions) {
 function reportText({ hardware, log }, row, steps) {
   const gpu = hardware.simulated ? "simulated, not a real GPU" : (hardware.gpu ?? "none");
   const lines = {
-    Fallback: `${row.op} in ${layerName(row.layer)} (${row.kind}), ${row.from_device} -> ${row.to_device}`,
+    Fallback: row.cure ? `${row.cure} (${row.kind}), on ${row.to_device}`
+      : `${row.op} in ${layerName(row.layer)} (${row.kind}), ${row.from_device} -> ${row.to_device}`,
     Message: row.message,
     Remedy: row.remedy,
     Source: row.source,
@@ -44,8 +45,10 @@ function fallbackRow(panel, row, index) {
   const copied = panel.ui.copied?.index === index && panel.ui.copied;
   return h("div.wb-fallback", null,
     h("div.wb-line", null,
-      layer === "*" ? h("span", null, "The whole step") : layerLink(panel, layer, op),
-      op && h("code", null, h("b", null, op)),
+      row.cure ? h("b.wb-cure", null, row.cure) : [
+        layer === "*" ? h("span", null, "The whole step") : layerLink(panel, layer, op),
+        op && h("code", null, h("b", null, op)),
+      ],
       moved && h("span", null, deviceBadge(row.from_device), " → ", deviceBadge(device)),
       badge(row.kind),
       h("span.wb-muted.wb-grow", null, row.outside ? "outside any run" : `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
@@ -55,7 +58,7 @@ function fallbackRow(panel, row, index) {
           title: `Place this op on the ${device.toUpperCase()} from the start, so that it is never refused`,
         }),
       button(copied && !copied.text ? "Copied" : "Copy report", () => copy(panel, index, reportText(panel.state, row, counts[index])))),
-    h("div.wb-message", null, row.message),
+    h("div.wb-message", { class: row.cure ? "wb-prose" : null }, row.message),
     h("div.wb-line.wb-muted", null, h("span.wb-remedy", null, row.remedy), h("code", null, row.source)),
     copied && copied.text && h("pre.wb-report", null, copied.text));
 }

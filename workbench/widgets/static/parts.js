@@ -93,8 +93,8 @@ export function layerLink(panel, layer, op = null) {
   return h("button.wb-link", { type: "button", title: "Show in the layer tree", onclick }, layerName(layer));
 }
 
-export function stat(label, value, detail = null) {
-  return h("div.wb-stat", { "data-stat": label },
+export function stat(label, value, detail = null, props = {}) {
+  return h("div.wb-stat", { "data-stat": label, ...props },
     h("span.wb-label", null, label),
     h("span", null, h("b", null, value), detail && h("span.wb-muted", null, ` ${detail}`)));
 }

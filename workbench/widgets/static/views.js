@@ -3,6 +3,7 @@ import { checkView } from "./check.js";
 import { comparisonView } from "./compare.js";
 import { curvesView } from "./curves.js";
 import { h } from "./dom.js";
+import { estimateView } from "./estimate.js";
 import { hardwareNote, header, notice } from "./header.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
@@ -51,4 +52,5 @@ export const VIEWS = {
   profile: alone(profileView),
   check: alone(checkView),
   autoplace: alone(autoplaceView),
+  estimate: alone(estimateView),
 };
