@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.browser.lab import KERNEL_IS_IDLE, ROOT
 from tests.browser.plots import drawn, wait_for_plot
+from tests.widgets.records import MARKUP
 
 LAST_STEP = "plot.data.find(line => line.name == 'loss').x.at(-1)"
 START = "run = trainer.start(X, Y, steps=FOREVER, validation_split=0.25, callbacks=[slowly])"
@@ -37,7 +38,7 @@ def notebook(opened):
 
 def start(notebook, options=""):
     output = notebook.run(f"trainer = make_trainer({options})\n{START}\ntrainer")
-    wait_for_steps(output)
+    output.locator(".wb-fallback").first.wait_for()  # The first step leaves this row.
     return output
 
 
@@ -55,6 +56,7 @@ def expect_status(output, status):
 
 def test_curves_grow_a_click_moves_a_layer_and_stop_stops(notebook):
     output = start(notebook)
+    wait_for_steps(output)
     expect(output.locator("[data-wb-saved]")).to_be_hidden()
     for part in (button(output, "Stop"), button(output, "head on cpu"), output.locator(".wb-main")):
         expect(part).to_be_in_viewport()
@@ -82,7 +84,7 @@ def test_curves_grow_a_click_moves_a_layer_and_stop_stops(notebook):
 
 def test_the_keyboard_moves_an_op_while_the_cell_awaits_the_run(notebook):
     output = notebook.run(f"trainer = make_trainer()\ndisplay(trainer)\n{START}\nawait run")
-    wait_for_steps(output)
+    expect_status(output, "running")
     output.locator('[data-layer="head"] .wb-opener').click()
     toggle = button(output, "head addmm on cpu")
     for key, name in [("Enter", "head addmm on cpu"), ("Space", "head addmm on gpu")]:
@@ -97,6 +99,26 @@ def test_the_keyboard_moves_an_op_while_the_cell_awaits_the_run(notebook):
     notebook.wait_until_idle()
     assert notebook.value("trainer.placement['rules']") == []
     expect(output.locator(".wb")).to_have_count(1)
+
+
+def test_a_layer_is_recomputed_mid_run_and_a_second_click_takes_that_back(notebook):
+    output, keys = start(notebook), notebook.page.keyboard
+    body, rules = button(output, "body recompute"), "trainer.placement.get('recompute', [])"
+    button(output, "whiten on gpu").press("ArrowLeft")
+    for key in ("ArrowDown", "Space"):
+        keys.press(key)
+    expect(body).to_have_attribute("aria-pressed", "true")
+    assert notebook.value(rules) == [{"layers": "body", "enabled": True}]
+    keys.press("Enter")
+    expect(body).to_have_attribute("aria-pressed", "false")
+    assert notebook.value(f"[run.status, {rules}]") == ["running", []]
+
+    # Under a wider rule, only a rule that forbids it can turn one layer off.
+    notebook.execute("trainer.recompute('*'); trainer.recompute('body')")
+    expect(body).to_have_attribute("aria-pressed", "true")
+    body.click()
+    expect(body).to_have_attribute("aria-pressed", "false")
+    assert notebook.value(rules)[-1] == {"layers": "body", "enabled": False}
 
 
 def test_a_fallback_is_copied_and_pinned_and_the_learning_rate_is_set(notebook):
@@ -236,6 +258,13 @@ def test_results_shown_by_themselves(notebook):
     output = notebook.run("trainer.plan(X[:32], Y[:32]).segments")
     expect(output.get_by_role("columnheader", name="first_layer")).to_be_visible()
 
+    output = notebook.run("from tests.widgets.records import *\nmake_estimate([MARKUP, 'head'])")
+    expect(output.locator(".wb-warn .wb-verdict")).to_contain_text("split in two")
+    expect(output.locator('[data-stat="Peak"]')).to_contain_text("120 MB 120% of the limit")
+    expect(output.locator('[data-stat="Largest batch"]')).to_contain_text("24")
+    expect(output.locator(".wb-opener code")).to_have_text(["<model>", MARKUP, "head"])
+    assert output.locator("img, a").count() == 0
+
 
 def test_a_page_that_is_busy_while_the_panel_opens_still_follows_the_run(notebook):
     # anywidget makes an address for the panel's code just after it starts its 2 s timer.
@@ -269,6 +298,7 @@ def test_a_cell_that_is_run_again_shows_the_old_run_and_stops_it(notebook):
 
 def test_a_second_run_starts_with_its_own_rows_and_no_zoom(notebook):
     output = start(notebook)
+    wait_for_steps(output)
     box = output.locator(".wb-main .nsewdrag").bounding_box()
     notebook.execute("run.stop()")
     mouse = notebook.page.mouse

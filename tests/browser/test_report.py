@@ -1,5 +1,7 @@
 """Reports opened from a file with no network. The dashboard draws with the same code."""
 
+import re
+
 import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
@@ -10,7 +12,14 @@ import workbench as wb
 from tests.browser.plots import drawn, plot_of, wait_for_plot
 from tests.profiler.models import after_long_work
 from tests.widgets.models import X, Y, make_trainer
-from tests.widgets.records import MARKUP, add_steps, make_plan, make_record, make_record_named
+from tests.widgets.records import (
+    MARKUP,
+    add_steps,
+    make_plan,
+    make_record,
+    make_record_named,
+    make_tight_record,
+)
 from workbench.records.logs import Fallback
 from workbench.widgets.report import write_report
 
@@ -135,8 +144,21 @@ def test_500_layers_are_filtered_and_reached_from_the_log(open_report):
     expect(report.locator(".wb-selected.wb-op")).to_contain_text("addmm")
 
 
-def test_it_follows_the_width_and_a_dark_preference(open_report):
-    report = open_report(make_record(), color_scheme="dark")
+def test_a_run_that_was_short_of_memory_in_a_dark_and_narrow_page(open_report):
+    report = open_report(make_tight_record(), color_scheme="dark")
+    expect(report.locator('[data-stat="Peak memory"]')).to_contain_text("90 MB / 100 MB")
+    assert drawn(report, "peak memory", "plot.data[0].y.slice(0, 2)") == [150e6, 90e6]
+    assert drawn(report, "peak memory", "plot.layout.shapes.map(line => line.y0)") == [100e6]
+    expect(report.locator("header .wb-badge")).to_contain_text(["batch split", "layers recomputed"])
+    assert not re.search("CPU|→|\\*|Pin", report.locator(".wb-log").inner_text())
+
+    encoder = report.locator('[data-layer="encoder"]')
+    expect(encoder).to_contain_text(re.compile("to fit.*30 MB"))
+    expect(encoder.locator(".wb-kept i")).to_have_attribute("style", "width:75%")
+    expect(report.locator(".wb-recompute:disabled")).to_have_count(3)  # Not the loss or optimizer.
+    expect(report.get_by_label("encoder recompute")).to_have_attribute("aria-pressed", "true")
+    expect(report.get_by_label("<model> recompute")).to_have_attribute("aria-pressed", "mixed")
+
     wide = drawn(report, "loss", "plot.layout.width")
     report.page.set_viewport_size({"width": 420, "height": 800})
     wait_for_plot(report, "loss", f"plot.layout.width < {min(wide, 420)}")

@@ -1,9 +1,12 @@
 """Records filled by hand, so that a test knows every value that a panel should show."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from workbench.records.events import PlacementChanged
 from workbench.records.logs import Fallback, Finding
+from workbench.records.memory import LayerMemory, MemoryEstimate
 from workbench.records.plan import LOSS, OPTIMIZER, Hardware, Plan, PlannedLayer, PlannedOp
 from workbench.records.record import RunRecord
 from workbench.records.rows import Rows
@@ -59,3 +62,42 @@ def make_record_named(text):
     record.findings.append(Finding("diverging", text, 7, text))
     record.status, record.error = "failed", text
     return record
+
+
+def make_tight_record():
+    """A live run under 100 MB: one step of 150 MB, nine of 90, and an epoch's remainder of 20."""
+    record = make_record(epochs=0)
+    record.status, record.total_steps, record.memory_limit = "running", 100, 100_000_000
+    for step, (megabytes, samples) in enumerate([(150, 32), *[(90, 32)] * 9, (20, 3)], 1):
+        record.add_step({"loss": 1 / step}, step / 10, samples, peak=1e6 * megabytes)
+    memory = {"": (40_000_000, ""), "encoder": (30_000_000, "fallback"), "head": (10_000_000, "")}
+    layers = [
+        replace(row, kept=memory[row.layer][0], recompute=memory[row.layer][1])
+        if row.layer in memory
+        else row
+        for row in record.plan.layers
+    ]
+    record.plan = replace(record.plan, layers=Rows(PlannedLayer, layers))
+    for op in ("split", "recompute"):
+        row = Fallback("*", op, "memory", "gpu", "gpu", "It saved 30 MB.", "Raise the limit.", "")
+        record.fallbacks.add([row], step=2, count=10)
+    return record
+
+
+def make_estimate(names=("encoder", "head")):
+    """A peak of 120 MB against a limit of 100. The nth layer keeps n MB."""
+    layers = [LayerMemory(name, "", "Linear", n * 10**6, n == 1) for n, name in enumerate(names, 1)]
+    layers.insert(0, LayerMemory("", None, "Net", sum(row.kept for row in layers), False))
+    return MemoryEstimate(
+        peak=120_000_000,
+        limit=100_000_000,
+        layers=Rows(LayerMemory, layers),
+        largest_batch=24,
+        batch_size=32,
+        weights=10_000_000,
+        optimizer=20_000_000,
+        gradients=10_000_000,
+        limit_name="memory_limit",
+        verdict="The batch would be split in two.",
+        hardware=SIMULATED,
+    )

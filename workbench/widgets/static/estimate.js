@@ -1,7 +1,7 @@
 // An estimate of a step's memory: its peak against the limit, its parts, and what each layer keeps.
 import { h } from "./dom.js";
 import { bytes, percent, whole } from "./format.js";
-import { FARTHEST_LIMIT, LIMIT_COLOR } from "./memory.js";
+import { FARTHEST_LIMIT } from "./memory.js";
 import { badge, banner, heading, stat, swatch, taken } from "./parts.js";
 import { KEPT_NOTE, keptBar } from "./recompute.js";
 import { firstRows, nest, opener } from "./tree.js";
@@ -34,7 +34,7 @@ function budget(estimate) {
       near && h("span.wb-limit", { title: "The limit", style: `left:calc(${(100 * limit) / end}% - 2px)` })),
     h("div.wb-line", null,
       PARTS.map(([name, label, color]) => swatch(color, [`${label} `, h("b", null, bytes(estimate[name]))])),
-      near && swatch(LIMIT_COLOR, "Limit")),
+      near && swatch("var(--wb-ink)", "Limit")),
   ];
 }
 

@@ -145,7 +145,7 @@ export function layersView(panel) {
     const roots = panel.memo("tree", [plan], () => buildTree(plan));
     const search = h("input.wb-filter", {
       type: "search", placeholder: "Filter", "aria-label": "Filter layers", value: filter,
-      title: "By path, type, op, device or reason",
+      title: 'By path, type, op, device, reason or "recomputed"',
       oninput: (event) => panel.set({ filter: event.target.value, opened: new Map() }),
     });
     return h("section.wb-layers", null,

@@ -5,7 +5,7 @@ import { stat, swatch } from "./parts.js";
 import { literal } from "./plots.js";
 
 export const PEAK_NOTE = "A step's peak is measured when MLX's high-water mark rose in that step. Otherwise it is estimated from the step's graph.";
-export const LIMIT_COLOR = "#e5484d";
+const LIMIT_COLOR = "#e5484d";
 // A limit more than this many times the highest peak would dwarf it, so it is not drawn.
 export const FARTHEST_LIMIT = 5;
 
@@ -40,7 +40,7 @@ export function peakFigure(lines, axis) {
       y: line.mean,
       name: literal(line.label),
       mode: line.mean.length === 1 ? "markers" : "lines",
-      line: { color: line.color, width: line.thickness ?? 1.8, shape: "vh" },
+      line: { color: line.color, width: line.thickness ?? 1.8, shape: "hvh" },
       hovertemplate: "%{y:.3~s}B",
     })),
     yaxis: { range: [0, 1.1 * Math.max(highest(lines), ...limits)], tickformat: "~s", ticksuffix: "B" },
