@@ -2,6 +2,7 @@
 
 from workbench.engine.devices.device import devices, has_gpu
 from workbench.engine.devices.simulated import SimulatedGPU
+from workbench.engine.estimate import estimate_memory
 from workbench.engine.parity import check
 from workbench.engine.trainer import Trainer
 from workbench.engine.training.callbacks import EarlyStopping
@@ -43,6 +44,7 @@ __all__ = [
     "check",
     "compare",
     "devices",
+    "estimate_memory",
     "has_gpu",
     "load_run",
     "profile",

@@ -13,9 +13,9 @@ import pytest
 import workbench as wb
 from tests.profiler.models import NOISE, SlowGPU, X, Y, by_layer, everything_in, mlp, trainer_of
 from workbench.engine.devices.device import Device
+from workbench.engine.memory.limit import limit_for
 from workbench.engine.training.front import log_of
 from workbench.profiler import capture_step
-from workbench.profiler.memory import memory_limit
 from workbench.records.profile import Span
 from workbench.records.rows import Rows
 
@@ -226,7 +226,7 @@ class DescribedAsMetal(Device):
 
 def test_memory_is_held_against_the_recommended_working_set():
     devices = log_of(trainer_of(mlp(), gpu=DescribedAsMetal("gpu"))).placed.routing.devices
-    assert memory_limit(devices) == (6 << 30, "the GPU's recommended working set")
+    assert limit_for(devices)[:2] == (6 << 30, "the GPU's recommended working set")
 
 
 def test_a_capture_says_what_it_lacks(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from mlx.utils import tree_flatten
 
 import workbench as wb
 from tests.profiler.models import NOISE, X, Y, after_long_work, by_layer, mlp, trainer_of
+from workbench.engine.memory.limit import Limit
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.tracer import Observer
 from workbench.engine.trainer import dry_run
@@ -212,7 +213,7 @@ def test_a_recomputation_is_backward_time_and_no_new_call():
 
 
 def test_a_pass_stops_before_memory_runs_out(monkeypatch):
-    monkeypatch.setattr(stopwatch, "memory_limit", lambda devices: (100, ""))
+    monkeypatch.setattr(stopwatch, "limit_for", lambda devices: Limit(100, "", False, 100))
     trainer = trainer_of(mlp())
     before = trainer.model.layers[0].weight.tolist()
     with pytest.raises(wb.WorkbenchError, match="smaller batch"):

@@ -2,10 +2,15 @@
 
 import math
 import numbers
+import re
 import reprlib
 from typing import Any
 
 from workbench.errors import WorkbenchError, suggest
+
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+) *(?P<prefix>[kmgt]?)(?P<binary>i?)b?", re.I)
+# A smaller number was meant as gigabytes, or as a share.
+_FEWEST_BYTES = 1000
 
 
 def whole_number(
@@ -42,6 +47,20 @@ def real_number(
         rule = " and".join(f" {words} {at:g}" for words, at in limits.items() if at is not None)
         raise error(f"{name}={reprlib.repr(value)} is not allowed. Give a finite number{rule}.")
     return float(number)
+
+
+def byte_size(name: str, value: object) -> int:
+    """A number of bytes, or a text such as "6GB", as an `int`."""
+    number = _finite_number(value)
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        power = " kmgt".index(match["prefix"].lower() or " ")
+        number = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    if number is None or not _FEWEST_BYTES <= number < 2**62:
+        raise WorkbenchError(
+            f"{name}={reprlib.repr(value)} is not allowed. Give a number of bytes, of at least "
+            f"{_FEWEST_BYTES}, or a text such as '6GB', '512 MB' or '1.5GiB'."
+        )
+    return int(number)
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -13,26 +13,30 @@ from mlx.optimizers import Optimizer
 
 from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
-from workbench.engine.arguments import one_of, real_number, whole_number
+from workbench.engine.arguments import byte_size, one_of, real_number, whole_number
 from workbench.engine.backend.random_state import checked_seed
 from workbench.engine.devices.device import Device, logger
-from workbench.engine.execution.work import Work
-from workbench.engine.step import inference
+from workbench.engine.memory.limit import limit_for
+from workbench.engine.memory.planner import Planner
+from workbench.engine.memory.runner import Runner
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.objective import Objective
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.step.update import Update
+from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.tracing.plan import plan_of
+from workbench.engine.training import inference
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
 from workbench.engine.training.launch import Launcher, Request
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.progress_bar import ProgressBar
 from workbench.engine.training.run_log import RunLog
-from workbench.errors import WorkbenchError
+from workbench.errors import DeviceError, WorkbenchError
 from workbench.records.events import Callback
 from workbench.records.plan import Plan
+from workbench.records.profile import size
 from workbench.records.run import Run, record_of
 
 PathLike = str | os.PathLike[str]
@@ -62,6 +66,9 @@ class Trainer(Front):
         accumulate: How many batches make one step.
         precision: "bfloat16" computes the model in that type, and keeps float32 weights.
         cpu_kernels: "tuned", "stock", or "auto" for tuned ones where those measured faster.
+        memory_limit: Bytes, or a text such as "6GB", that a step is kept under by splitting its
+            batch or recomputing layers. By default it is the GPU's recommended working set, or
+            else the machine's memory.
 
     Example:
         >>> trainer = wb.Trainer(model, optim.Adam(1e-3), "cross_entropy", metrics=["accuracy"])
@@ -88,6 +95,7 @@ class Trainer(Front):
         accumulate: int = 1,
         precision: str = "float32",
         cpu_kernels: str = "auto",
+        memory_limit: int | str | None = None,
     ) -> None:
         self._placed = placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
         self._log = RunLog(placed)
@@ -110,6 +118,9 @@ class Trainer(Front):
             self._log.note_finding,
             self._log.note_row,
         )
+        limit = None if memory_limit is None else byte_size("memory_limit", memory_limit)
+        self._planner = Planner(self._tasks, limit, may_cure=not placed.raises_on_fallback)
+        self._runner = Runner(self._tasks, self._planner)
         settings = {
             "optimizer": type(optimizer).__name__,
             "loss": self._tasks.objective.name,
@@ -118,9 +129,10 @@ class Trainer(Front):
             "clip_norm": clip_norm,
             "accumulate": self._tasks.accumulate,
             "precision": precision,
+            "memory_limit": limit,
         }
         name = type(model).__name__ if name is None else str(name)
-        self._launcher = Launcher(self._log, self._tasks, name, runs_dir, settings)
+        self._launcher = Launcher(self._log, self._runner, name, runs_dir, settings)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -200,14 +212,14 @@ class Trainer(Front):
         """The loss, terms and metrics over the data, in evaluation mode."""
         feed = data.evaluation_feed(x, y, batch_size)
         self._refresh()
-        return inference.evaluate(self._tasks, feed, self._log.note_inference)
+        return inference.evaluate(self._runner, feed, self._log.note_inference)
 
     @with_short_tracebacks
     def predict(self, x: Any, *, batch_size: int = 32) -> Any:
         """The model's output in evaluation mode, as NumPy arrays."""
         feed = data.prediction_feed(x, batch_size)
         self._refresh()
-        return inference.predict(self._tasks, feed, self._log.note_inference)
+        return inference.predict(self._runner, feed, self._log.note_inference)
 
     @with_short_tracebacks
     def plan(self, x: Any = None, y: Any = None) -> Plan:
@@ -252,6 +264,8 @@ class Trainer(Front):
 
     def _refresh(self) -> None:
         """The user's code has run since the last call, and may have changed anything."""
+        self._tasks.state.scan()
+        self._planner.require_room_for_state(trains=False)
         self._tasks.refresh()
         self._placed.refresh()
 
@@ -282,16 +296,23 @@ class Trainer(Front):
         return f"{text}\n{self.run}" if self.run else text
 
 
+def planner_of(trainer: Trainer) -> Planner:
+    return trainer._planner
+
+
 def has_a_batch(trainer: Trainer) -> bool:
     """Whether a dry run can do without an `x`."""
     return bool(trainer._tasks.full_batch or trainer._tasks.objective.takes(0))
 
 
 @contextmanager
-def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
-    """A step to try on `x` and `y`, or else on the latest full batch.
+def dry_run(trainer: Trainer, x: Any, y: Any, *, only_to_weigh: bool = False) -> Iterator[DryRun]:
+    """A step to try on `x` and `y`, or else on as much of the latest full batch as needs no cure.
 
     Afterwards the trainer is as if nothing had run, and so is the clock of a live run.
+
+    Args:
+        only_to_weigh: The step will not be computed, so it may be of any size.
     """
     if not isinstance(trainer, Trainer):
         raise WorkbenchError(
@@ -303,6 +324,7 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
     step = tasks.latest or Step([])
     if x is None and y is None and tasks.full_batch:
         batch = tasks.full_batch
+        batch = batch if only_to_weigh else next(trainer._planner.in_trial_parts(batch))
     elif x is None and not tasks.objective.takes(0):
         raise WorkbenchError(
             "There is no batch to run: no x was given, and this trainer has not trained yet. "
@@ -313,14 +335,15 @@ def dry_run(trainer: Trainer, x: Any, y: Any) -> Iterator[DryRun]:
     for node in tasks.state.captured.iterators[:1]:
         logger.warning("A dry run advances %r, which cannot be put back.", node.attribute.key)
     work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
+    work = replace(work, ceiling=limit_for(tasks.executor.routing.devices).impossible)
     try:
-        with tasks.borrowed():
-            yield DryRun(
-                tasks,
-                tasks.executor.fork(),
-                batch,
-                replace(work, approve=Work.approve, notify=Work.notify, log_row=Work.log_row),
-            )
+        with tasks.borrowed(lazily=only_to_weigh):
+            yield DryRun(tasks, tasks.executor.fork(), batch, work.quietly())
+    except TooLarge as error:
+        raise DeviceError(
+            f"A step on these {batch.size:,} samples needs at least {size(error.peak)}, and the "
+            "machine has less. This tool runs it in one piece, so pass fewer samples."
+        ) from None
     finally:
         if log.live and log.live.status == "running":  # A pause is left out already.
             log.leave_out(perf_counter() - began)

@@ -1,40 +1,14 @@
-"""How much memory a step takes, and how much there is."""
+"""Keeps the profiler's passes within memory."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.backend.trees import arrays_in
-from workbench.engine.devices.device import Devices
 from workbench.errors import WorkbenchError
 from workbench.records.profile import size
 
 _MOST_CACHED = 2 << 30
-
-
-def bytes_in(tree: Any) -> int:
-    """The size of the arrays in `tree`, counting a shared one once."""
-    return sum({id(array): array.nbytes for array in arrays_in(tree)}.values())
-
-
-def _total_memory(devices: Devices) -> int:
-    """The memory that MLX's arrays are allocated from."""
-    info = devices.gpu.info if devices.gpu else {}
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(info.get("memory_size") or info.get("total_memory") or machine)
-
-
-def memory_limit(devices: Devices) -> tuple[int, str]:
-    """The bytes that a step should stay under, and a phrase that names that limit."""
-    info = devices.gpu.info if devices.gpu else {}
-    if recommended := devices.named("auto").working_set:
-        return int(recommended), "the GPU's recommended working set"
-    is_real_gpu = devices.gpu is not None and not devices.gpu.simulated
-    owner = "the GPU's" if is_real_gpu and "total_memory" in info else "this machine's"
-    return _total_memory(devices), f"{owner} memory"
 
 
 def refuse_past(ceiling: int) -> None:

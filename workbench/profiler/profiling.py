@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.engine.data.feeds import single_batch
+from workbench.engine.memory.limit import bytes_in, limit_for
 from workbench.engine.trainer import Trainer
 from workbench.engine.training.front import log_of
-from workbench.profiler.memory import bytes_in, memory_limit
 from workbench.profiler.stopwatch import Stopwatch
 from workbench.profiler.tables import Times
 from workbench.profiler.timing import Timer, crossing_ms, median_ms, spread_ms, timer_for
@@ -86,7 +86,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
         layers=Rows(LayerTime, layers, note),
         ops=Rows(OpTime, ops, note),
         overheads=Rows(Overhead, filter(None, overheads), note),
-        memory=Memory(*parts, sum(parts), max(cache, samples.cache), *memory_limit(devices)),
+        memory=Memory(*parts, sum(parts), max(cache, samples.cache), *limit_for(devices)[:2]),
         timeline=Rows(Span, times.timeline(), note),
         find_trainer=weakref.ref(trainer),
         noise_ms=times.noise_ms,

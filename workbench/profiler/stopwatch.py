@@ -14,11 +14,12 @@ from workbench.engine.backend.mlx_errors import has_no_value
 from workbench.engine.backend.observer import observed_by, present_stream
 from workbench.engine.backend.trees import arrays_in, evaluate, keeping_graphs, map_arrays
 from workbench.engine.devices.device import use_stream
+from workbench.engine.memory.limit import limit_for
 from workbench.engine.placement.routing import Route
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.profiler.flops import forward_flops
-from workbench.profiler.memory import memory_limit, refuse_past
+from workbench.profiler.memory import refuse_past
 from workbench.records.plan import OPTIMIZER, PlannedOp
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -178,7 +179,7 @@ class Stopwatch(Observer):
         self._taps: _Taps | None = None  # of the op being built
         self._depth = 0
         self._waits: Counter[str] = Counter()
-        self._ceiling = memory_limit(self.tracer.devices)[0] * 9 // 10
+        self._ceiling = limit_for(self.tracer.devices).bytes * 9 // 10
 
     def run(self, proceed: Function, *args: Any) -> Any:
         try:

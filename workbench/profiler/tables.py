@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.engine.memory.limit import bytes_in
 from workbench.engine.tracing.plan import plan_of
-from workbench.profiler.memory import bytes_in
 from workbench.profiler.stopwatch import BACKWARD, FORWARD, OTHER, SUMS, Output, Stopwatch, Work
 from workbench.records.profile import LayerTime, OpTime, Span
 

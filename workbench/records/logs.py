@@ -8,7 +8,7 @@ from workbench.records.rows import Rows
 
 Cause = tuple[str, str, str]
 
-_MEMORY_CURES = {"split": "batch split", "recompute": "layers recomputed"}
+_MEMORY_CURES = {"split": "batch split", "recompute": "layers recomputed", "wait": "device paced"}
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Fallback:
     """One cause of a fallback.
 
     `kind` is "unsupported", "dtype", "compile", "gradient", "memory", "retry" or "no-gpu".
-    The `op` of a "memory" row is what made the step fit: "split" or "recompute".
+    The `op` of a "memory" row is what made the step fit: "split", "recompute" or "wait".
     """
 
     layer: str
@@ -37,7 +37,7 @@ class Fallback:
     @property
     def cure(self) -> str:
         """What was done to save memory, in two words, or "" for any other row."""
-        return _MEMORY_CURES.get(self.op, "") if self.kind == "memory" else ""
+        return _MEMORY_CURES.get(self.op, self.op) if self.kind == "memory" else ""
 
 
 @dataclass(frozen=True)

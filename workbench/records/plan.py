@@ -56,7 +56,8 @@ class PlannedLayer:
 
     `parameters` includes the layer's children. `shape` is that of its first output, once seen.
     `kept` is the bytes that it and its children keep for the backward pass, once known.
-    `recompute` is "rule" or "fallback" for a layer that is recomputed there, and otherwise "".
+    `recompute` is "rule" or "fallback" for a layer that is recomputed there, by itself or as part
+    of one above it, and otherwise "".
     """
 
     layer: str

@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
-from workbench.engine.backend import internals, mlx_errors, op_names
+from workbench.engine.backend import graph, internals, mlx_errors, op_names
 from workbench.engine.backend.drawing import draw
 from workbench.engine.backend.observer import observed_by
 
@@ -82,6 +82,27 @@ def _drawing_is_readable() -> bool:
     return by_primitive["Add"] == (names[id(end)], "Add", inputs, 0)
 
 
+@graph.cautiously()
+def _graph_is_readable() -> bool:
+    source, seen = mx.zeros((3, 4), mx.float16), list[bool]()
+    mx.eval(source)
+    left, right = mx.split(source, 2, axis=1)
+    nodes = graph.read_graph([end := mx.add(left, right)])
+    node = nodes[graph.address_of(end)]
+    halves = [(half.primitive, half.shape, half.outputs.index(half)) for half in node.inputs]
+
+    def function(*primals: mx.array) -> mx.array:
+        seen.extend(graph.is_differentiated(array + 1) for array in (*primals, source, end))
+        return primals[0].sum()
+
+    mx.grad(function, argnums=(0, 1))(source, end)
+    return (
+        (node.primitive, node.nbytes, len(nodes)) == ("Add", 12, 4)
+        and halves == [("Split", (3, 2), 0), ("Split", (3, 2), 1)]
+        and seen == [True, True, False, False]
+    )
+
+
 def _error_of(function: Callable[..., Any], *args: Any) -> Exception | None:
     try:
         mx.eval(function(*args))
@@ -139,6 +160,12 @@ TRIPWIRE = Assumption(
     "SimulatedGPU refuses at build time what it would refuse at evaluation.",
     guards_compilation=False,
 )
+GRAPH = Assumption(
+    "an array's record has the fields that array.h declares",
+    _graph_is_readable,
+    "Memory is not estimated, and no step is split or recomputed.",
+    guards_compilation=False,
+)
 ALL = (
     Assumption(
         "each op's docstring names its stream",
@@ -158,6 +185,7 @@ ALL = (
         "A refusal may end the run with MLX's error, instead of falling back.",
     ),
     TRIPWIRE,
+    GRAPH,
     Assumption(
         "a layer keeps its frozen names and its mode in private attributes",
         _layers_keep_freezing_and_mode,

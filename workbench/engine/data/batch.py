@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import mlx.core as mx
 import numpy as np
 
-from workbench.engine.backend.trees import arrays_in, host_view
+from workbench.engine.backend.trees import arrays_in, evaluate, host_view, map_arrays
 
 # The class label that the named cross-entropy leaves out, as PyTorch's does.
 IGNORED = -100
@@ -50,6 +51,29 @@ class Batch:
     rows: np.ndarray | None = None
     targets: TargetRange | None = None
     columns: Sequence[Any] = ()
+
+    def take(self, index: Any) -> "Batch":
+        """The samples at a slice or at some positions, lazily. Other arrays stay whole."""
+        positions = np.arange(self.size)[index]
+
+        def take(array: mx.array) -> mx.array:
+            if array.shape[:1] != (self.size,):
+                return array
+            return array[index if isinstance(index, slice) else mx.array(positions)]
+
+        with mx.stream(mx.cpu):
+            parts = map_arrays(take, self.parts)
+        rows = None if self.rows is None else self.rows[positions]
+        return replace(self, parts=parts, size=len(positions), rows=rows)
+
+    def in_parts(self, size: int, start: int = 0) -> Iterator["Batch"]:
+        """The samples from `start` on, so many at a time. The parts share the batch's memory."""
+        if size >= self.size and not start:
+            yield self
+            return
+        for first in range(start, self.size, size):
+            evaluate((part := self.take(slice(first, first + size))).parts)
+            yield part
 
     def checksum(self) -> int:
         """That of the last array, which is the least likely to have had noise added."""

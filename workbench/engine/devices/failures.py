@@ -2,15 +2,15 @@
 
 import mlx.core as mx
 
-from workbench.engine.backend.mlx_errors import command_failure, is_incurable
+from workbench.engine.backend.mlx_errors import command_failure, is_incurable, is_out_of_memory
 from workbench.engine.devices.device import Devices
 from workbench.errors import DeviceError
 from workbench.records.logs import Fallback
 
 _OUT_OF_MEMORY = (
     "ran out of memory",
-    "The CPU shares that memory, so moving a layer cannot help. Lower batch_size and raise "
-    "accumulate to match, or use precision='bfloat16' or gradient checkpointing.",
+    "The CPU shares that memory, so moving a layer cannot help. Close programs that use much of "
+    "it, lower batch_size and raise accumulate to match, or use precision='bfloat16'.",
 )
 # What happened to the device, and the remedy, for each cause of a failed command buffer.
 _COMMAND_FAILURES = {
@@ -39,6 +39,16 @@ _COMMAND_FAILURES = {
         "That lasts until the process ends. Restart Python or the kernel, and resume the run.",
     ),
 }
+
+
+class OutOfMemory(DeviceError):
+    """The device has run out of memory, which a leaner step may cure."""
+
+
+def finished_on_cpu_row(error: Exception) -> Fallback:
+    """The row for an update in place that the GPU failed in the middle of."""
+    remedy = "The CPU finished that update, so nothing is lost."
+    return Fallback("*", "*", "retry", "gpu", "cpu", str(error).strip(), remedy, "")
 
 
 def retry_row(error: Exception) -> Fallback:
@@ -74,7 +84,7 @@ def raise_if_incurable(error: Exception, devices: Devices, step: int | None = No
     mx.clear_cache()
     what, remedy = _COMMAND_FAILURES.get(command_failure(error), _OUT_OF_MEMORY)
     what = f"{what} at step {step}" if step else what.rstrip(",")
-    raise DeviceError(
+    raise (OutOfMemory if is_out_of_memory(error) else DeviceError)(
         f"The device {what}: {error}\nMemory: {memory}.\n"
         f"{remedy} The weights are those of the last whole step."
     ) from error

@@ -137,9 +137,10 @@ class Compiler:
             work.task,
             work.trains,
             work.observers,
+            work.recomputed,
             ignores,
             self._state.identity,
-            _form(work.args),
+            form_of(work.args),
         )
 
     def _interpret(self, work: Work, guard: Guard) -> Graph:
@@ -237,10 +238,10 @@ class Compiler:
             self.give_up(work.task, why_uncompiled.for_a_difference(op, self._routing), patience)
 
 
-def _form(tree: Any) -> Hashable:
+def form_of(tree: Any) -> Hashable:
     """All about a task's arguments that a program depends on."""
     if isinstance(tree, mx.array):
         return tree.shape, tree.dtype
     if isinstance(tree, dict):
-        return tuple(tree), *map(_form, tree.values())
-    return (type(tree), *map(_form, tree)) if isinstance(tree, tuple | list) else tree
+        return tuple(tree), *map(form_of, tree.values())
+    return (type(tree), *map(form_of, tree)) if isinstance(tree, tuple | list) else tree

@@ -26,6 +26,7 @@ from workbench.engine.execution.compiler import PATIENCE, Compiler
 from workbench.engine.execution.transaction import State, Transaction
 from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
+from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.error_notes import annotate
 from workbench.engine.tracing.find_refusal import find_refusal
 from workbench.engine.tracing.indices import IndexRangeError
@@ -95,7 +96,7 @@ class Executor:
             is_first = transaction is launch.transaction
             graph = (launch if is_first else self._launch(launch.work, transaction)).graph
             self._evaluate(graph, wait=True)
-            self._judge(launch.work, graph, before=False)
+            self.judge(launch.work, graph, before=False)
             return graph.result, graph.trace
 
         return self._retrying(launch.work, attempt, launch.transaction)
@@ -109,6 +110,33 @@ class Executor:
         `observe` attaches observers to the tracer, and what it returns is returned.
         """
         return self._retrying(work, lambda _: self._rehearse(work, observe), rehearsing=True)
+
+    def inspect(self, work: Work, see: Callable[[Graph], T]) -> T:
+        """Build `work`, undo it, and give what `see` makes of its graph, which it may evaluate."""
+
+        def attempt(transaction: Transaction) -> T:
+            graph = self._build(work)
+            transaction.undo(python_too=True)
+            self._is_evaluating = True
+            with self.routing.devices.evaluating():
+                return see(graph)
+
+        return self._retrying(work, attempt)
+
+    def stage(self, work: Work) -> Graph:
+        """Build `work` and put its arrays in the state, but leave them to the caller to compute."""
+        return self._retrying(work, lambda _: self._build(work))
+
+    def compute(self, arrays: Any) -> None:
+        """Evaluate `arrays`, and raise now if the device failed."""
+        with self.routing.devices.evaluating():
+            evaluate(arrays)
+            self._synchronize()
+
+    def drain(self) -> None:
+        """Wait out the work after a failure, since its other command buffers may fail too."""
+        with suppress(RuntimeError):
+            mx.synchronize(self.routing.devices.named("gpu").stream)
 
     def check_last(self, work: Work) -> None:
         """At the end of a run, make sure that its last steps did not run on a stale graph."""
@@ -137,6 +165,9 @@ class Executor:
                     return result
                 except Retry:
                     continue
+                except TooLarge:
+                    transaction.undo(python_too=True)
+                    raise
                 except Exception as error:
                     if is_incurable(error):
                         transaction.undo(python_too=True)
@@ -185,8 +216,7 @@ class Executor:
         devices, buffers = self.routing.devices, self.state.captured.buffers
         self.state.leftovers.distrust([*self.state.read(), *(node.value for node in buffers)])
         self.compiler.look_again()
-        with suppress(RuntimeError):  # The step's other command buffers may have failed too.
-            mx.synchronize(devices.named("gpu").stream)
+        self.drain()
         if earlier or not may_pass(error):
             raise_if_incurable(error, devices, work.step)
         earlier.append(str(error))
@@ -211,18 +241,26 @@ class Executor:
             annotate(error, "", "", work.args, work.step)
             raise
 
-    def _launch(self, work: Work, transaction: Transaction) -> Launch:
+    def _build(self, work: Work) -> Graph:
         with use_stream(self._base_stream()), self.routing.devices.evaluating():
             graph = self.compiler.build(work)
         graph.trace.require_fit(work.targets)
         work.approve(graph.trace)
+        work.admit(work, graph)
         self.state.write(graph.arrays)
-        self._judge(work, graph, before=True)
+        return graph
+
+    def _launch(self, work: Work, transaction: Transaction) -> Launch:
+        graph = self._build(work)
+        self.judge(work, graph, before=True)
         self._evaluate(graph, wait=False)
         return Launch(work, graph, transaction)
 
-    def _judge(self, work: Work, graph: Graph, *, before: bool) -> None:
-        """Go through the assertions in order, since an index may come from an earlier gather."""
+    def judge(self, work: Work, graph: Graph, *, before: bool) -> None:
+        """Check what must hold `before` or after the graph is evaluated.
+
+        It goes in order, since an index may come from an earlier gather.
+        """
         for assertion, array in graph.assertions:
             if assertion.before == before:
                 self._is_evaluating = True
@@ -252,6 +290,10 @@ class Executor:
                 evaluate(outputs, mx.eval if wait else mx.async_eval)
             else:
                 (mx.eval if wait else mx.async_eval)(outputs)
-            # Metal can report a failed command buffer on a later call, when it is too late to undo.
-            if wait and (gpu := self.routing.devices.gpu):
-                mx.synchronize(gpu.stream)
+            if wait:
+                self._synchronize()
+
+    def _synchronize(self) -> None:
+        """Metal can report a failed command buffer on a later call, when it is too late to undo."""
+        if gpu := self.routing.devices.gpu:
+            mx.synchronize(gpu.stream)

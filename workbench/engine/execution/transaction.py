@@ -17,8 +17,10 @@ from workbench.engine.backend.internals import assign
 from workbench.engine.backend.random_state import HostRandomState, key_arrays, key_of, set_key
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.backend.walk import Node
+from workbench.engine.devices.failures import OutOfMemory
 from workbench.engine.execution.captured import FORM, Captured
 from workbench.engine.execution.reach import MAX_ITEMS
+from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.leftovers import Leftovers
 
 _MAX_ITEMS_SAVED = 100_000
@@ -79,6 +81,17 @@ class State:
             finally:
                 transaction.undo(python_too=True)
                 transaction.keep()
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """For several pieces of work that are all run again if one of them fails for memory."""
+        with Transaction(self) as transaction:
+            try:
+                yield
+            except (TooLarge, OutOfMemory):
+                transaction.undo(python_too=True)
+                raise
+            transaction.keep()
 
     def undo_open_transactions(self) -> None:
         """For a process that is about to end in the middle of an evaluation or a dry run."""

@@ -13,9 +13,12 @@ from workbench.engine.data.columns import Column
 from workbench.engine.execution.transaction import State
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.assertions import Assertion
+from workbench.engine.tracing.ceiling import Ceiling
 from workbench.engine.tracing.double_softmax import DoubleSoftmax
 from workbench.engine.tracing.factorisations import Factorisations
 from workbench.engine.tracing.indices import Indices
+from workbench.engine.tracing.recompute import Recomputing, Segment
+from workbench.engine.tracing.survey import Survey
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.logs import Fallback, Finding
@@ -31,8 +34,12 @@ class Work:
         targets: The ranges of the targets, which are checked against the loss.
         columns: The user's whole arrays, from which the last arrays of `args` were cut.
         observers: Kinds of observer that change what the task computes.
+        recomputed: What the backward pass computes again.
+        surveys: Whether a new trace of it gets the `costs` of its layers.
+        ceiling: The active bytes that one op may not take the pass beyond.
         checks_indices: False for a timing of single ops, which a check would evaluate early.
         approve: A function that sees the trace before anything is evaluated, and may raise.
+        admit: A function that sees the graph before anything is evaluated, and may raise.
         notify: A function that receives each finding.
         log_row: A function that receives each fallback that no trace holds, and its step.
     """
@@ -44,14 +51,24 @@ class Work:
     targets: Sequence[TargetRange] = ()
     columns: Sequence[Column] = ()
     observers: tuple[type[Observer], ...] = ()
+    recomputed: frozenset[Segment] = frozenset()
+    surveys: bool = False
+    ceiling: int | None = None
     checks_indices: bool = True
     approve: Callable[[Trace], object] = lambda trace: None
+    admit: Callable[["Work", "Graph"], object] = lambda work, graph: None
     notify: Callable[[Finding], object] = lambda finding: None
     log_row: Callable[[Fallback, int | None], object] = lambda row, step: None
 
     def tracer(self, routing: Routing, *, compiled: bool = False, thorough: bool = False) -> Tracer:
         """With `thorough`, an uncompiled pass also checks the indices that the model computes."""
         tracer = Tracer(routing, compiled=compiled, step=self.step, targets=self.targets)
+        if self.recomputed:
+            tracer.attach(lambda tracer: Recomputing(tracer, self.recomputed))
+        if self.surveys:
+            tracer.attach(Survey)
+        if self.ceiling:
+            tracer.attach(lambda tracer: Ceiling(tracer, self.ceiling))
         tracer.attach(DoubleSoftmax)
         tracer.attach(Factorisations)
         if self.checks_indices:
@@ -59,6 +76,10 @@ class Work:
         for kind in self.observers:
             tracer.attach(kind)
         return tracer
+
+    def quietly(self) -> "Work":
+        """The same work for a dry run, which refuses nothing and reports nothing."""
+        return replace(self, approve=Work.approve, notify=Work.notify, log_row=Work.log_row)
 
     def report(self, finding: Finding | None) -> None:
         if finding:

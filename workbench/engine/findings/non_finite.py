@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -30,22 +30,6 @@ def _all_finite(tree: Any) -> bool:
     with observed_by(None), use_stream(streams.cpu):
         checks = [mx.isfinite(array).all() for array in arrays]
         return not evaluate_if_allowed(checks) or all(check.item() for check in checks)
-
-
-def is_finite(
-    outcome: Outcome, before: list[mx.array], after: Callable[[], list[mx.array]]
-) -> bool:
-    """Whether a step may stand, given the arrays of the state `before` and `after` it."""
-    if not math.isfinite(outcome.values["loss"] + sum(outcome.gradient_squares)):
-        return False
-    if math.isfinite(sum(outcome.weight_squares)):
-        return True
-    # A weight may hold infinities by design, as a mask does. Only new ones count.
-    with use_stream(streams.cpu):
-        return not any(
-            old.shape == new.shape and (mx.isfinite(old) & ~mx.isfinite(new)).any().item()
-            for old, new in zip(before, after(), strict=False)
-        )
 
 
 class _Origins(Observer):
@@ -94,8 +78,10 @@ def _writes_infinity(call: Call) -> bool:
     return any(isinstance(value, float) and math.isinf(value) for value in values)
 
 
-def explain(tasks: Tasks, step: Step, outcome: Outcome) -> Finding:
-    """Run the undone step again, op by op, and name the origin."""
+def explain(
+    tasks: Tasks, step: Step, outcome: Outcome, in_parts: Callable[[Batch], Iterable[Batch]]
+) -> Finding:
+    """Run the undone step again, op by op and `in_parts` that fit, and name the origin."""
 
     def finding(layer: str, cause: str) -> Finding:
         return Finding("non-finite", layer, step.number or 0, f"At step {step.number}, {cause}")
@@ -110,8 +96,8 @@ def explain(tasks: Tasks, step: Step, outcome: Outcome) -> Finding:
 
     layers = tasks.executor.routing.placement.layers
     loss_is_finite = math.isfinite(outcome.values["loss"])
-    for batch in step.batches:
-        work = tasks.work_for(step, batch)
+    for part in (part for batch in step.batches for part in in_parts(batch)):
+        work = tasks.work_for(step, part, tasks.differentiate)
         origins = tasks.executor.fork().rehearse(work, lambda tracer: tracer.attach(_Origins))
         if call := origins.backward if loss_is_finite else origins.forward:
             what = f"the gradient of {call.op}" if loss_is_finite else call.op
@@ -122,17 +108,15 @@ def explain(tasks: Tasks, step: Step, outcome: Outcome) -> Finding:
                 f"or infinity in the {phase} pass. {_REMEDY}",
             )
 
-    for what, sums in (
-        ("gradient", outcome.gradient_squares),
-        ("update", outcome.weight_squares),
-    ):
-        for path, total in zip(tasks.update.parameters, sums, strict=True):
-            if not math.isfinite(total):
-                return finding(
-                    layers.owner_of(path),
-                    f"the {what} of {path!r} overflowed or became NaN. Lower the learning rate, or "
-                    "set clip_norm.",
-                )
+    squares = zip(tasks.update.parameters, outcome.gradient_squares, strict=True)
+    spoilt = [(square == -math.inf, path) for path, square in squares if not math.isfinite(square)]
+    if spoilt:
+        is_update, path = min(spoilt, key=lambda pair: pair[0])
+        return finding(
+            layers.owner_of(path),
+            f"the {'update' if is_update else 'gradient'} of {path!r} overflowed or became NaN. "
+            "Lower the learning rate, or set clip_norm.",
+        )
     return finding("", f"the loss became {outcome.values['loss']}. Lower the learning rate.")
 
 

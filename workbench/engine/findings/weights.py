@@ -45,21 +45,20 @@ class IdleLayers:
         self._steps, self._has_had_a_gradient = 0, False
         self._steps_without_gradient: dict[str, int] = {}
         self._unmoved, self._irregular = set(self._all), set[str]()
+        self._checksums = list(map(_checksum, weights))  # The weights themselves must be freed.
 
     @property
     def watching(self) -> bool:
-        """Whether `see` still needs the weights."""
         return self._steps < _FIRST_STEPS
 
+    @property
+    def needs_weights(self) -> bool:
+        return self.watching and bool(self._unmoved)
+
     def see(
-        self,
-        step: int,
-        gradients: list[float],
-        before: list[mx.array],
-        after: list[mx.array],
-        trace: Trace,
+        self, step: int, gradients: list[float], weights: list[mx.array], trace: Trace
     ) -> list[Finding]:
-        """Take in one step: each gradient's size, and while `watching` the weights around it."""
+        """Take in one step: each gradient's size, and the new weights if it `needs_weights`."""
         watching, earlier, idle = self.watching, self._steps_without_gradient, {}
         if any(gradients):
             self._has_had_a_gradient = True
@@ -73,7 +72,7 @@ class IdleLayers:
         if self._steps > _LEAST_STEPS:
             self._irregular |= earlier.keys() - idle.keys()
         if watching:
-            self._see_movement(before, after)
+            self._see_movement(weights)
             # A layer may be used rarely by design, but a whole model is not.
             dead = self._stuck() if self._has_had_a_gradient else self._all
             return [] if self.watching else self._findings(step, dead, self._steps)
@@ -101,15 +100,10 @@ class IdleLayers:
         regular = self._unmoved - self._irregular - self._steps_without_gradient.keys()
         return [owner for owner in self._all if owner in regular]
 
-    def _see_movement(self, before: list[mx.array], after: list[mx.array]) -> None:
-        with use_stream(streams.cpu):
-            same = [
-                (owner, mx.array_equal(old, new))
-                for owner, old, new in zip(self._owners, before, after, strict=True)
-                if owner in self._unmoved
-            ]
-        mx.eval([equal for _, equal in same])
-        self._unmoved -= {owner for owner, equal in same if not equal.item()}
+    def _see_movement(self, weights: list[mx.array]) -> None:
+        for owner, checksum, weight in zip(self._owners, self._checksums, weights, strict=False):
+            if owner in self._unmoved and _checksum(weight) != checksum:
+                self._unmoved.remove(owner)
 
     def _findings(self, step: int, idle: list[str], steps: int) -> list[Finding]:
         findings = []
@@ -140,6 +134,12 @@ class IdleLayers:
                 message += f" {len(idle) - count} more layers are idle too."
             findings.append(Finding("no-gradient", layer, step, message))
         return findings
+
+
+def _checksum(weight: mx.array) -> int:
+    """The sum of its bits as integers, which does not depend on their order in memory."""
+    bits = host_view(weight).ravel("K").view(f"u{min(weight.itemsize, 8)}")
+    return int(bits.sum(dtype=np.uint64))
 
 
 def _is_table(weight: mx.array, is_beside_layers: bool) -> bool:

@@ -1,6 +1,5 @@
 """The processes that train one model together, through `mlx.distributed`."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from workbench.engine.backend.trees import arrays_in, evaluate, map_arrays, with_arrays
+from workbench.engine.backend.trees import arrays_in, evaluate, with_arrays
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import streams, use_stream
 from workbench.errors import DeviceError, StopTraining, WorkbenchError
@@ -36,15 +35,7 @@ class Ranks:
         """This rank's samples of `batch`, which may be none. With no data, every rank has one."""
         if self.size == 1 or not batch.parts:
             return batch
-        mine = slice(self.rank, None, self.size)
-
-        def take(array: mx.array) -> mx.array:
-            return array[mine] if array.shape[:1] == (batch.size,) else array
-
-        with use_stream(streams.cpu):
-            parts = map_arrays(take, batch.parts)
-        rows = None if batch.rows is None else batch.rows[mine]
-        return dataclasses.replace(batch, parts=parts, size=len(range(batch.size)[mine]), rows=rows)
+        return batch.take(slice(self.rank, None, self.size))
 
     def total(self, tree: Any) -> Any:
         """The sum of `tree` over the ranks."""

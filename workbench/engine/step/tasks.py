@@ -1,6 +1,5 @@
 """The pieces of work that a trainer runs: a training step, an evaluation and a prediction."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,20 +10,21 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
+from workbench.engine.backend.assumptions import GRAPH, holds
 from workbench.engine.backend.calls import LayerCall
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.trees import HALF_TYPES, cast, evaluate, map_arrays
+from workbench.engine.backend.trees import cast, evaluate, map_arrays
 from workbench.engine.data.batch import Batch, TargetRange
 from workbench.engine.devices.device import streams, use_stream
 from workbench.engine.execution.compiler import Compiler
-from workbench.engine.execution.executor import Executor, Launch
+from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.transaction import State
 from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
-from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.objective import COUNT, Objective, Values, in_mode
 from workbench.engine.step.schedules import Schedules
-from workbench.engine.step.update import Update, read_report
+from workbench.engine.step.update import Update
+from workbench.engine.tracing.recompute import Segment
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import WorkbenchError
@@ -41,14 +41,26 @@ _FRACTION = (
 
 @dataclass(slots=True)
 class Outcome:
-    """A training step's figures. The lists have one value for each trainable parameter."""
+    """A training step's figures.
+
+    Attributes:
+        weight: That of the step in the epoch's means.
+        gradient_squares: For each trainable parameter, as `read_report` gives them.
+        peak: The bytes that the step was estimated to need.
+        commit: Where the update is in place, what computes it once the step cannot be undone.
+    """
 
     values: Figures
-    weight: float  # in the epoch's means
+    weight: float
     gradient_squares: list[float]
-    weight_squares: list[float]
     learning_rate: float | None
     traces: list[Trace]
+    peak: float = math.nan
+    commit: Callable[[], object] | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.values["loss"] + sum(self.gradient_squares))
 
 
 class Step(NamedTuple):
@@ -111,9 +123,8 @@ class Tasks:
         self.latest: Step | None = None
         self.full_batch: Batch | None = None
         self._full_size = 0
-        self._notify = notify
+        self.approve, self.notify, self.log_row = approve, notify, log_row
         self._hooks: dict[str, Any] = {"approve": approve, "notify": notify, "log_row": log_row}
-        self._last_work: Work | None = None
         self._prepared_for: object = None
 
     def refresh(self) -> None:
@@ -125,14 +136,21 @@ class Tasks:
     def begin_run(self) -> None:
         self._full_size = 0
 
+    def note_step(self, step: Step) -> None:
+        self.latest = step
+        for batch in step.batches:
+            self.note_batch(batch)
+
     def note_batch(self, batch: Batch) -> None:
         if batch.size >= self._full_size:
             self.full_batch, self._full_size = batch, batch.size
 
-    def prepare(self) -> None:
-        """Get the refreshed state ready to train."""
+    def prepare(self, check: Callable[[], object]) -> None:
+        """Get the refreshed state ready to train. `check` sees it before it is computed."""
         if self.state.identity is not self._prepared_for:
             self._prepare_update()
+            check()
+            evaluate(self.state.read())
             self._prepared_for = self.state.identity
 
     def _prepare_update(self) -> None:
@@ -140,110 +158,61 @@ class Tasks:
         with use_stream(streams.cpu):
             self.update.prepare()
         self.state.scan()
-        evaluate(self.state.read())
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self, *, lazily: bool = False) -> Iterator[None]:
         """Get ready to train, and afterwards undo that and all that the block changed."""
         self._prepared_for = None
         with self.state.borrowed():
             self._prepare_update()
+            evaluate(() if lazily else self.state.read())
             yield
 
-    def work_for(self, step: Step, batch: Batch) -> Work:
-        """A whole training step on `batch`. Its result is the values and the update's report."""
-        observers = (_LoneRow,) if step.batch_size > 1 else ()
-        return self._work(
-            self._train, batch, step.number, step.held_out, trains=True, observers=observers
-        )
+    def work(self, task: Function, batch: Batch, step: int | None = None) -> Work:
+        """`task` on `batch`, outside training."""
+        targets = [batch.targets] if batch.targets else []
+        return Work(task, batch.parts, step, targets=targets, columns=batch.columns, **self._hooks)
 
-    def launch(self, step: Step, ranks: Ranks) -> Callable[[], Outcome]:
-        """Start one update, as if on all of the step's batches. The result waits for its end."""
-        self.latest, batches, executor = step, step.batches, self.executor
-        for batch in batches:
-            self.note_batch(batch)
-        if len(batches) == 1 and ranks.size == 1:
-            self._last_work = self.work_for(step, batches[0])
-            return functools.partial(
-                self._outcome, executor.launch(self._last_work), batches[0].size
-            )
-        samples = sum(batch.size if batch.parts else ranks.size for batch in batches)
-        means, traces, gradients = self.objective.new_means(), [], None
-        for shard in map(ranks.shard, batches):
-            if shard.size:
-                shares = mx.array(ranks.size * shard.size / samples), mx.array(ranks.size / samples)
-                args = (gradients, *shares, *shard.parts)
-                work = replace(self.work_for(step, shard), task=self._accumulate, args=args)
-                (values, gradients), trace = executor.run(work)
-                means.add(*self._figures(values, shard.size), shard.size)
-                traces.append(trace)
-                # The first is kept, since the later ones hold a copy of the gradients.
-                self._last_work = self._last_work if traces[1:] else work
-        if gradients is None:
-            weights = self.model.trainable_parameters()
-            with use_stream(streams.cpu):
-                gradients = map_arrays(mx.zeros_like, cast(weights, HALF_TYPES, mx.float32))
-        means = means.over(ranks)
-        count = means.weights["loss"]
-        # The shares were of the samples, as the total of the counts was not known yet.
-        scale = None if count in (samples, 0) else mx.array(samples / count)
-        work = Work(self._apply, (ranks.mean(gradients), scale), step.number, True, **self._hooks)
-        return functools.partial(
-            self._outcome, executor.launch(work), count, means.values(empty=0.0), traces
-        )
-
-    def _outcome(
+    def work_for(
         self,
-        launch: Launch,
-        weight: float,
-        means: Figures | None = None,
-        traces: Sequence[Trace] = (),
-    ) -> Outcome:
-        (values, report), trace = self.executor.finish(launch)
-        if not means:
-            means, weight = self._figures(values, weight)
-        return Outcome(means, weight, *read_report(report), [*traces, trace])
-
-    def check_last_steps(self) -> None:
-        """After a run, find out whether its last steps ran on a stale graph."""
-        if self._last_work:
-            self.refresh()
-            self.executor.check_last(self._last_work)
-            self._last_work = None
-
-    def evaluate(self, batch: Batch, step: int | None = None) -> tuple[Figures, float, Trace]:
-        """The values on `batch`, its weight in a mean, and the trace."""
-        values, trace = self._run(self._work(self._evaluate, batch, step))
-        return *self._figures(values, batch.size), trace
-
-    def predict(self, batch: Batch) -> tuple[Any, Trace]:
-        return self._run(self._work(self._predict, batch, None))
-
-    def _run(self, work: Work) -> tuple[Any, Trace]:
-        result = self.executor.run(work)
-        self.schedules.remember()  # Every array of the state has a new handle now.
-        return result
-
-    def _work(
-        self,
-        task: Function,
+        step: Step,
         batch: Batch,
-        step: int | None,
-        *others: TargetRange | None,
-        **options: Any,
+        task: Function | None = None,
+        recomputed: frozenset[Segment] = frozenset(),
     ) -> Work:
-        targets = [known for known in (batch.targets, *others) if known]
+        """`task` on `batch`, or else a whole step, which gives the values and the report."""
         return Work(
-            task,
+            task or self._train,
             batch.parts,
-            step,
-            targets=targets,
+            step.number,
+            trains=True,
+            targets=[known for known in (batch.targets, step.held_out) if known],
             columns=batch.columns,
+            observers=(_LoneRow,) if step.batch_size > 1 else (),
+            recomputed=recomputed,
             **self._hooks,
-            **options,
         )
 
-    def _figures(self, values: Values, samples: float) -> tuple[Figures, float]:
+    def adding_work(self, work: Work, total: Any, share: float, unit: float) -> Work:
+        """In place of `work`, one that gives its values, and its gradients added to `total`.
+
+        They are weighted by `share`, or where there is a count, by `unit` for each.
+        """
+        args = (total, mx.array(share), mx.array(unit), *work.args)
+        return replace(work, task=self._accumulate, args=args)
+
+    def update_work(self, step: Step, gradients: Any, scale: mx.array | None = None) -> Work:
+        """The update alone. It gives no values, and the report."""
+        return Work(self._apply, (gradients, scale), step.number, True, **self._hooks)
+
+    def segments(self, runs: Sequence[Sequence[str]] = ()) -> frozenset[Segment]:
+        """What a step recomputes: the layers that have such a rule, and these `runs` of layers."""
+        ruled = self.executor.routing.placement.recomputed
+        if not (ruled or runs) or not holds(GRAPH):
+            return frozenset()
+        return frozenset(Segment(run[0], run[-1]) for run in (*runs, *zip(ruled)))
+
+    def figures(self, values: Values, samples: float) -> tuple[Figures, float]:
         """The values as numbers, and the weight of their batch."""
         figures = {name: float(value.item()) for name, value in values.items()}  # type: ignore[arg-type]
         count = figures.pop(COUNT, samples)
@@ -254,7 +223,7 @@ class Tasks:
             )
         if 0 < count < 1:
             step = (self.latest.number if self.latest else None) or 0
-            self._notify(Finding("fractional-count", "", step, _FRACTION.format(count)))
+            self.notify(Finding("fractional-count", "", step, _FRACTION.format(count)))
         return figures, count
 
     # The tasks, which run while a tracer observes.
@@ -285,7 +254,6 @@ class Tasks:
     def _accumulate(
         self, tracer: Tracer, total: Any, share: mx.array, unit: mx.array, *parts: Any
     ) -> Any:
-        """Add a batch's gradients to `total`, weighted by `share`, or by `unit` for each count."""
         values, gradients = self.differentiate(tracer, *parts)
         with tracer.unobserved(OPTIMIZER, gradients):
             if (count := values.get(COUNT)) is None:
@@ -298,11 +266,11 @@ class Tasks:
                 gradients = tree_map(mx.add, gradients, total)
         return values, gradients
 
-    def _evaluate(self, tracer: Tracer, *parts: Any) -> Values:
+    def evaluate(self, tracer: Tracer, *parts: Any) -> Values:
         with in_mode(self.model, training=False):
             return self.objective.values(tracer, parts)
 
-    def _predict(self, tracer: Tracer, x: Any) -> Any:
+    def predict(self, tracer: Tracer, x: Any) -> Any:
         with in_mode(self.model, training=False):
             output = self.objective.output(tracer, x)
         with tracer.unobserved("", output):

@@ -1,5 +1,6 @@
 """The optimizer's part of a step."""
 
+import math
 from typing import Any
 
 import mlx.core as mx
@@ -61,16 +62,16 @@ class Update:
     def apply(self, tracer: Tracer, gradients: Any) -> dict[str, Any]:
         """Update the model. Gives a report for `read_report`."""
         self._refuse_new_parameters(gradients)
+        before = [weight.__copy__() for weight in _leaves(self.model.trainable_parameters())]
         tracer.call_layer(LayerCall(OPTIMIZER, self._update, (gradients,)))
-        report: dict[str, Any] = {
-            "gradients": _leaves(gradients),
-            "weights": _leaves(self.model.trainable_parameters()),
-        }
+        after = _leaves(self.model.trainable_parameters())
+        checks: list[Any] = list(zip(_leaves(gradients), before, after, strict=True))
         # MLX's CPU reductions are not vectorised, so there NumPy reads the arrays in place.
         on_gpu = tracer.routing.device_of(OPTIMIZER).name == "gpu"
-        if on_gpu or any(array.dtype != mx.float32 for array in arrays_in(report)):
-            with tracer.unobserved(OPTIMIZER, report):
-                report = {"squares": mx.stack([_squared_norm(a) for a in arrays_in(report)])}
+        if on_gpu or any(array.dtype != mx.float32 for array in arrays_in(checks)):
+            with tracer.unobserved(OPTIMIZER, checks):
+                checks = [_probe(*arrays) for arrays in checks]
+        report: dict[str, Any] = {"checks": checks}
         if "learning_rate" in (state := parts_of(self.optimizer)[0].state):
             report["learning_rate"] = mx.array(state["learning_rate"])
         return report
@@ -119,21 +120,34 @@ def _leaves(tree: Any) -> list[mx.array]:
     return list(dict(tree_flatten(tree)).values())
 
 
-def _squared_norm(array: mx.array) -> mx.array:
-    return (array.abs() if array.dtype == mx.complex64 else array).astype(mx.float32).square().sum()
+def _probe(gradient: mx.array, before: mx.array, after: mx.array) -> mx.array:
+    """One number for `read_report`. All but its sum is fused into the kernel of the update."""
+    gradient = (gradient.abs() if gradient.dtype == mx.complex64 else gradient).astype(mx.float32)
+    if before.shape != gradient.shape or after.shape != gradient.shape:
+        return gradient.square().sum()
+    # A plain square would be merged with the optimizer's own, and then be fused with neither.
+    square = gradient * gradient
+    otherwise = mx.where(before.abs() < math.inf, square - math.inf, square)
+    # MLX fuses only eleven ops deep, and Adam takes eight, so `after` must be near the sum.
+    return mx.where(after.abs() < math.inf, square, otherwise).sum()
 
 
-def _squared_norm_on_host(array: mx.array) -> float:
-    values = np.asarray(array).ravel("K")
-    return float(np.vdot(values, values))
+def _probe_on_host(gradient: mx.array, before: mx.array, after: mx.array) -> float:
+    values, weights = np.asarray(gradient).ravel("K"), np.asarray(after).ravel("K")
+    square = float(np.vdot(values, values))
+    if math.isfinite(np.vdot(weights, weights)) or before.shape != after.shape:
+        return square
+    return square - math.inf if (np.isfinite(before) & ~np.isfinite(after)).any() else square
 
 
-def read_report(report: dict[str, Any]) -> tuple[list[float], list[float], float | None]:
-    """The squared norm of each gradient and of each new weight, and the learning rate."""
-    if "squares" in report:
-        squares = report["squares"].tolist()
-    else:
-        squares = [_squared_norm_on_host(a) for a in report["gradients"] + report["weights"]]
-    half = len(squares) // 2
-    rate = report["learning_rate"].item() if "learning_rate" in report else None
-    return squares[:half], squares[half:], rate
+def read_report(report: dict[str, Any]) -> tuple[list[float], float | None]:
+    """The squared norm of each gradient, and the learning rate.
+
+    The square is minus infinity where the gradient is finite and the update made a weight that is
+    not. A weight may also hold infinities by design, as a mask does, and those do not count.
+    """
+    squares: list[Any] = [
+        _probe_on_host(*check) if type(check) is tuple else check.item()
+        for check in report["checks"]
+    ]
+    return squares, report["learning_rate"].item() if "learning_rate" in report else None

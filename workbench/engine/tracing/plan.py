@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from workbench.engine.placement.layers import lineage
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.trace import Trace
 from workbench.records.plan import LOSS, OPTIMIZER, Plan, PlannedLayer, PlannedOp
@@ -27,13 +28,20 @@ def plan_of(routing: Routing, trace: Trace) -> Plan:
             return op
         return dataclasses.replace(op, device=device, reason=reason)
 
-    counts = layers.parameter_counts()
+    counts, kept = layers.parameter_counts(), trace.kept()
+
+    def recompute(path: str) -> str:
+        if routing.placement.recomputes(path):
+            return "rule"
+        return "fallback" * (not trace.recomputed.isdisjoint(lineage(path)))
 
     def layer_row(path: str, kind: str) -> PlannedLayer:
         parameters, trainable = counts.get(path, (0, 0))
-        shape = trace.shapes.get(path)
         return PlannedLayer(
-            path, layers.parents[path], kind, parameters, trainable, shape, *where(path)
+            *(path, layers.parents[path], kind, parameters, trainable, trace.shapes.get(path)),
+            *where(path),
+            kept=kept.get(path, 0) if trace.costs and path != OPTIMIZER else None,
+            recompute=recompute(path),
         )
 
     rows = [layer_row(path, type(module).__name__) for path, module in layers.by_path.items()]

@@ -1,13 +1,16 @@
 """What one pass through the user's code showed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from workbench.engine.backend import mlx_errors
 from workbench.engine.backend.calls import Call
 from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.data.batch import TargetRange
 from workbench.engine.devices.device import gpu_problem
+from workbench.engine.placement.layers import lineage
 from workbench.engine.placement.routing import Route
 from workbench.records.logs import Cause, Fallback, Finding
 from workbench.records.plan import PlannedOp
@@ -21,11 +24,27 @@ def no_gpu_row() -> Fallback:
     return Fallback("*", "*", "no-gpu", "gpu", "cpu", gpu_problem(), remedy, "")
 
 
+class LayerCost(NamedTuple):
+    """A layer's own share of a training pass, without that of its children.
+
+    Attributes:
+        kept: The bytes that it makes and the backward pass reads.
+        output: The bytes that it returns.
+        arithmetic: A rough measure of the time of its forward pass.
+    """
+
+    kept: int
+    output: int
+    arithmetic: float
+
+
 @dataclass
 class Trace:
     """The ops in order, each layer's output shape, what fell back and what looks wrong.
 
     Attributes:
+        costs: Where the pass was surveyed, those of each layer, in the order in which they ended.
+        recomputed: The layers that are recomputed for want of memory.
         check_targets: Raises if the loss cannot take targets of a given range.
         on_fallback: A function that receives each new fallback at the moment it happens.
     """
@@ -34,6 +53,8 @@ class Trace:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     fallbacks: dict[Cause, Fallback] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    costs: dict[str, LayerCost] = field(default_factory=dict)
+    recomputed: frozenset[str] = frozenset()
     check_targets: Callable[[TargetRange], None] | None = None
     on_fallback: Callable[[Fallback], object] | None = None
     _float64_layers: set[str] = field(default_factory=set)
@@ -46,7 +67,16 @@ class Trace:
             whole.shapes = trace.shapes | whole.shapes
             whole.fallbacks |= trace.fallbacks
             whole.findings += trace.findings
+            whole.costs = whole.costs or trace.costs
+            whole.recomputed |= trace.recomputed
         return whole
+
+    def kept(self) -> dict[str, int]:
+        """The bytes that each layer keeps for the backward pass, with those of its children."""
+        kept = Counter[str]()
+        for path, cost in self.costs.items():
+            kept.update(dict.fromkeys(lineage(path), cost.kept))
+        return kept
 
     def require_fit(self, targets: Iterable[TargetRange]) -> None:
         """Raise if the loss of this pass cannot take such targets."""

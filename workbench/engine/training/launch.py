@@ -10,10 +10,10 @@ from workbench.engine.data.array_feed import ArrayFeed
 from workbench.engine.data.batch import Feed
 from workbench.engine.data.iterable_feed import IterableFeed, NoData
 from workbench.engine.devices.device import logger
+from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.losses import as_list
 from workbench.engine.step.schedules import learning_rate_of
-from workbench.engine.step.tasks import Tasks
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
 from workbench.engine.training.loop import Job, Loop
@@ -51,13 +51,13 @@ class Launcher:
     def __init__(
         self,
         log: RunLog,
-        tasks: Tasks,
+        runner: Runner,
         name: str,
         runs_dir: str | os.PathLike[str] | None,
         settings: dict[str, Any],
     ) -> None:
-        self.progress = Progress(log.placed, tasks, settings["seed"])
-        self._log, self._tasks = log, tasks
+        self.progress = Progress(log.placed, runner.tasks, settings["seed"])
+        self._log, self._runner, self._tasks = log, runner, runner.tasks
         self._name, self._runs_dir, self._settings = name, runs_dir, settings
 
     def launch(self, request: Request, front: Front, in_background: bool) -> LoopControls:
@@ -118,7 +118,7 @@ class Launcher:
         if not job.is_over:
             record.settings |= {"epochs": job.epochs, "steps": job.steps}
             progress.begin(Terms(job.epochs, job.steps, fingerprint))
-        return Loop(self._log, self._tasks, progress, job, record, ranks)
+        return Loop(self._log, self._runner, progress, job, record, ranks)
 
     def _is_over(self, job: Job, record: RunRecord) -> bool:
         """Whether a resumed run has nothing left to do. If so, the user is told."""

@@ -11,8 +11,6 @@ from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
-import mlx.core as mx
-
 from workbench.engine.backend.random_state import RandomStream, current_key
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
@@ -23,9 +21,10 @@ from workbench.engine.findings import non_finite
 from workbench.engine.findings.monitors import left_in_evaluation_mode
 from workbench.engine.findings.weights import IdleLayers, RoundedUpdates
 from workbench.engine.kernels import BufferCache
+from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
-from workbench.engine.step.tasks import Outcome, Step, Tasks
+from workbench.engine.step.tasks import Outcome, Step
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.training.callbacks import EarlyStopping, catch_up
 from workbench.engine.training.interrupts import Interrupts
@@ -98,7 +97,7 @@ class Loop:
     def __init__(
         self,
         log: RunLog,
-        tasks: Tasks,
+        runner: Runner,
         progress: Progress,
         job: Job,
         record: RunRecord,
@@ -106,6 +105,7 @@ class Loop:
     ) -> None:
         self.log, self.record, self.ranks = log, record, ranks
         self.interrupts = Interrupts()
+        self._runner, self._planner, tasks = runner, runner.planner, runner.tasks
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
         routing = log.placed.routing
@@ -125,6 +125,8 @@ class Loop:
         self.log.begin(Run(record, controls))
         if self._job.is_over:  # Its folder stays as it is.
             return
+        self._planner.begin_run()
+        record.memory_limit = self._planner.limit.bytes
         record.total_steps = self._job.total_steps
         if runs_dir is None:
             record.path = None
@@ -153,7 +155,7 @@ class Loop:
         try:
             self.ranks.leave(failed=status == "failed")
             if status in ("finished", "stopped"):
-                self._tasks.check_last_steps()
+                self._runner.check_last_steps()
             if status != "failed":
                 for finding in self._idle.last_findings(self._cursor.step):
                     self.log.note_finding(finding)
@@ -245,7 +247,7 @@ class Loop:
         tasks.refresh()
         if tasks.state.identity is not known or not self._traces:
             placed.notice_new_layers()
-        tasks.prepare()
+        tasks.prepare(lambda: self._planner.require_room_for_state(trains=True))
         if self._began_in_training_mode and not tasks.model.training:
             self.log.note_finding(left_in_evaluation_mode(self._cursor.step))
         if (parameters := tasks.update.parameters) is not self._idle.parameters:
@@ -284,38 +286,51 @@ class Loop:
         self._refresh()
         if self._needs_a_look():
             self._compiler.look_again()
-        weights, values = tasks.update.weights() if self._idle.watching else [], None
-        with Transaction(tasks.state) as transaction:
-            finish = tasks.launch(step, self.ranks)
-            if from_arrays:
-                groups.prefetch()
-            outcome = finish()
-            del finish  # It holds the gradients.
-            if self._job.validation is not None:
-                _require_distinct_names(outcome.values)
-            if non_finite.is_finite(outcome, transaction.arrays, tasks.state.read):
-                self.interrupts.hold(briefly=True)  # A step and its callbacks belong together.
-                transaction.keep()
-                values = self._record_step(step.batches, outcome)
-        if values is None:
-            finding = non_finite.explain(tasks, step, outcome)
+        outcome = self._compute(step, groups.prefetch if from_arrays else None)
+        if not outcome.is_finite:
+            finding = non_finite.explain(tasks, step, outcome, self._planner.in_trial_parts)
             self.log.note_finding(finding, quietly=True)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
-        self._watch_weights(outcome, weights)
+        try:
+            if outcome.commit:
+                outcome.commit()
+        finally:  # An update that was cut short is still in the state, and is computed when read.
+            values = self._record_step(step, outcome)
+        self.interrupts.hold(briefly=True)  # A step and its callbacks belong together.
+        self._watch_weights(outcome)
         self._call_back(StepFinished(self._cursor.step, MappingProxyType(values)))
 
-    def _watch_weights(self, outcome: Outcome, before: list[mx.array]) -> None:
+    def _compute(self, step: Step, meanwhile: Callable[[], object] | None) -> Outcome:
+        """Run a step, and keep it if it is finite. Afterwards nothing holds the old state."""
+        self._planner.begin_step()
+        with Transaction(self._tasks.state) as transaction:
+            finish = self._runner.launch(step, self.ranks)
+            if meanwhile:
+                meanwhile()
+            outcome = finish()
+            if self._job.validation is not None:
+                _require_distinct_names(outcome.values)
+            if outcome.is_finite:
+                self.interrupts.hold(briefly=not outcome.commit)
+                transaction.keep()
+            else:
+                outcome.commit = None
+        return outcome
+
+    def _watch_weights(self, outcome: Outcome) -> None:
         tasks, step = self._tasks, self._cursor.step
         self.log.note_finding(self._rounded.see(step, outcome.learning_rate))
         # A schedule may hold the rate at zero for a while, and then nothing is meant to move.
         if outcome.learning_rate or not tasks.schedules.active:
-            after, trace = tasks.update.weights() if before else [], self.log.placed.trace
-            for finding in self._idle.see(step, outcome.gradient_squares, before, after, trace):
+            weights = tasks.update.weights() if self._idle.needs_weights else []
+            trace = self.log.placed.trace
+            for finding in self._idle.see(step, outcome.gradient_squares, weights, trace):
                 self.log.note_finding(finding)
 
-    def _record_step(self, batches: list[Batch], outcome: Outcome) -> dict[str, float]:
+    def _record_step(self, step: Step, outcome: Outcome) -> dict[str, float]:
+        batches, peak = step.batches, self._planner.peak_of(step, outcome.peak)
         cursor, samples = self._cursor, sum(batch.size for batch in batches)
         self._tasks.schedules.remember()
         self._progress.latest_batch = batches[-1] if batches[-1].rows is None else None
@@ -333,7 +348,8 @@ class Loop:
         if outcome.learning_rate is not None:
             values.setdefault("learning_rate", outcome.learning_rate)
         known, self._programs_made = self._programs_made, self._compiler.programs_made
-        self.log.add_step(values, samples, bool(batches[0].parts), self._programs_made > known)
+        compiled = self._programs_made > known
+        self.log.add_step(values, samples, bool(batches[0].parts), compiled, peak)
         return values
 
     def _means(self) -> Means:
@@ -375,7 +391,7 @@ class Loop:
             self._refresh()
             if batch.size:
                 with random.in_use(privately=True):
-                    values, weight, trace = self._tasks.evaluate(batch, self._cursor.step)
+                    values, weight, trace = self._runner.evaluate(batch, self._cursor.step)
                 means.add(values, weight, batch.size)
                 self.log.note_inference(trace)
                 self._buffers.fit()

@@ -81,6 +81,12 @@ class PlacedModel:
 
     def set_trace(self, trace: Trace, replan: bool) -> None:
         known, self.trace = self.trace, trace
+        # Only the largest batches are surveyed, and those only once.
+        replan |= bool(trace.costs) and (trace.costs, trace.recomputed) != (
+            known.costs,
+            known.recomputed,
+        )
+        trace.costs = trace.costs or known.costs
         # An epoch's smaller last batch changes only shapes, and is not worth a new plan.
         if replan or _routes(trace) != _routes(known):
             self.replan()
@@ -121,6 +127,7 @@ def describe_fallback(row: Fallback) -> str:
     headline = {
         "no-gpu": "the GPU was asked for, and there is none.",
         "retry": "the system ended the GPU's work on a step.",
+        "memory": "the batch does not fit in memory as it is.",
         "compile": f"{where} cannot be compiled.",
         "gradient": f"MLX has no gradient for {op} in {where}.",
     }.get(row.kind, f"the {row.from_device.upper()} refused {op} in {where}.")

@@ -133,7 +133,12 @@ class RunLog:
             self._clock_start += seconds
 
     def add_step(
-        self, values: dict[str, float], samples: int, has_data: bool = True, compiled: bool = False
+        self,
+        values: dict[str, float],
+        samples: int,
+        has_data: bool = True,
+        compiled: bool = False,
+        peak: float = math.nan,
     ) -> None:
         """Record a whole step, whose trace `note_trace` has been given."""
         record = self.live
@@ -144,7 +149,7 @@ class RunLog:
         if math.isfinite(loss):
             self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
         self.note_finding(self._memory.see(step, record.memory, compiled))
-        record.add_step(values, perf_counter() - self._clock_start, samples)
+        record.add_step(values, perf_counter() - self._clock_start, samples, peak)
 
     def note_trace(self, trace: Trace, step: int) -> None:
         """Take in what a new trace of a training step shows."""

@@ -42,7 +42,7 @@ function layerRows(panel, roots) {
   const visit = (node, depth) => {
     const open = node.children.length ? (panel.ui.opened.get(node.layer) ?? Boolean(node.open)) : null;
     const row = () => h("div.wb-row", { "data-layer": node.layer },
-      opener(panel, node, depth, open), node.recompute && badge("recomputed"), keptBar(node));
+      opener(panel, node, depth, open), node.recompute && node.inside == null && badge("recomputed"), keptBar(node));
     return [row, ...(open ? node.children.flatMap((child) => visit(child, depth + 1)) : [])];
   };
   return firstRows(roots.flatMap((node) => visit(node, 0)), "They are in estimate.layers.");

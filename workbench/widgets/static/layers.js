@@ -78,7 +78,7 @@ function layerRow(panel, node, depth, open) {
     h("span.wb-flags", null,
       node.fallback && !open ? badge("fallback", "warn", "An op in this layer was refused. Open it to see which")
         : other && !open && badge(`+${other.toUpperCase()}`, other, `Part of this layer runs on the ${other.toUpperCase()}`),
-      node.recompute === "fallback" && badge("to fit", "warn", CHOSEN_NOTE),
+      node.recompute === "fallback" && node.inside == null && badge("to fit", "warn", CHOSEN_NOTE),
       reasonBadges(panel, node)),
     h("span.wb-shape", { title: `Output shape ${shape(node.shape)}` }, shape(node.shape)),
     h("span.wb-count", {

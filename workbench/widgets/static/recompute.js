@@ -7,9 +7,9 @@ export const CHOSEN_NOTE = "The trainer chose to recompute this layer, to fit th
 const NOT_LAYERS = ["<loss>", "<optimizer>"];
 
 /** `node` is one of `nest`'s. */
-export function keptBar({ kept, share, recompute, inside }) {
+export function keptBar({ kept, share, recompute }) {
   if (kept == null) return h("span.wb-kept");
-  return h("span.wb-kept", { class: recompute || inside != null ? "wb-recomputed" : null, title: `${KEPT_NOTE}: ${bytes(kept)}` },
+  return h("span.wb-kept", { class: recompute ? "wb-recomputed" : null, title: `${KEPT_NOTE}: ${bytes(kept)}` },
     bytes(kept), h("span.wb-track", null, kept > 0 && h("i", { style: `width:${100 * share}%` })));
 }
 
@@ -35,13 +35,13 @@ export function recomputeToggle(panel, node) {
   const { controls, recompute_rules: rules } = panel.state;
   const disabled = !controls?.place || !controls.recomputes;
   const hasRule = Boolean(rules?.some((rule) => rule.layer === layer && rule.enabled));
-  const on = hasRule || Boolean(recompute) || inside != null;
+  const on = hasRule || Boolean(recompute);
   const [state, click] = explain(node, on);
   // A second click takes the first one back, so that the trainer is still free to choose the layer.
   const next = () => (hasRule && !isCovered(panel.state, layer) ? null : !on);
   return h("button.wb-recompute", {
     type: "button",
-    class: inside != null ? "wb-inside" : recompute === "fallback" ? "wb-chosen" : null,
+    class: [inside != null && "wb-inside", recompute === "fallback" && "wb-chosen"].filter(Boolean).join(" "),
     "aria-label": `${layerName(layer)} recompute`,
     "aria-pressed": on || (partly && "mixed"),
     disabled,

@@ -8,7 +8,7 @@ const MAX_ROWS = 2000;
 
 /**
  * Rows as nodes with `children`. `share` is what a node keeps against the one that keeps most,
- * `inside` is the recomputed layer above it, if any, and `partly` says that one lies below it.
+ * `inside` is the layer above that it is recomputed with, if any, and `partly` says that one below it is recomputed.
  */
 export function nest(rows) {
   const most = rows.reduce((most, row) => Math.max(most, row.kept ?? 0), 1);
@@ -16,7 +16,7 @@ export function nest(rows) {
   const roots = [];
   for (const node of nodes.values()) (nodes.get(node.parent)?.children ?? roots).push(node);
   const mark = (node, inside) => {
-    for (const child of node.children) mark(child, inside ?? (node.recompute ? node.layer : null));
+    for (const child of node.children) mark(child, node.recompute && child.recompute === node.recompute ? (inside ?? node.layer) : null);
     Object.assign(node, { inside, partly: node.children.some((child) => child.recompute || child.partly) });
   };
   for (const root of roots) mark(root, null);

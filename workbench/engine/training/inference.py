@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from workbench.engine.backend.trees import fields_of, map_leaves
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.kernels.buffers import trim_cache
+from workbench.engine.memory.runner import Runner
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
@@ -19,22 +20,22 @@ from workbench.errors import DataError
 _PLAIN = (np.ndarray, numbers.Number, str, bytes, enum.Enum, type(None))
 
 
-def evaluate(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
-    means = tasks.objective.new_means()
-    for batch in _batches(tasks, feed):
-        values, weight, trace = tasks.evaluate(batch)
+def evaluate(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
+    means = runner.tasks.objective.new_means()
+    for batch in _batches(runner.tasks, feed):
+        values, weight, trace = runner.evaluate(batch)
         note(trace)
         means.add(values, weight, batch.size)
     return means.values()
 
 
-def predict(tasks: Tasks, feed: Feed, note: Callable[[Trace], None]) -> Any:
+def predict(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> Any:
     outputs, sizes = [], []
-    for batch in _batches(tasks, feed):
-        output, trace = tasks.predict(batch)
+    for batch in _batches(runner.tasks, feed):
+        parts, trace = runner.predict(batch, lambda output: map_leaves(_on_host, output))
         note(trace)
-        outputs.append(map_leaves(_on_host, output))
-        sizes.append(batch.size)
+        outputs += [output for _, output in parts]
+        sizes += [part.size for part, _ in parts]
     forms = [
         map_leaves(lambda leaf: None if isinstance(leaf, np.ndarray) else leaf, o) for o in outputs
     ]

@@ -1,0 +1,198 @@
+"""A step that does not fit is split or recomputed, and trains to the same weights."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.engine.memory.sized import ROWS, chain, cures, data, limited, peak_of, trainer_with
+from tests.engine.plain import Apply, after_step, assert_same, fit
+
+
+def errors(model, x, y):
+    return (model(x) - y).square().mean(axis=-1)
+
+
+def counted(model, x, y):
+    kept = y[..., 0] > 0
+    return (errors(model, x, y) * kept).sum() / mx.maximum(kept.sum(), 1), kept.sum()
+
+
+def contrastive(model, x, y):
+    similarity = model(x).mean(axis=1) @ y.mean(axis=1).T
+    return nn.losses.cross_entropy(similarity, mx.arange(len(x)), reduction="mean")
+
+
+def penalised(model, x, y):
+    penalty = model.layers[0].layers[0].weight.square().mean()
+    return {"fit": errors(model, x, y).mean(), "penalty": penalty}
+
+
+SPLIT = {
+    "a mean": lambda model, x, y: errors(model, x, y).mean(),
+    "a sum": lambda model, x, y: errors(model, x, y).sum() / 2000,
+    "a count": counted,
+    "a penalty": penalised,
+}
+UNSPLIT = {
+    "a count that is not given": lambda model, x, y: counted(model, x, y)[0],
+    "another count": lambda model, x, y: (counted(model, x, y)[0], (y > 0).sum()),
+    "contrastive": contrastive,
+    "a root": lambda model, x, y: errors(model, x, y).mean().sqrt(),
+    "the worst row": lambda model, x, y: errors(model, x, y).max(),
+    "centred": lambda model, x, y: errors(model, x - x.mean(axis=0), y).mean(),
+    "rolled": lambda model, x, y: errors(model, x + mx.roll(x, 1, 0), y).mean(),
+    "by position": lambda model, x, y: (errors(model, x, y).T * mx.arange(len(x))).mean() / 99,
+    "a running sum": lambda model, x, y: errors(model, x.cumsum(axis=0) / 9, y).mean(),
+    "a mean and a sum": lambda model, x, y: (e := errors(model, x, y)).mean() + e.sum() / 50,
+    "a fixed layout": lambda model, x, y: errors(model, x, y).reshape(ROWS // 2, -1).mean(),
+}
+
+
+def assert_alike(free, tight):
+    assert_same(tight.model, free.model)
+    for name in free.run.steps:
+        np.testing.assert_allclose(tight.run.steps[name], free.run.steps[name], rtol=1e-4)
+
+
+@pytest.mark.parametrize("objective", SPLIT.values(), ids=SPLIT)
+def test_a_batch_is_split_where_that_gives_the_same_gradient(objective):
+    free, tight = limited(chain, objective=objective)
+    assert list(cures(tight)) == ["split"]
+    assert_alike(free, tight)
+
+
+@pytest.mark.parametrize("objective", UNSPLIT.values(), ids=UNSPLIT)
+def test_layers_are_recomputed_where_splitting_would_change_the_gradient(objective):
+    free, tight = limited(chain, objective=objective)
+    assert list(cures(tight)) == ["recompute"]
+    assert "cannot be split" in cures(tight)["recompute"].remedy
+    assert_alike(free, tight)
+
+
+def test_rows_that_happen_to_agree_prove_nothing_about_a_hidden_count():
+    x, y = data()
+    y[..., 0] = 1  # So every row has the same count, in this batch.
+    objective = UNSPLIT["a count that is not given"]
+    assert list(cures(limited(chain, batch=(x, y), objective=objective)[1])) == ["recompute"]
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm, lambda width: nn.Dropout(0.2)])
+@pytest.mark.parametrize("compile", [True, False])
+def test_statistics_and_masks_are_those_of_the_whole_batch(gpu, layer, compile):
+    free, tight = limited(lambda: chain(layer), gpu=gpu, compile=compile)
+    (row,) = cures(tight).values()
+    assert (row.op, row.count) == ("recompute", 2)
+    assert "saves" in row.message and "% more arithmetic" in row.remedy
+    assert any(layer.recompute == "fallback" for layer in tight.run.plan.layers)
+    assert_alike(free, tight)
+
+
+def test_a_flat_model_is_recomputed_in_runs_of_layers():
+    def flat():
+        return nn.Sequential(*(f for b in chain(nn.BatchNorm).layers for f in b.layers))
+
+    assert_alike(*limited(flat))
+
+
+def test_a_rule_can_forbid_recomputing():
+    trainer = trainer_with(chain(nn.BatchNorm))
+    limit = wb.estimate_memory(trainer, *data()).peak // 2
+    trainer = trainer_with(chain(nn.BatchNorm), memory_limit=limit)
+    trainer.recompute("layers.0.layers.2", enabled=False)
+    run = fit(trainer, *data(), batch_size=ROWS)
+    chosen = {row.layer for row in run.plan.layers if row.recompute}
+    assert chosen and not chosen & {"layers.0", "layers.0.layers.2"}
+    trainer.recompute("*", enabled=False)
+    with pytest.raises(wb.DeviceError, match="The batch is too large.*running_"):
+        fit(trainer, *data(), batch_size=ROWS)
+
+
+def test_a_split_that_draws_other_masks_is_the_last_resort_and_says_so():
+    tight = limited(lambda: chain(lambda width: nn.Dropout(0.2)), share=0.08)[1]
+    assert "random draws differ" in cures(tight)["split"].remedy
+
+
+def test_accumulated_batches_are_each_split():
+    free = trainer_with(chain(), objective=counted, accumulate=2)
+    tight = trainer_with(chain(), objective=counted, accumulate=2, memory_limit="4MB")
+    for trainer in (free, tight):
+        fit(trainer, *data(600), batch_size=ROWS, epochs=2)
+    assert list(cures(tight)) == ["split"]
+    assert_alike(free, tight)
+
+
+def test_only_the_long_batch_in_the_middle_of_a_run_is_cured():
+    batches = [data(4, length) for length in (8, 12, 512, 12, 512)]
+    free, tight = trainer_with(chain()), trainer_with(chain(), memory_limit="2.5MB")
+    free.fit(batches, verbose=False)
+    assert peak_of(lambda: tight.fit(batches, verbose=False)) <= 2.5e6
+    assert {(row.first_step, row.count) for row in cures(tight).values()} == {(3, 2)}
+    assert_alike(free, tight)
+
+
+def test_a_batch_stops_being_split_when_a_callback_makes_its_rows_meet():
+    def train(**options):
+        settings = {"centre": False}
+        model = nn.Sequential(Apply(lambda x: x - x.mean(0) if settings["centre"] else x), chain())
+        trainer, centre = trainer_with(model, **options), lambda n: settings.update(centre=n > 1)
+        fit(trainer, *data(), batch_size=ROWS, epochs=4, callbacks=[after_step(centre)])
+        return trainer
+
+    free, tight = train(), train(memory_limit="5MB")
+    assert {op: row.count for op, row in cures(tight).items()} == {"split": 2, "recompute": 2}
+    assert_alike(free, tight)
+
+
+def test_a_metric_that_is_no_mean_of_its_parts_is_named():
+    def worst(output, target):
+        return (output - target).abs().max()
+
+    free, tight = limited(chain, metrics=["rmse", worst])
+    assert "'worst'" in (remedy := cures(tight)["split"].remedy) and "rmse" not in remedy
+    np.testing.assert_allclose(tight.run.steps["rmse"], free.run.steps["rmse"], rtol=1e-5)
+
+
+def test_validation_and_prediction_are_split_too():
+    free, tight = (trainer_with(chain(nn.BatchNorm), memory_limit=n) for n in (None, "6MB"))
+    x, y = data(2048)
+    results = {}
+
+    def infer(trainer):
+        results[trainer] = trainer.predict(x, batch_size=2048), trainer.evaluate(x, y, batch_size=2048)
+
+    assert peak_of(lambda: infer(tight)) <= 6e6 < peak_of(lambda: infer(free))
+    np.testing.assert_allclose(results[tight][0], results[free][0], atol=1e-5)
+    assert results[tight][1] == pytest.approx(results[free][1], rel=1e-5)
+    assert list(cures(tight)) == ["split"]
+    for trainer in (free, tight):
+        trainer.fit([data(8)], validation_data=[(x, y)], verbose=False)
+    assert tight.run.history["val_loss"] == pytest.approx(free.run.history["val_loss"], rel=1e-5)
+
+
+def test_a_nan_in_a_split_step_is_undone_and_explained():
+    x, y = data()
+    x[200, 0, 0] = -7
+    model = nn.Sequential(chain(), Apply(mx.tanh))
+    trainer = trainer_with(
+        model, objective=lambda model, x, y: errors(model, mx.log(x + 6), y).mean(), memory_limit="5MB"
+    )
+    with pytest.raises(wb.NonFiniteError, match="log in layer '<loss>'"):
+        fit(trainer, x, y, batch_size=ROWS)
+    assert_same(model.layers[0], chain(), 0)
+
+
+def test_fallback_error_raises_instead_and_changes_nothing():
+    trainer = trainer_with(chain(), memory_limit="5MB", fallback="error")
+    with pytest.raises(wb.FallbackError, match=r"limit is 5\S* MB \(memory_limit\)"):
+        fit(trainer, *data(), batch_size=ROWS)
+    assert_same(trainer.model, chain(), 0)
+
+
+def test_a_run_records_each_peak_and_its_limit(tmp_path):
+    trainer = trainer_with(chain(), memory_limit="5MB", runs_dir=tmp_path)
+    peak = peak_of(lambda: fit(trainer, *data(), batch_size=ROWS, epochs=3))
+    record = wb.load_run(trainer.run.path)._record
+    assert record.memory_limit == 5e6
+    np.testing.assert_allclose(record.clock.column("peak"), peak, rtol=0.25)

@@ -1,0 +1,117 @@
+"""Finds the cheapest way to run a batch in the memory that there is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from workbench.engine.memory.need import Need
+from workbench.engine.memory.segments import Run, partitions
+from workbench.engine.memory.splitting import Split
+from workbench.engine.placement.rules import Placement
+from workbench.engine.tracing.trace import LayerCost
+
+Runs = tuple[tuple[str, ...], ...]
+
+# A cure aims this far under the limit, for what the estimate misses.
+_MARGIN = 0.95
+_PARTITIONS_TRIED, _ROUNDS_OF_SPARING = 3, 2
+
+
+@dataclass(frozen=True)
+class Cure:
+    """So many `rows` in each pass, with these runs of layers `recomputed`."""
+
+    rows: int
+    recomputed: Runs
+    in_place: bool
+    need: Need
+    costs: dict[str, LayerCost]
+
+
+class Search:
+    """Weighs ways to run a batch of `size` rows, and remembers each.
+
+    Args:
+        weigh: A function from the rows of a pass, and the runs to recompute, to what that needs.
+        check: A function that says what splitting the batch does.
+        placement: Where layers can be recomputed, the rules on that.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        weigh: Callable[[int, Runs], Cure],
+        check: Callable[[], Split],
+        placement: Placement | None,
+    ) -> None:
+        self._size, self._weigh, self._check, self._placement = size, weigh, check, placement
+        self._weighed: dict[tuple[int, Runs], Cure] = {}
+
+    @cached_property
+    def split(self) -> Split:
+        return self._check()
+
+    @property
+    def whole(self) -> Cure:
+        return self._cure(self._size)
+
+    @property
+    def leanest(self) -> Cure:
+        """Of the ways that were weighed, the one that needs least."""
+        return min(self._weighed.values(), key=lambda cure: cure.need.least)
+
+    def within(self, room: float) -> Cure | None:
+        """Splitting costs least, but one with a caveat comes after what is exact."""
+        room *= _MARGIN
+        if self.whole.need.least <= room:
+            return self.whole
+        can_split = not self.split.obstacle
+        ways = [
+            lambda: self._in_parts(room, ()) if can_split else None,
+            lambda: self._recomputing(room, self._size),
+        ]
+        for way in ways[::-1] if self.split.caveat else ways:
+            if cure := way():
+                return cure
+        if can_split and (of_one := self._recomputing(room, 1)):
+            return self._in_parts(room, of_one.recomputed)
+        return None
+
+    def _cure(self, rows: int, recomputed: Runs = ()) -> Cure:
+        if (rows, recomputed) not in self._weighed:
+            self._weighed[rows, recomputed] = self._weigh(rows, recomputed)
+        return self._weighed[rows, recomputed]
+
+    def _in_parts(self, room: float, recomputed: Runs) -> Cure | None:
+        one, large = self._cure(1, recomputed), self.whole
+        if one.need.least > room:
+            return None
+        while large.need.least > room:
+            share = (room - one.need.least) / (large.need.least - one.need.least)
+            parts = math.ceil(self._size / (1 + int(share * (large.rows - 1))))
+            large = self._cure(math.ceil(self._size / parts), recomputed)
+        return large
+
+    def _recomputing(self, room: float, rows: int) -> Cure | None:
+        if self._placement is None:
+            return None
+        for runs in partitions(self._cure(rows).costs, self._placement)[:_PARTITIONS_TRIED]:
+            if (cure := self._cure(rows, _layers_of(runs))).need.least <= room:
+                return self._sparing(room, cure, runs)
+        return None
+
+    def _sparing(self, room: float, cure: Cure, runs: list[Run]) -> Cure:
+        """`cure`, without the runs that the room left over makes needless."""
+        for _ in range(_ROUNDS_OF_SPARING):
+            spare, runs = room - cure.need.least, runs.copy()
+            while runs[1:] and runs[-1].saving <= spare:
+                spare -= runs.pop().saving
+            if (fewer := self._cure(cure.rows, _layers_of(runs))).need.least > room:
+                break
+            cure = fewer
+        return cure
+
+
+def _layers_of(runs: list[Run]) -> Runs:
+    return tuple(sorted(run.layers for run in runs))
