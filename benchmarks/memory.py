@@ -45,9 +45,13 @@ def trainer_of(name: str, model: nn.Module, optimizer: Any = None, **options: An
     return wb.Trainer(model, optimizer, objective=objective, seed=0, runs_dir=None, **options)
 
 
-def in_the_workbench(name: str, after_step: Callable[[], object] | None = None, **options: Any) -> None:
+def in_the_workbench(
+    name: str, after_step: Callable[[], object] | None = None, **options: Any
+) -> None:
     model, batch = fresh(name)
-    callbacks = [lambda event: isinstance(event, wb.StepFinished) and after_step()] if after_step else []
+    callbacks = (
+        [lambda event: isinstance(event, wb.StepFinished) and after_step()] if after_step else []
+    )
     batches = [batch] * STEPS * options.get("accumulate", 1)
     trainer_of(name, model, **options).fit(batches, callbacks=callbacks, verbose=False)
 
@@ -101,7 +105,9 @@ def peaks(name: str) -> Iterator[Row]:
     gradients = sum(a.nbytes for _, a in tree_flatten(fresh(name)[0].trainable_parameters()))
     theirs = peak_of(lambda: by_hand(name))
     for accumulate in (1, 2):
-        ours = peak_of(lambda n=accumulate: in_the_workbench(name, accumulate=n, cpu_kernels="stock"))
+        ours = peak_of(
+            lambda n=accumulate: in_the_workbench(name, accumulate=n, cpu_kernels="stock")
+        )
         allowed = theirs + gradients * (accumulate - 1)
         cells = [str(accumulate), megabytes(ours), megabytes(theirs), f"{ours / theirs:.2f}"]
         # LoRA's peak is in its activations, and varies with how far MLX runs ahead.
@@ -119,7 +125,7 @@ def estimates(name: str) -> Iterator[Row]:
 
 
 def limits(name: str) -> Iterator[Row]:
-    """| Model | Plain peak, MB | Under 40%, MB | Cure | Step / plain | Run / plain | Weights differ by |"""
+    """| Model | Plain, MB | Under 40%, MB | Cure | Step / plain | Run / plain | Weights' gap |"""
     batch, trainers, seconds, highest = fresh(name)[1], {}, {}, {}
 
     def train(limit: int | None) -> None:
@@ -138,7 +144,9 @@ def limits(name: str) -> Iterator[Row]:
         highest[limit] = max(peak_of(lambda limit=limit: train(limit)), highest.get(limit, 0))
     step, run = np.median(seconds[limit], axis=0) / np.median(seconds[None], axis=0)
     weights = (trainer.model.parameters() for trainer in trainers.values())
-    gaps = tree_flatten(tree_map(lambda a, b: (mx.abs(a - b).max() / mx.abs(a).max()).item(), *weights))
+    gaps = tree_flatten(
+        tree_map(lambda a, b: (mx.abs(a - b).max() / mx.abs(a).max()).item(), *weights)
+    )
     cures = sorted(row.op for row in trainers[limit].fallbacks if row.kind == "memory")
     cells = [megabytes(highest[None]), megabytes(highest[limit]), " and ".join(cures)]
     gap = max(gap for _, gap in gaps)
@@ -170,7 +178,10 @@ def main() -> None:
         print(f"\n{table.__doc__}\n|---|" + "--:|" * (table.__doc__.count("|") - 2))
         for name in options.models or models:
             for cells, meets in table(name):
-                print(f"| {' | '.join([MODELS[name].title, *cells])} |" + " missed" * (not meets), flush=True)
+                print(
+                    f"| {' | '.join([MODELS[name].title, *cells])} |" + " missed" * (not meets),
+                    flush=True,
+                )
                 missed += not meets
     sys.exit(missed > 0)
 

@@ -52,7 +52,9 @@ class ResNet(nn.Module):
 
 def wide(width: int, layers: int) -> Workload:
     def build() -> nn.Module:
-        return nn.Sequential(*(f for _ in range(layers) for f in (nn.Linear(width, width), nn.Tanh())))
+        return nn.Sequential(
+            *(f for _ in range(layers) for f in (nn.Linear(width, width), nn.Tanh()))
+        )
 
     title = f"{layers} layers, {layers * width * (width + 1) / 1e6:.0f}M parameters"
     return Workload(title, build, cross_entropy, labelled(16, width, classes=width))

@@ -67,7 +67,8 @@ def test_a_broken_assumption_is_named_and_the_weights_are_still_right(
     if words == "random state":  # A fallback would repeat draws that can no longer be put back.
         trainer.place("*", "cpu", op="tanh")
     (finding,) = fit(trainer, epochs=2).findings
-    assert (finding.code, finding.message.count("MLX 9.0.0")) == ("untested-mlx", 1)
+    broken = 1 + (words == "export_to_dot")  # Memory is estimated with its help too.
+    assert (finding.code, finding.message.count("MLX 9.0.0")) == ("untested-mlx", broken)
     assert words in finding.message
     assert caplog.text.count("untested-mlx") == 1
     assert_same(trainer.model, plainly_trained(stateful(nn.Tanh()), epochs=2))

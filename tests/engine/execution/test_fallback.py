@@ -280,7 +280,7 @@ def test_a_gradient_that_nobody_has_names_its_line():
 @pytest.mark.parametrize(
     ("message", "remedy"),
     [
-        ("[metal::malloc] Resource limit (499000) exceeded.", "Lower batch_size"),
+        ("[metal::malloc] Resource limit (499000) exceeded.", "lower batch_size"),
         ("[METAL] Command buffer execution failed: Caused GPU Timeout Error", "watchdog"),
     ],
 )

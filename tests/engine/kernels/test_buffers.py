@@ -59,9 +59,9 @@ def test_the_cache_gives_way_when_it_crowds_the_working_set():
     mx.set_cache_limit(ON_A_GPU)
     mx.eval(mx.zeros(160 << 20, mx.uint8))
     mx.synchronize()
-    BufferCache("auto", working_set=1 << 30).fit()
+    BufferCache("auto", memory_limit=1 << 30).fit()
     assert mx.get_cache_memory() >= 160 << 20
-    BufferCache("auto", working_set=150 << 20).fit()
+    BufferCache("auto", memory_limit=150 << 20).fit()
     assert mx.get_cache_memory() == 0
 
 

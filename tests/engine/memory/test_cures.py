@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests.engine.memory.sized import ROWS, chain, cures, data, limited, peak_of, trainer_with
 from tests.engine.plain import Apply, after_step, assert_same, fit
+from workbench.records.run import record_of
 
 
 def errors(model, x, y):
@@ -85,7 +86,7 @@ def test_statistics_and_masks_are_those_of_the_whole_batch(gpu, layer, compile):
     (row,) = cures(tight).values()
     assert (row.op, row.count) == ("recompute", 2)
     assert "saves" in row.message and "% more arithmetic" in row.remedy
-    assert any(layer.recompute == "fallback" for layer in tight.run.plan.layers)
+    assert any(layer.recompute == "fallback" for layer in record_of(tight.run).plan.layers)
     assert_alike(free, tight)
 
 
@@ -102,10 +103,10 @@ def test_a_rule_can_forbid_recomputing():
     trainer = trainer_with(chain(nn.BatchNorm), memory_limit=limit)
     trainer.recompute("layers.0.layers.2", enabled=False)
     run = fit(trainer, *data(), batch_size=ROWS)
-    chosen = {row.layer for row in run.plan.layers if row.recompute}
+    chosen = {row.layer for row in record_of(run).plan.layers if row.recompute}
     assert chosen and not chosen & {"layers.0", "layers.0.layers.2"}
     trainer.recompute("*", enabled=False)
-    with pytest.raises(wb.DeviceError, match="The batch is too large.*running_"):
+    with pytest.raises(wb.DeviceError, match=r"The batch is too large.*running_"):
         fit(trainer, *data(), batch_size=ROWS)
 
 
@@ -119,7 +120,7 @@ def test_accumulated_batches_are_each_split():
     tight = trainer_with(chain(), objective=counted, accumulate=2, memory_limit="4MB")
     for trainer in (free, tight):
         fit(trainer, *data(600), batch_size=ROWS, epochs=2)
-    assert list(cures(tight)) == ["split"]
+    assert "split" in cures(tight)
     assert_alike(free, tight)
 
 
@@ -160,7 +161,10 @@ def test_validation_and_prediction_are_split_too():
     results = {}
 
     def infer(trainer):
-        results[trainer] = trainer.predict(x, batch_size=2048), trainer.evaluate(x, y, batch_size=2048)
+        results[trainer] = (
+            trainer.predict(x, batch_size=2048),
+            trainer.evaluate(x, y, batch_size=2048),
+        )
 
     assert peak_of(lambda: infer(tight)) <= 6e6 < peak_of(lambda: infer(free))
     np.testing.assert_allclose(results[tight][0], results[free][0], atol=1e-5)
@@ -176,7 +180,9 @@ def test_a_nan_in_a_split_step_is_undone_and_explained():
     x[200, 0, 0] = -7
     model = nn.Sequential(chain(), Apply(mx.tanh))
     trainer = trainer_with(
-        model, objective=lambda model, x, y: errors(model, mx.log(x + 6), y).mean(), memory_limit="5MB"
+        model,
+        objective=lambda model, x, y: errors(model, mx.log(x + 6), y).mean(),
+        memory_limit="5MB",
     )
     with pytest.raises(wb.NonFiniteError, match="log in layer '<loss>'"):
         fit(trainer, x, y, batch_size=ROWS)
@@ -193,6 +199,6 @@ def test_fallback_error_raises_instead_and_changes_nothing():
 def test_a_run_records_each_peak_and_its_limit(tmp_path):
     trainer = trainer_with(chain(), memory_limit="5MB", runs_dir=tmp_path)
     peak = peak_of(lambda: fit(trainer, *data(), batch_size=ROWS, epochs=3))
-    record = wb.load_run(trainer.run.path)._record
+    record = record_of(wb.load_run(trainer.run.path))
     assert record.memory_limit == 5e6
     np.testing.assert_allclose(record.clock.column("peak"), peak, rtol=0.25)

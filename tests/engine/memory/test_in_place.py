@@ -27,7 +27,7 @@ from workbench.engine.memory import in_place, need
 
 @pytest.fixture
 def pieces(monkeypatch):
-    """Makes every update one in place, a parameter at a time. Gives the pieces that were computed."""
+    """Makes every update one in place, a parameter at a time. Gives the pieces computed."""
     computed, compute = [], in_place.InPlace._compute
     for name in ("_LARGE_STATE", "_LARGE_SHARE", "_SMALLEST_PIECE"):
         monkeypatch.setattr(need, name, 0)
@@ -74,7 +74,8 @@ def test_it_trains_as_a_plain_loop_does_and_callbacks_see_each_step(pieces, gpu,
 
 
 @pytest.mark.parametrize(
-    "options", [{"clip_norm": 0.1}, {"accumulate": 2}, {"precision": "bfloat16"}, {"compile": False}]
+    "options",
+    [{"clip_norm": 0.1}, {"accumulate": 2}, {"precision": "bfloat16"}, {"compile": False}],
 )
 def test_it_gives_what_the_ordinary_step_gives(request, options):
     ordinary, lean = (trainer_for(stateful(), **options) for _ in range(2))
@@ -131,7 +132,9 @@ def test_the_cpu_finishes_an_update_that_the_gpu_fails_in(pieces, host_gpu, monk
     trainer, model = trainer_for(stateful()), stateful()
     fit(trainer)
     plain_loop(model)
-    assert [(row.kind, row.to_device, row.count) for row in trainer.fallbacks] == [("retry", "cpu", 1)]
+    assert [(row.kind, row.to_device, row.count) for row in trainer.fallbacks] == [
+        ("retry", "cpu", 1)
+    ]
     assert_same(trainer.model, model)
 
 
@@ -149,7 +152,9 @@ def test_a_large_state_is_never_held_twice(tmp_path, accumulate, copies):
     assert peak_of(train) < copies * 24 * 384 * 384 * 4
 
 
-@pytest.mark.parametrize("optimizer", [optim.SGD, lambda rate: optim.AdamW(rate, bias_correction=True)])
+@pytest.mark.parametrize(
+    "optimizer", [optim.SGD, lambda rate: optim.AdamW(rate, bias_correction=True)]
+)
 def test_an_ordinary_step_adds_one_kernel_for_each_parameter(host_gpu, optimizer):
     def kernels():
         return sum(n for name, n in host_gpu.launches().items() if name not in VIEWS)
@@ -158,7 +163,10 @@ def test_an_ordinary_step_adds_one_kernel_for_each_parameter(host_gpu, optimizer
         return network(*(nn.Linear(4, 4) for _ in range(6)))
 
     counts, x = [], mx.ones((8, 4))
-    fit(trainer_for(make(), optimizer(0.01)), callbacks=[after_step(lambda _: counts.append(kernels()))])
+    fit(
+        trainer_for(make(), optimizer(0.01)),
+        callbacks=[after_step(lambda _: counts.append(kernels()))],
+    )
     model, by_hand = make(), optimizer(0.01)
     by_hand.init(model.trainable_parameters())
     state = [model.state, by_hand.state]

@@ -20,6 +20,7 @@ from tests.engine.plain import (
     plainly_trained,
     trainer_for,
 )
+from workbench.records.run import record_of
 
 
 class Block(nn.Module):
@@ -86,7 +87,7 @@ BODIES = {
     "an inner gradient": lambda block, h: mx.grad(lambda a: mx.sin(a * h).sum())(h),
     "an inner vmap": lambda block, h: mx.vmap(lambda row: row * row.sum())(h * 2),
     "a value read": lambda block, h: h * (2 if h.sum().item() > 0 else 3),
-    "indices": lambda block, h: mx.take_along_axis(h, mx.stop_gradient(h.argsort(axis=1)), 1),
+    "indices": lambda block, h: mx.take_along_axis(h, mx.stop_gradient(mx.argsort(h, axis=1)), 1),
 }
 
 
@@ -188,7 +189,7 @@ def test_a_rule_lowers_the_measured_peak_from_the_next_step_and_shows_in_the_pla
 
     def watch(step):
         peaks.append(mx.get_peak_memory())
-        plans.append({row.layer: row for row in trainer.run.plan.layers}["layers.3"])
+        plans.append({row.layer: row for row in record_of(trainer.run).plan.layers}["layers.3"])
         mx.reset_peak_memory()
         trainer.recompute("layers.*", enabled=True if step == 2 else None)
 
@@ -214,7 +215,11 @@ def test_rules_are_saved_with_the_placement(tmp_path):
 
 @pytest.mark.parametrize(
     ("layers", "enabled", "message"),
-    [("<loss>", True, "cannot be recomputed"), ("layers.9", True, "No layer"), ("*", 1, "enabled=1")],
+    [
+        ("<loss>", True, "cannot be recomputed"),
+        ("layers.9", True, "No layer"),
+        ("*", 1, "enabled=1"),
+    ],
 )
 def test_a_bad_rule_is_refused(layers, enabled, message):
     with pytest.raises(wb.PlacementError, match=message):

@@ -13,6 +13,7 @@ import numpy as np
 
 from workbench.engine.arguments import whole_number
 from workbench.engine.backend.assumptions import RANDOM_STATE, holds
+from workbench.engine.backend.internals import assign
 from workbench.errors import WorkbenchError
 
 Key = list[int]
@@ -44,6 +45,13 @@ def set_key(key: Key) -> None:
     # MLX's state cannot be assigned, but a seed is simply the key's two halves.
     if holds(RANDOM_STATE):
         mx.random.seed((key[0] << 32) | key[1])
+
+
+def put_key(arrays: list[mx.array]) -> None:
+    """As `set_key`, for what `key_arrays` gave, and without waiting for its value."""
+    for array in arrays:
+        mx.random.seed(0)  # The state gets a new handle, so that no earlier one changes.
+        assign(key_arrays()[0], array)
 
 
 def checked_seed(seed: object) -> int:

@@ -24,6 +24,7 @@ class HostRandom:
         self._at_run: dict[str, bytes] = {}
         self._at_epoch: dict[str, Any] = {}
         self._key_at_epoch: Key | None = None
+        self._behind: dict[str, Any] | None = None
 
     def begin_run(self, iterable: object) -> None:
         nodes = walk(Node({"data": iterable}, "data"), Reach().members)
@@ -33,10 +34,18 @@ class HostRandom:
             if isinstance(node.value, GENERATORS) or is_instance(node.value, "torch", "Generator")
         }
         self._at_run = {name: pickle.dumps(state) for name, state in self._states().items()}
-        self._at_epoch, self._key_at_epoch = {}, None
+        self._at_epoch, self._key_at_epoch, self._behind = {}, None, None
+
+    def stay_behind(self) -> None:
+        """Until `catch_up`, leave out all further draws. They are for a step that has not begun."""
+        self._behind = self._states()
+
+    def catch_up(self) -> None:
+        self._behind = None
 
     def take(self) -> Any:
-        now = {n: s for n, s in self._states().items() if pickle.dumps(s) != self._at_run.get(n)}
+        latest = self._behind or self._states()
+        now = {n: s for n, s in latest.items() if pickle.dumps(s) != self._at_run.get(n)}
         at_epoch = {name: state for name, state in self._at_epoch.items() if name in now}
         states = {name: encoded([at_epoch.get(name, state), state]) for name, state in now.items()}
         return {"states": states, "key": self._key_at_epoch}

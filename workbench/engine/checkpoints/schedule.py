@@ -80,9 +80,14 @@ class Checkpointer:
             with suppress(*WRITE_FAULTS):  # "start" tries again, and gives the warning.
                 self._retention.add(run, Snapshot(self._contents, self._extras(), self._frozen))
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next step is followed by a checkpoint."""
+        return monotonic() >= self._due
+
     def checkpoint(self, moment: str) -> None:
         """Write a checkpoint if one is due. `moment` is "start", "step", "epoch" or "end"."""
-        if moment == "step" and monotonic() < self._due:
+        if moment == "step" and not self.is_due:
             return
         run = self._record.path
         if run is None:

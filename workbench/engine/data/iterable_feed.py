@@ -7,6 +7,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from workbench.engine.backend.assumptions import GRAPH, holds
+from workbench.engine.backend.graph import is_computed
+from workbench.engine.backend.trees import arrays_in
 from workbench.engine.data.array_feed import random_stream
 from workbench.engine.data.batch import Batch
 from workbench.engine.data.columns import (
@@ -40,17 +43,20 @@ class IterableFeed:
         name: What messages call it.
         seed: Fixes the order of a `DataLoader` that shuffles without a generator of its own.
         inputs_only: Keep only the first part of each batch.
+
+    Attributes:
+        uses_the_device: Whether a batch has come with arrays that were still to be computed.
     """
 
     targets = None
 
     def __init__(self, source: Any, name: str, seed: int = 0, inputs_only: bool = False) -> None:
-        self._source = source
+        self.source = source
         self._name = name
         self._seed = seed
         self._inputs_only = inputs_only
         self._first: list[Any] = []
-        self._taken = 0
+        self._taken, self.uses_the_device = 0, not holds(GRAPH)
         try:
             self.length: int | None = len(source)
         except TypeError:
@@ -65,9 +71,9 @@ class IterableFeed:
         """Only a list can be read in advance. Anything else might lose a batch, or shuffle."""
         if self.length is None:
             return None
-        if not isinstance(self._source, list):
+        if not isinstance(self.source, list):
             return f"{self.length} batches"
-        columns = columns_in(self._parts(self._source[0], f"batch 1 of {self._name}"))
+        columns = columns_in(self._parts(self.source[0], f"batch 1 of {self._name}"))
         checksum = zlib.crc32(repr([column.checksum() for column in columns]).encode())
         return f"{self.length} batches with the checksum {checksum:08x}"
 
@@ -81,9 +87,9 @@ class IterableFeed:
         self._taken = max(self._taken, number)
 
     def _items(self, epoch: int) -> Iterable[Any]:
-        if isinstance(self._source, Iterator):
+        if isinstance(self.source, Iterator):
             return self._only_pass()
-        items = self._source if isinstance(self._source, Iterable) else self._source()
+        items = self.source if isinstance(self.source, Iterable) else self.source()
         if not isinstance(items, Iterable) or hasattr(items, "dtype") or _is_one_batch(items):
             raise DataError(
                 f"The function given as {self._name} returned one {type(items).__name__}. It must "
@@ -97,13 +103,15 @@ class IterableFeed:
         """The iterator's items. If only the first is read, as in a dry run, it is given again."""
         yield from self._first
         self._first = []
-        for item in self._source:
+        for item in self.source:
             self._taken += 1
             self._first = [item] if self._taken == 1 else []
             yield item
             self._first = []
 
     def _batch(self, item: Any, name: str) -> Batch:
+        if not self.uses_the_device:
+            self.uses_the_device = not all(map(is_computed, arrays_in(item)))
         parts = self._parts(item, name)
         return batch_of(parts, ..., _batch_size(parts, name), None)
 

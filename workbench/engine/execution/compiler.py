@@ -7,7 +7,7 @@ compiled. The new graph is always the one that runs, so the Python runs at most 
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +19,7 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.installation import compiler_problem
 from workbench.engine.backend.random_state import HostRandomState, global_generators
 from workbench.engine.execution import why_uncompiled
+from workbench.engine.execution.ahead import Ahead
 from workbench.engine.execution.captured import Captured
 from workbench.engine.execution.guard import MAX_CHANGES_IN_A_ROW, Guard
 from workbench.engine.execution.program import Program
@@ -26,6 +27,7 @@ from workbench.engine.execution.transaction import State
 from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
 from workbench.engine.tracing.compile_mode import compile_is_enabled
+from workbench.errors import WorkbenchError
 from workbench.records.logs import Fallback, Finding
 
 # Compiled graphs that are kept. Each set of input shapes needs its own.
@@ -97,7 +99,7 @@ class Compiler:
             if not trains:  # An evaluation that is over is not to blame for a change since.
                 program.unchecked = None
 
-    def build(self, work: Work) -> Graph:
+    def build(self, work: Work, ahead: Ahead | None = None) -> Graph:
         """The graph of `work`. Raises `Retry` if it must be built in the other way."""
         state, guard = self._state, self._guards[work.task]
         if guard.uncompiled and guard.has_settled(state):
@@ -114,12 +116,28 @@ class Compiler:
         guard.count(compiled=program is None, changed=changed)
         if program is None:
             self._refuse_to_freeze(work, guard, before)
-        elif not (self._looks and (program.looks_due or perf_counter() > self._next_look)):
-            self._programs.move_to_end(key)
-            step = work.step or 0
-            program.unchecked = (program.unchecked or (step,))[0], step
-            return program(work, state)
-        return self._look(work, key, program)
+            return self._look(work, key, None)
+        graph = ahead.adopt(program, work, state) if ahead and not program.looks_due else None
+        if graph is None and self._needs_a_look(program):
+            return self._look(work, key, program)
+        self._programs.move_to_end(key)
+        step = work.step or 0
+        program.unchecked = (program.unchecked or (step,))[0], step
+        return graph or program(work, state)
+
+    def build_ahead(self, work: Work) -> Ahead | None:
+        """The graph of `work` on what the step under way leaves, unless its Python must run."""
+        program = self._programs.get(self._key(work)) if self.compiles(work.task) else None
+        if program is None or self._needs_a_look(program):
+            return None
+        with suppress(WorkbenchError):  # Its own step raises that again.
+            program.trace.require_fit(work.targets)
+            ahead = Ahead(program, work, self._state)
+            return ahead if ahead.graph else None
+        return None
+
+    def _needs_a_look(self, program: Program) -> bool:
+        return self._looks and (program.looks_due > 0 or perf_counter() > self._next_look)
 
     def check_last(self, work: Work) -> None:
         """Look at `work` without running it, if the steps before it were not checked."""

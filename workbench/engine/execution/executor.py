@@ -22,6 +22,7 @@ from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
 from workbench.engine.devices.failures import failure_outside_a_step, raise_if_incurable, retry_row
 from workbench.engine.execution import why_uncompiled
+from workbench.engine.execution.ahead import Ahead
 from workbench.engine.execution.compiler import PATIENCE, Compiler
 from workbench.engine.execution.transaction import State, Transaction
 from workbench.engine.execution.work import Graph, Work, interpret
@@ -85,9 +86,12 @@ class Executor:
                 raise WorkbenchError(_LOST_ARRAY) from error
             raise failure_outside_a_step(error) from error
 
-    def launch(self, work: Work) -> Launch:
+    def launch(self, work: Work, ahead: Ahead | None = None) -> Launch:
         """Build `work` and start the device on it. Leave the state alone until `finish`."""
-        return self._retrying(work, lambda transaction: self._launch(work, transaction))
+        unused = [ahead]  # It is for the first attempt alone.
+        return self._retrying(
+            work, lambda t: self._launch(work, t, unused.pop() if unused else None)
+        )
 
     def finish(self, launch: Launch) -> tuple[Any, Trace]:
         """Wait for launched work, and give its result. If it failed, it is launched again."""
@@ -101,8 +105,10 @@ class Executor:
 
         return self._retrying(launch.work, attempt, launch.transaction)
 
-    def run(self, work: Work) -> tuple[Any, Trace]:
-        return self.finish(self.launch(work))
+    def run(self, work: Work, meanwhile: Callable[[], object] = lambda: None) -> tuple[Any, Trace]:
+        launches = [self.launch(work)]
+        meanwhile()
+        return self.finish(launches.pop())
 
     def rehearse(self, work: Work, observe: Callable[[Tracer], T]) -> T:
         """Run and evaluate `work` uncompiled, and undo it.
@@ -241,19 +247,23 @@ class Executor:
             annotate(error, "", "", work.args, work.step)
             raise
 
-    def _build(self, work: Work) -> Graph:
+    def _build(self, work: Work, ahead: Ahead | None = None) -> Graph:
         with use_stream(self._base_stream()), self.routing.devices.evaluating():
-            graph = self.compiler.build(work)
+            graph = self.compiler.build(work, ahead)
         graph.trace.require_fit(work.targets)
         work.approve(graph.trace)
         work.admit(work, graph)
         self.state.write(graph.arrays)
         return graph
 
-    def _launch(self, work: Work, transaction: Transaction) -> Launch:
-        graph = self._build(work)
-        self.judge(work, graph, before=True)
-        self._evaluate(graph, wait=False)
+    def _launch(self, work: Work, transaction: Transaction, ahead: Ahead | None = None) -> Launch:
+        graph = self._build(work, ahead)
+        if ahead is None or graph is not ahead.graph:
+            self.judge(work, graph, before=True)
+            self._evaluate(graph, wait=False)
+        elif ahead.failure:
+            self._is_evaluating = True
+            raise ahead.failure
         return Launch(work, graph, transaction)
 
     def judge(self, work: Work, graph: Graph, *, before: bool) -> None:

@@ -90,6 +90,14 @@ class Program:
         result = with_arrays(self._result, results)
         return Graph(result, arrays, self.trace, assertions, self._has_float64, self._overwritten)
 
+    def replay_unless_checked(self, work: Work, state: State) -> Graph | None:
+        """The graph, if it can be evaluated as it is, with no look at its indices first."""
+        ranges, graph = dict(self._checked_ranges), self(work, state)
+        if graph.may_have_float64 or any(assertion.before for assertion, _ in graph.assertions):
+            self._checked_ranges = ranges
+            return None
+        return graph
+
     def _has_new_indices(self, work: Work, arguments: list[mx.array]) -> bool:
         """Whether an input that indices come from goes beyond the values that were checked."""
         early = [a.sources for a in self._assertions if not a.range_in(work.columns)]

@@ -27,18 +27,21 @@ class BufferCache:
     """Lets MLX's cache grow with the memory that steps need, until `release`.
 
     A limit that the user has set is left alone, as is the limit under `cpu_kernels="stock"`.
+
+    Attributes:
+        memory_limit: The bytes that the arrays and the cache should stay under together.
     """
 
-    def __init__(self, mode: str, working_set: int | None = None) -> None:
-        self._working_set = working_set
+    def __init__(self, mode: str, memory_limit: int | None = None) -> None:
+        self.memory_limit = memory_limit
         self._may_grow = mode != "stock"
         self._limit = _MLX_DEFAULT
 
     def fit(self) -> None:
         """Call this after each step. It is nearly free unless the peak has risen."""
-        trim_cache(self._working_set)
+        trim_cache(self.memory_limit)
         # The sizes that one step frees add up to more than its peak.
-        wanted = min(mx.get_peak_memory() * 3 // 2, _MOST)
+        wanted = min(mx.get_peak_memory() * 3 // 2, _MOST, self.memory_limit or _MOST)
         if not self._may_grow or wanted <= self._limit:
             return
         previous = mx.set_cache_limit(wanted)

@@ -83,7 +83,7 @@ class Shortage:
         if state + fixed > self.room * 0.9:
             return f"{self} {too_much_state(sizes, self.room, self.purpose.trains)}"
         tried = " with layers recomputed" * bool(leanest.recomputed)
-        if self.rows > 1 and split.obstacle:
+        if leanest.rows > 1 and split.obstacle:
             return (
                 f"{self} The batch is too large: it needs {least}{tried}, and cannot be split, "
                 f"since {split.obstacle}. Lower batch_size, or use precision='bfloat16'."

@@ -1,6 +1,7 @@
 """Decides how each shape of batch is run, so that it stays under the limit."""
 
 import functools
+import math
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from workbench.engine.memory.messages import Shortage, too_much_state
 from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, weigh
 from workbench.engine.memory.scales import Scales
 from workbench.engine.memory.search import Cure, Runs, Search
-from workbench.engine.memory.splitting import Split
+from workbench.engine.memory.splitting import Split, few_rows
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.trace import Trace
@@ -80,13 +81,14 @@ class Planner:
         self._tasks, self._given, self._may_cure = tasks, memory_limit, may_cure
         self._ways: dict[Hashable, Way] = {}
         self._planned_for: tuple[object, ...] = ()
-        self._smallest: Batch | None = None  # of those that trained, to compare parts on
         self._surveyed_bytes = self._high_water = 0
         self.begin_run()
 
     def begin_run(self) -> None:
         self.limit: Limit = limit_for(self._tasks.executor.routing.devices, self._given)
-        self._planned_for, self._smallest = (), None
+        self._planned_for, self._smallest_bytes = (), math.inf
+        self._smallest: Batch | None = None  # a few rows that trained, to compare parts on
+        self._least_others = math.inf
         self._safe: int | None = None  # the bytes that a failure of the device has left
 
     def require_room_for_state(self, *, trains: bool) -> None:
@@ -104,11 +106,18 @@ class Planner:
             try:
                 if way.target is None:
                     return run(way)
-                with waiting_above(self._others(purpose, batch) + way.target - way.need.largest):  # type: ignore[union-attr]
+                with waiting_above(self._threshold(purpose, batch, way)):
                     return run(way)
             except (TooLarge, OutOfMemory) as error:
                 failure = error
             self.cure(purpose, step, batch, failure)
+
+    def _threshold(self, purpose: Purpose, batch: Batch, way: Way) -> int:
+        """The active bytes past which MLX must wait, so that no op takes it past the target."""
+        assert way.need and way.target
+        # What has come since the run began may be the trainer's own, such as another batch.
+        self._least_others = others = min(self._others(purpose, batch), self._least_others)
+        return int(others) + way.target - 2 * way.need.largest
 
     def way(self, purpose: Purpose, batch: Batch) -> Way:
         tasks, routing = self._tasks, self._tasks.executor.routing
@@ -204,12 +213,8 @@ class Planner:
     def _settle(self, purpose: Purpose, batch: Batch, way: Way, sizes: Sizes, room: int) -> None:
         """Make what is best of a way that fits."""
         assert way.need
-        if (
-            purpose.trains
-            and batch.size > 1
-            and (self._smallest is None or bytes_in(batch.parts) < bytes_in(self._smallest.parts))
-        ):
-            self._smallest = batch
+        if purpose.trains and batch.size > 1 and bytes_in(batch.parts) < self._smallest_bytes:
+            self._smallest, self._smallest_bytes = few_rows(batch), bytes_in(batch.parts)
         if way.need.peak > room * NEAR:
             way.target = room
         elif way.in_place and purpose is Purpose.SHARE:
@@ -268,7 +273,8 @@ class Planner:
         if cure := search.within(room):
             return self._way_of(cure, search, shortage, room), ""
         leanest = search.leanest
-        reason = shortage.why_nothing_fits(leanest, search.split, scales.sizes)
+        blamed = search.too_large_a_sample(room) or leanest
+        reason = shortage.why_nothing_fits(blamed, search.split, scales.sizes)
         if leanest.need.least > (limit.bytes if limit.is_given else limit.impossible - others):
             raise DeviceError(f"{reason} {_UNHARMED}")
         if limit.is_given:  # It fits, but with no margin.

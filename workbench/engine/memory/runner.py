@@ -12,8 +12,7 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.trees import HALF_TYPES, cast, map_arrays
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import streams, use_stream
-from workbench.engine.devices.failures import OutOfMemory
-from workbench.engine.execution.executor import Launch
+from workbench.engine.execution.ahead import Ahead
 from workbench.engine.execution.work import Work
 from workbench.engine.memory.in_place import InPlace
 from workbench.engine.memory.need import Purpose
@@ -22,8 +21,9 @@ from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Figures, Outcome, Step, Tasks
 from workbench.engine.step.update import read_report
-from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.trace import Trace
+
+Meanwhile = Callable[[], Step | None]
 
 
 @dataclass
@@ -37,6 +37,7 @@ class _Sum:
 
     means: Means
     samples: int
+    meanwhile: Meanwhile
     done: int = 0
     gradients: Any = None
     traces: list[Trace] = field(default_factory=list)
@@ -51,17 +52,35 @@ class Runner:
         self.tasks, self.planner = tasks, planner
         self._in_place = InPlace(tasks)
         self._last_work: Work | None = None
+        self._ahead: Ahead | None = None
 
-    def launch(self, step: Step, ranks: Ranks) -> Callable[[], Outcome]:
-        """Start one update, as if on all of the step's batches. The result waits for its end."""
+    def train(self, step: Step, ranks: Ranks, meanwhile: Meanwhile) -> Outcome:
+        """One update, as if on all of the step's batches.
+
+        Args:
+            meanwhile: A function to call while the device works. It may give the next step, whose
+                graph is then built for `start_next`.
+        """
         self.tasks.note_step(step)
         if len(step.batches) > 1 or ranks.size > 1:
-            return self._launch_shares(step, ranks)
-        return self._launch_alone(step)
+            return self._in_shares(step, ranks, meanwhile)
+        run = functools.partial(self._on_one_batch, step, meanwhile)
+        return self.planner.fitting(Purpose.STEP, step, step.batches[0], run)
 
-    def _launch_alone(self, step: Step) -> Callable[[], Outcome]:
-        launch = functools.partial(self._launch_batch, step)
-        return self.planner.fitting(Purpose.STEP, step, step.batches[0], launch)
+    def start_next(self, is_free: Callable[[], bool]) -> bool:
+        """Start the step that was built ahead, if there is one and the state `is_free` for it."""
+        if self._ahead is None or not is_free():
+            self._ahead = None
+            return False
+        with self.tasks.executor.routing.devices.evaluating():
+            self._ahead.start()
+        return True
+
+    def drop_next(self) -> None:
+        """At the end of a run. A failure in a step that nobody wants must reach no other code."""
+        if self._ahead:
+            self._ahead = None
+            self.tasks.executor.drain()
 
     def check_last_steps(self) -> None:
         """After a run, find out whether its last steps ran on a stale graph."""
@@ -105,47 +124,51 @@ class Runner:
 
         return planner.fitting(purpose, Step([], step), batch, run)
 
-    def _launch_batch(self, step: Step, way: Way) -> Callable[[], Outcome]:
+    def _on_one_batch(self, step: Step, meanwhile: Meanwhile, way: Way) -> Outcome:
         tasks, (batch,) = self.tasks, step.batches
         if way.in_place or way.rows < batch.size:
+            self._ahead = None
             with tasks.state.undone_on_failure():
-                return functools.partial(_given, self._in_stages(step, way))
+                return self._in_stages(step, meanwhile, way)
         work = self._last_work = tasks.work_for(step, batch, None, tasks.segments(way.recomputed))
         work = self.planner.prepared(work, Purpose.STEP, batch, way, batch.size)
-        return functools.partial(self._finish_batch, step, [tasks.executor.launch(work)], way)
+        ahead, self._ahead = self._ahead, None
+        launch = tasks.executor.launch(work, ahead)
+        del ahead
+        if way.target is None and (following := meanwhile()):
+            self._build_ahead(following, way)
+        (values, report), trace = tasks.executor.finish(launch)
+        if launch.graph.result[0] is not values:  # It was run again, on which nothing is built.
+            self._ahead = None
+        traces = [trace, way.notes] if way.notes else [trace]
+        figures = tasks.figures(values, batch.size)
+        return Outcome(*figures, *read_report(report), traces, way.peak or math.nan)
 
-    def _finish_batch(self, step: Step, launches: list[Launch], way: Way) -> Outcome:
-        tasks, (batch,) = self.tasks, step.batches
-        try:  # A launch that fails is held by nothing, so that its memory is free for the next.
-            (values, report), trace = tasks.executor.finish(launches.pop())
-        except (TooLarge, OutOfMemory) as error:
-            failure = error
-        else:
-            traces = [trace, way.notes] if way.notes else [trace]
-            figures = tasks.figures(values, batch.size)
-            return Outcome(*figures, *read_report(report), traces, way.peak or math.nan)
-        self.planner.cure(Purpose.STEP, step, batch, failure)
-        return self._launch_alone(step)()
+    def _build_ahead(self, step: Step, way: Way) -> None:
+        tasks, (batch, *others) = self.tasks, step.batches
+        if not others and self.planner.way(Purpose.STEP, batch) is way:
+            work = tasks.work_for(step, batch, None, tasks.segments(way.recomputed))
+            self._ahead = tasks.executor.compiler.build_ahead(work)
 
-    def _in_stages(self, step: Step, way: Way) -> Outcome:
+    def _in_stages(self, step: Step, meanwhile: Meanwhile, way: Way) -> Outcome:
         """A step on one batch that first computes its gradients, and then applies them."""
         tasks, (batch,) = self.tasks, step.batches
-        total = _Sum(tasks.objective.new_means(), batch.size)
+        total = _Sum(tasks.objective.new_means(), batch.size, meanwhile)
         if way.rows < batch.size:
             self._add_batch(Purpose.STEP, step, batch, total, 1, way)
-            return self._launch_update(step, total, total.means, total.gradients)()
+            return self._update(step, total, total.means, total.gradients)
         work = tasks.work_for(step, batch, tasks.differentiate, tasks.segments(way.recomputed))
         self._last_work = work
         work = self.planner.prepared(work, Purpose.STEP, batch, way, batch.size)
-        (values, gradients), trace = tasks.executor.run(work)
+        (values, gradients), trace = self._run(work, way, meanwhile)
         total.traces, total.ways = [trace], [way]
         update = tasks.update_work(step, gradients)
         return self._in_place_outcome(update, *tasks.figures(values, batch.size), total)
 
-    def _launch_shares(self, step: Step, ranks: Ranks) -> Callable[[], Outcome]:
+    def _in_shares(self, step: Step, ranks: Ranks, meanwhile: Meanwhile) -> Outcome:
         tasks = self.tasks
         samples = sum(batch.size if batch.parts else ranks.size for batch in step.batches)
-        total = _Sum(tasks.objective.new_means(), samples)
+        total = _Sum(tasks.objective.new_means(), samples, meanwhile)
         for shard in map(ranks.shard, step.batches):
             if shard.size:
                 add = functools.partial(
@@ -159,7 +182,7 @@ class Runner:
             with use_stream(streams.cpu):
                 gradients = map_arrays(mx.zeros_like, cast(weights, HALF_TYPES, mx.float32))
         means, gradients = total.means.over(ranks), ranks.mean(gradients)
-        return self._launch_update(step, total, means, gradients)
+        return self._update(step, total, means, gradients)
 
     def _add_batch(
         self, purpose: Purpose, step: Step, batch: Batch, total: _Sum, ranks: int, way: Way
@@ -174,12 +197,17 @@ class Runner:
             if not total.traces:  # The later ones hold a copy of the gradients.
                 self._last_work = work
             work = self.planner.prepared(work, purpose, batch, way, part.size)
-            (values, total.gradients), trace = tasks.executor.run(work)
+            (values, total.gradients), trace = self._run(work, way, total.meanwhile)
             del work
             self._add_figures(total.means, values, part, batch, way)
             total.traces.append(trace)
             total.done += part.size
         total.ways.append(way)
+
+    def _run(self, work: Work, way: Way, meanwhile: Meanwhile) -> tuple[Any, Trace]:
+        """Near the limit, there is no room for the next batch."""
+        executor = self.tasks.executor
+        return executor.run(work) if way.target else executor.run(work, meanwhile)
 
     def _add_figures(self, means: Means, values: Any, part: Batch, batch: Batch, way: Way) -> None:
         figures, count = self.tasks.figures(values, part.size)
@@ -187,23 +215,16 @@ class Runner:
             figures[name] *= batch.size / part.size  # The mean of these is the batch's sum.
         means.add(figures, count, part.size)
 
-    def _launch_update(
-        self, step: Step, total: _Sum, means: Means, gradients: Any
-    ) -> Callable[[], Outcome]:
+    def _update(self, step: Step, total: _Sum, means: Means, gradients: Any) -> Outcome:
         tasks, count, total.gradients = self.tasks, means.weights["loss"], None
         # The shares were of the samples, as the total of the counts was not known yet.
         scale = None if count in (total.samples, 0) else mx.array(total.samples / count)
         work, figures = tasks.update_work(step, gradients, scale), means.values(empty=0.0)
         if any(way.in_place for way in total.ways):
-            return functools.partial(_given, self._in_place_outcome(work, figures, count, total))
-        launch = tasks.executor.launch(work)
-
-        def finish() -> Outcome:
-            (_, report), trace = tasks.executor.finish(launch)
-            traces = [*total.traces, *total.notes(), trace]
-            return Outcome(figures, count, *read_report(report), traces, _peak(total))
-
-        return finish
+            return self._in_place_outcome(work, figures, count, total)
+        (_, report), trace = tasks.executor.run(work)
+        traces = [*total.traces, *total.notes(), trace]
+        return Outcome(figures, count, *read_report(report), traces, _peak(total))
 
     def _in_place_outcome(
         self, work: Work, figures: Figures, weight: float, total: _Sum
@@ -213,10 +234,6 @@ class Runner:
         return Outcome(
             figures, weight, squares, rate, traces, _peak(total), self._in_place.stage(work)
         )
-
-
-def _given(outcome: Outcome) -> Outcome:
-    return outcome
 
 
 def _peak(total: _Sum) -> float:

@@ -78,6 +78,16 @@ class Search:
             return self._in_parts(room, of_one.recomputed)
         return None
 
+    def too_large_a_sample(self, room: float) -> Cure | None:
+        """The leanest way for one sample by itself, if even that does not fit."""
+        try:
+            if self._cure(1).need.least <= room or self._recomputing(room, 1):
+                return None
+        except Exception:  # The step takes no single sample.
+            return None
+        of_one = (cure for cure in self._weighed.values() if cure.rows == 1)
+        return min(of_one, key=lambda cure: cure.need.least)
+
     def _cure(self, rows: int, recomputed: Runs = ()) -> Cure:
         if (rows, recomputed) not in self._weighed:
             self._weighed[rows, recomputed] = self._weigh(rows, recomputed)

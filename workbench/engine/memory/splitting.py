@@ -12,7 +12,7 @@ import numpy as np
 from workbench.engine.backend.calls import Call
 from workbench.engine.backend.graph import address_of, is_computed, read_graph
 from workbench.engine.backend.hooks import Function
-from workbench.engine.backend.trees import HALF_TYPES, arrays_in, host_view
+from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, host_view
 from workbench.engine.data.batch import Batch
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.need import Purpose
@@ -78,7 +78,7 @@ class SplitCheck:
                 split = self._read_graph(batches[0])
             return split if split.obstacle else self._compare(split, batches)
         except TooLarge:
-            return Split("even a few rows are too large to compare")
+            return Split("even two samples are too large to compare with their parts")
         except Exception as error:  # Whatever it is, the whole batch does not meet it.
             return Split(f"it fails on fewer rows ({str(error).strip().splitlines()[0]})")
 
@@ -124,16 +124,19 @@ class SplitCheck:
 
     def _compare(self, split: Split, batches: Sequence[Batch]) -> Split:
         """Gradients show more than values do, but where memory is short, values must do."""
-        tasks = [self._differentiate] * self._purpose.trains + [self._forward]
+        tasks, too_large = [self._differentiate] * self._purpose.trains + [self._forward], None
         for task, batch, count in itertools.product(tasks, batches, (3, 2)):
             if len(rows := _diverse_rows(batch, count)) > 1:
                 pieces = [batch.take(part) for part in (rows, rows[:-1], rows[-1:])]
                 try:
                     results = [self._run(self._work(task, piece)) for piece in pieces]
-                except TooLarge:
+                except TooLarge as error:
+                    too_large = error
                     continue
                 return self._judge(split, results, len(rows))
-        return Split("no few rows that differ could be compared")
+        if too_large:
+            raise too_large
+        return Split("its rows are all the same, which proves nothing")
 
     def _judge(self, split: Split, results: list[Any], rows: int) -> Split:
         tolerance = _HALF_TOLERANCE if self._has_half_precision else _TOLERANCE
@@ -190,6 +193,12 @@ class SplitCheck:
 
 
 _GRADIENT = "<gradient>"
+
+
+def few_rows(batch: Batch) -> Batch:
+    """As much of `batch` as a comparison needs, in memory of its own."""
+    evaluate((few := batch.take(_diverse_rows(batch, 3))).parts)
+    return few
 
 
 def _diverse_rows(batch: Batch, count: int) -> list[int]:

@@ -204,8 +204,20 @@ def _after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
         return []
     gate: Any = mx.custom_function(lambda arrays, _: arrays)
     gate.vjp(lambda inputs, cotangents, _: (cotangents, inputs[1]))
-    gate.vmap(lambda inputs, axes: (inputs[0], axes[0]))
+    gate.vmap(_all_mapped)
     return gate(list(arrays), [mx.stop_gradient(array) for array in earlier])
+
+
+def _all_mapped(inputs: Any, axes: Any) -> tuple[list[mx.array], list[int]]:
+    """MLX maps whatever reads a gate, and some of its ops go wrong if no input has an axis."""
+    pairs = list(zip([*inputs[0], *inputs[1]], [*axes[0], *axes[1]], strict=True))
+    size = next((array.shape[axis] for array, axis in pairs if axis is not None), 1)
+    with observed_by(None):
+        arrays = [
+            mx.broadcast_to(array, (size, *array.shape)) if axis is None else array
+            for array, axis in pairs[: len(inputs[0])]
+        ]
+    return arrays, [axis or 0 for axis in axes[0]]
 
 
 def _with_items(items: list[Any], positions: list[int], new: Iterable[Any]) -> list[Any]:

@@ -64,6 +64,14 @@ class Interrupts:
         self._holding, self._briefly = True, briefly
         return self
 
+    @contextmanager
+    def may_be_caught(self) -> Iterator[None]:
+        """For the user's data within a step, which may catch Ctrl-C on purpose."""
+        earlier = self._raised
+        yield
+        if isinstance(self._raised, KeyboardInterrupt):
+            self._raised = earlier
+
     def acknowledge(self) -> None:
         """The run is ending, so an interrupt that was raised need not be raised again."""
         self._raised = None

@@ -1,8 +1,8 @@
 """One run, a step at a time. `fit` and `start` both drive it."""
 
 import functools
-import itertools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,7 +11,9 @@ from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
-from workbench.engine.backend.random_state import RandomStream, current_key
+import mlx.core as mx
+
+from workbench.engine.backend.random_state import RandomStream, current_key, key_arrays
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.iterable_feed import IterableFeed
@@ -27,6 +29,7 @@ from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Outcome, Step
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.training.callbacks import EarlyStopping, catch_up
+from workbench.engine.training.groups import Groups, can_see_training
 from workbench.engine.training.interrupts import Interrupts
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
@@ -65,32 +68,6 @@ class Job:
         return self.epochs * math.ceil(self.train.length / self.accumulate)
 
 
-class _Groups:
-    """An epoch's batches in groups, one group a step, with the next made ready in advance."""
-
-    def __init__(self, batches: Iterator[Batch], size: int) -> None:
-        self._batches, self._size = batches, size
-        self._ready: list[Batch] | Exception | None = None
-        self.seconds = 0.0  # that the latest group took to make
-
-    def prefetch(self) -> None:
-        """Make the next group. An error waits for `take`, so the step under way can finish."""
-        if self._ready is None:
-            began = perf_counter()
-            try:
-                self._ready = list(itertools.islice(self._batches, self._size))
-            except Exception as error:
-                self._ready = error
-            self.seconds = perf_counter() - began
-
-    def take(self) -> list[Batch]:
-        self.prefetch()
-        group, self._ready = self._ready or [], None
-        if isinstance(group, Exception):
-            raise group
-        return group
-
-
 class Loop:
     """Trains, validates, calls back, and writes the run's record from its beginning to its end."""
 
@@ -109,7 +86,7 @@ class Loop:
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
         routing = log.placed.routing
-        self._buffers = BufferCache(routing.cpu_kernels, routing.devices.named("auto").working_set)
+        self._buffers = BufferCache(routing.cpu_kernels)
         self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
         self._traces: list[Trace] = []
         self._epoch_means = tasks.objective.new_means()
@@ -119,6 +96,12 @@ class Loop:
         self._began_in_training_mode = tasks.model.training
         self._stopping = self._has_last_checkpoint = False
         self._user_code_ran = True  # and may have changed the model
+        self._should_yield: Callable[[], bool] = lambda: False
+        self._ran_python = True  # in the latest step
+        # The user's iterable keeps its turn if anything could tell the difference.
+        self._data_keeps_its_turn = isinstance(job.train, IterableFeed) and (
+            job.has_users_callbacks or can_see_training(job.train.source)
+        )
 
     def begin(self, controls: Controls, runs_dir: str | os.PathLike[str] | None) -> None:
         record, progress = self.record, self._progress
@@ -126,7 +109,7 @@ class Loop:
         if self._job.is_over:  # Its folder stays as it is.
             return
         self._planner.begin_run()
-        record.memory_limit = self._planner.limit.bytes
+        record.memory_limit = self._buffers.memory_limit = self._planner.limit.bytes
         record.total_steps = self._job.total_steps
         if runs_dir is None:
             record.path = None
@@ -135,6 +118,7 @@ class Loop:
 
     def run(self, should_yield: Callable[[], bool]) -> Iterator[None]:
         """Run the job. It yields between steps if asked to, so that other code can run."""
+        self._should_yield = should_yield
         for _ in self._steps():
             if should_yield():
                 yield
@@ -153,6 +137,7 @@ class Loop:
         status = status_after(cause)
         self.interrupts.acknowledge()
         try:
+            self._runner.drop_next()
             self.ranks.leave(failed=status == "failed")
             if status in ("finished", "stopped"):
                 self._runner.check_last_steps()
@@ -204,21 +189,58 @@ class Loop:
         """Yields after each step. Returns whether the epoch's data ran out."""
         cursor, feed = self._cursor, self._job.train
         held_out = self._job.validation.targets if self._job.validation else None
-        groups = _Groups(self._batches_left(), self._job.accumulate)
+        groups = Groups(self._batches_left(), self._job.accumulate)
         while feed.length is None or cursor.batches < feed.length:
             if self._done():
                 return False
             if self._stopping:
                 raise StopTraining
-            asked = perf_counter()
-            if not (batches := groups.take()):
+            if not (batches := self._take(groups)):
                 break
-            self.log.loading.append((groups.seconds, perf_counter() - asked))
+            step = Step(batches, cursor.step + 1, cursor.batch_size, held_out)
             with self.interrupts:
-                self._step(Step(batches, cursor.step + 1, cursor.batch_size, held_out), groups)
-            self._checkpoint("step")
-            yield
+                has_started_next = self._step(step, groups)
+            if not has_started_next:
+                self._checkpoint("step")
+                yield
         return True
+
+    def _take(self, groups: Groups) -> list[Batch]:
+        asked, key = perf_counter(), key_arrays()
+        if isinstance(self._job.train, IterableFeed) and not groups.is_ready:
+            self._user_code_ran = True
+        self._progress.host_random.catch_up()
+        if batches := groups.take():
+            self.log.loading.append((groups.seconds, perf_counter() - asked))
+        # A step that is run again would undo the iterable's draws from MLX's state.
+        self._data_keeps_its_turn |= any(map(operator.is_not, key, key_arrays()))
+        return batches
+
+    def _look_ahead(self, step: Step, groups: Groups, transaction: Transaction) -> Step | None:
+        """While the device works, make the next step's batches. Gives it, if it may start early."""
+        job, cursor, feed = self._job, self._cursor, self._job.train
+        number, done = cursor.step + 2, cursor.batches + len(step.batches)
+        if number > (job.steps or math.inf) or done >= (feed.length or math.inf) or self._stopping:
+            return None
+        # If a step whose Python runs is undone, so are the draws from the host's generators.
+        is_replayed = transaction.python is None and not self._ran_python
+        if isinstance(feed, IterableFeed) and not groups.is_ready:
+            if self._data_keeps_its_turn or feed.uses_the_device or not is_replayed:
+                return None
+            if self._checkpointer:
+                self._progress.host_random.stay_behind()
+            with self.interrupts.may_be_caught():
+                groups.prefetch()
+            self._user_code_ran |= not self._tasks.state.captured.still_holds()
+        batches = groups.prefetch()
+        if job.has_users_callbacks or self._user_code_ran or self._needs_a_look(number, done):
+            return None
+        return step._replace(batches=batches, number=number) if batches else None
+
+    def _is_free(self) -> bool:
+        """Whether nothing wants the trainer between the step that has ended and the next."""
+        is_due = self._checkpointer is not None and self._checkpointer.is_due
+        return not (is_due or self._stopping or self._should_yield())
 
     def _batches_left(self) -> Iterator[Batch]:
         cursor, random = self._cursor, self._progress.host_random
@@ -256,16 +278,16 @@ class Loop:
             self._rounded = RoundedUpdates(tasks.update, layers)
         self._user_code_ran = False
 
-    def _needs_a_look(self) -> bool:
-        """Whether this step must run its Python, whatever that costs. See `execution.compiler`."""
-        job, cursor, number = self._job, self._cursor, self._cursor.step + 1
+    def _needs_a_look(self, number: int, batches_done: int) -> bool:
+        """Whether a step must run its Python, whatever that costs. See `execution.compiler`."""
+        job, cursor = self._job, self._cursor
         if number <= self._first_step + _FIRST_LOOKS or (job.total_steps or math.inf) - number < 2:
             return True
-        if not cursor.batches:
+        if not batches_done:
             return self._may_have_changed()
         # If the last steps of an epoch are known to be right, a change after it did no harm. The
         # very last may have a shape of its own, so it takes two.
-        ends_epoch = (job.train.length or math.inf) - cursor.batches <= 2 * job.accumulate
+        ends_epoch = (job.train.length or math.inf) - batches_done <= 2 * job.accumulate
         suspects = (
             cursor.epochs_done < self._first_epoch + _FIRST_EPOCHS or self._compiler.unseen_change
         )
@@ -278,38 +300,41 @@ class Loop:
             is_early or self._job.has_users_callbacks or isinstance(self._job.train, IterableFeed)
         )
 
-    def _step(self, step: Step, groups: _Groups) -> None:
-        tasks, first = self._tasks, step.batches[0]
-        # The user's iterator may touch the model or draw random numbers, so it keeps its turn.
-        from_arrays = first.rows is not None
-        self._user_code_ran |= not from_arrays and bool(first.parts)
+    def _step(self, step: Step, groups: Groups) -> bool:
+        """Train, record and call back. Gives whether the device has begun the next step."""
+        tasks, cursor, has_started_next = self._tasks, self._cursor, False
         self._refresh()
-        if self._needs_a_look():
+        if self._needs_a_look(cursor.step + 1, cursor.batches):
             self._compiler.look_again()
-        outcome = self._compute(step, groups.prefetch if from_arrays else None)
+        outcome = self._compute(step, groups)
         if not outcome.is_finite:
             finding = non_finite.explain(tasks, step, outcome, self._planner.in_trial_parts)
             self.log.note_finding(finding, quietly=True)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
             )
+        memory = mx.get_active_memory()
         try:
             if outcome.commit:
                 outcome.commit()
+                outcome.commit, memory = None, mx.get_active_memory()
+            outcome.peak = self._planner.peak_of(step, outcome.peak)
+            has_started_next = self._runner.start_next(self._is_free)
         finally:  # An update that was cut short is still in the state, and is computed when read.
-            values = self._record_step(step, outcome)
+            values = self._record_step(step, outcome, memory)
         self.interrupts.hold(briefly=True)  # A step and its callbacks belong together.
         self._watch_weights(outcome)
-        self._call_back(StepFinished(self._cursor.step, MappingProxyType(values)))
+        if self._job.has_users_callbacks:
+            self._call_back(StepFinished(cursor.step, MappingProxyType(values)))
+        return has_started_next
 
-    def _compute(self, step: Step, meanwhile: Callable[[], object] | None) -> Outcome:
+    def _compute(self, step: Step, groups: Groups) -> Outcome:
         """Run a step, and keep it if it is finite. Afterwards nothing holds the old state."""
         self._planner.begin_step()
         with Transaction(self._tasks.state) as transaction:
-            finish = self._runner.launch(step, self.ranks)
-            if meanwhile:
-                meanwhile()
-            outcome = finish()
+            meanwhile = functools.partial(self._look_ahead, step, groups, transaction)
+            outcome = self._runner.train(step, self.ranks, meanwhile)
+            self._ran_python = transaction.python is not None
             if self._job.validation is not None:
                 _require_distinct_names(outcome.values)
             if outcome.is_finite:
@@ -329,8 +354,8 @@ class Loop:
             for finding in self._idle.see(step, outcome.gradient_squares, weights, trace):
                 self.log.note_finding(finding)
 
-    def _record_step(self, step: Step, outcome: Outcome) -> dict[str, float]:
-        batches, peak = step.batches, self._planner.peak_of(step, outcome.peak)
+    def _record_step(self, step: Step, outcome: Outcome, memory: int) -> dict[str, float]:
+        batches = step.batches
         cursor, samples = self._cursor, sum(batch.size for batch in batches)
         self._tasks.schedules.remember()
         self._progress.latest_batch = batches[-1] if batches[-1].rows is None else None
@@ -349,7 +374,7 @@ class Loop:
             values.setdefault("learning_rate", outcome.learning_rate)
         known, self._programs_made = self._programs_made, self._compiler.programs_made
         compiled = self._programs_made > known
-        self.log.add_step(values, samples, bool(batches[0].parts), compiled, peak)
+        self.log.add_step(values, samples, bool(batches[0].parts), compiled, outcome.peak, memory)
         return values
 
     def _means(self) -> Means:

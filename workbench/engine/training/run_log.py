@@ -139,13 +139,14 @@ class RunLog:
         has_data: bool = True,
         compiled: bool = False,
         peak: float = math.nan,
+        memory: int | None = None,
     ) -> None:
         """Record a whole step, whose trace `note_trace` has been given."""
         record = self.live
         assert record
         step, loss = record.step + 1, values.get("loss", 0.0)
         self.note_fallbacks(self.placed.trace.fallbacks.values(), step)
-        record.memory = mx.get_active_memory()
+        record.memory = mx.get_active_memory() if memory is None else memory
         if math.isfinite(loss):
             self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
         self.note_finding(self._memory.see(step, record.memory, compiled))
