@@ -97,6 +97,27 @@ def test_trains_as_mlx_lm_does(variant, miniature, examples, tmp_path):
     assert not trainer.fallbacks and not run.findings
 
 
+def test_one_long_batch_in_the_middle_does_not_end_the_run(miniature, tokenizer):
+    def batch(*counts):
+        texts = [{"text": "Move the head" + " to the CPU" * count} for count in counts]
+        return next(iter(lora.batches(lora.tokenize(texts, tokenizer), 4)))
+
+    def train(**options):
+        model, _ = adapted(miniature, layers=2)
+        model.set_dtype(mx.float32)
+        return model, wb.Trainer(
+            model, optim.SGD(0.1), objective=lora.objective, runs_dir=None, **options
+        )
+
+    short, long = batch(0, 1, 2, 1), batch(3, 9, 30, 20)
+    (expected, free), batches = train(), [short, short, long, short]
+    model, tight = train(memory_limit=wb.estimate_memory(free, [long]).peak // 2)
+    for trainer in (free, tight):
+        trainer.fit(batches, verbose=False)
+    assert [(row.op, row.first_step, row.count) for row in tight.fallbacks] == [("split", 3, 1)]
+    np.testing.assert_allclose(adapters(model), adapters(expected), atol=1e-6)
+
+
 def test_accumulated_batches_give_the_gradient_of_one_large_batch(miniature, tokenizer):
     texts = [{"text": "Move the head" + " to the CPU" * count} for count in (0, 1, 9, 30)]
     examples, weights = lora.tokenize(texts, tokenizer), []

@@ -65,7 +65,7 @@ class _Estimator:
         peaks = {rows: plain.need.peak}
         if self._extrapolates:
             peaks[_FEW_ROWS] = self._peak(_FEW_ROWS)
-            peaks[size] = round(_on_line(*peaks.items(), size))
+            peaks[size] = round(_on_line((rows, peaks[rows]), (_FEW_ROWS, peaks[_FEW_ROWS]), size))
         layers, kept = routing.placement.layers, Trace(costs=plain.costs).kept()
         kinds = {path: type(module).__name__ for path, module in layers.by_path.items()}
         table = [
@@ -127,8 +127,8 @@ class _Estimator:
         if not self._batch.parts:
             return None
         if self._extrapolates:
-            few = ((peak, rows) for rows, peak in peaks.items() if rows != self._batch.size)
-            return max(math.floor(_on_line(*few, self._room)), 0)
+            few, more = ((peaks[rows], rows) for rows in (_FEW_ROWS, 2 * _FEW_ROWS))
+            return max(math.floor(_on_line(few, more, self._room)), 0)
         try:
             return _largest(self._peak, peaks, self._room)
         except Exception:  # The step takes no batch of another size.

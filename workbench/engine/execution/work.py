@@ -67,8 +67,8 @@ class Work:
             tracer.attach(lambda tracer: Recomputing(tracer, self.recomputed))
         if self.surveys:
             tracer.attach(Survey)
-        if self.ceiling:
-            tracer.attach(lambda tracer: Ceiling(tracer, self.ceiling))
+        if ceiling := self.ceiling:
+            tracer.attach(lambda tracer: Ceiling(tracer, ceiling))
         tracer.attach(DoubleSoftmax)
         tracer.attach(Factorisations)
         if self.checks_indices:

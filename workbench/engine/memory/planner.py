@@ -66,7 +66,7 @@ class Way:
     @property
     def peak(self) -> int | None:
         if self.need is None or self.target is None:
-            return self.need and self.need.peak
+            return self.need.peak if self.need else None
         return max(self.need.least, min(self.need.peak, self.target))
 
 

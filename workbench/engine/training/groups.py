@@ -55,9 +55,9 @@ class Groups:
 
 def can_see_training(source: object) -> bool:
     """Whether the code of an iterable can reach a layer, an optimizer, a trainer or a run."""
-    return any(
+    return type(source) not in (list, tuple) and any(
         isinstance(node.value, nn.Module | Optimizer)
-        or type(node.value).__module__.startswith(("workbench.engine", "workbench.records"))
+        or str(type(node.value).__module__).startswith(("workbench.engine", "workbench.records"))
         for node in walk(Node({"data": source}, "data"), _ReachOfIterators().members)
     )
 
