@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -76,3 +77,11 @@ def host_gpu():
 def no_looks_by_the_clock(monkeypatch):
     """Only the looks that are promised take place, whatever the machine's speed."""
     monkeypatch.setattr(compiler, "LOOKING_SHARE", 1e-12)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    """A shell's background job starts with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -122,10 +122,7 @@ def test_a_numerical_failure_at_evaluation_names_its_layer(gpu):
 
 @pytest.mark.parametrize("delay", [0.0, 0.003, 0.007, 0.012, 0.02, 0.031])
 @pytest.mark.parametrize("compile", [True, False])
-def test_ctrl_c_at_any_moment_keeps_the_last_whole_step(delay, compile, request):
-    # A shell's background job starts with Ctrl-C ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_ctrl_c_at_any_moment_keeps_the_last_whole_step(delay, compile):
     timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
 
     def press_soon(event):

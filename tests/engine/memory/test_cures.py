@@ -1,5 +1,7 @@
 """A step that does not fit is split or recomputed, and trains to the same weights."""
 
+import gc
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -45,6 +47,7 @@ UNSPLIT = {
     "centred": lambda model, x, y: errors(model, x - x.mean(axis=0), y).mean(),
     "rolled": lambda model, x, y: errors(model, x + mx.roll(x, 1, 0), y).mean(),
     "by position": lambda model, x, y: (errors(model, x, y).T * mx.arange(len(x))).mean() / 99,
+    "blended": lambda model, x, y: errors(model, x + x[::-1] / 9, y).mean(),
     "a running sum": lambda model, x, y: errors(model, x.cumsum(axis=0) / 9, y).mean(),
     "a mean and a sum": lambda model, x, y: (e := errors(model, x, y)).mean() + e.sum() / 50,
     "a fixed layout": lambda model, x, y: errors(model, x, y).reshape(ROWS // 2, -1).mean(),
@@ -202,3 +205,12 @@ def test_a_run_records_each_peak_and_its_limit(tmp_path):
     record = record_of(wb.load_run(trainer.run.path))
     assert record.memory_limit == 5e6
     np.testing.assert_allclose(record.clock.column("peak"), peak, rtol=0.25)
+
+
+def test_finding_a_cure_leaves_no_batch_behind():
+    trainer, (x, y) = trainer_with(chain(blocks=2), memory_limit="6MB"), data(2048)
+    trainer.predict(x[:2])
+    gc.collect()
+    before = mx.get_active_memory()
+    trainer.evaluate(x, y, batch_size=len(x))
+    assert cures(trainer) and mx.get_active_memory() - before < x.nbytes / 10

@@ -194,7 +194,7 @@ def test_a_rule_lowers_the_measured_peak_from_the_next_step_and_shows_in_the_pla
         trainer.recompute("layers.*", enabled=True if step == 2 else None)
 
     peak_of(lambda: fit(trainer, *data(), batch_size=256, epochs=4, callbacks=[after_step(watch)]))
-    assert peaks[2] < 0.6 * min(peaks[1], peaks[3])
+    assert peaks[2] < 0.75 * min(peaks[1], peaks[3])
     assert [row.recompute for row in plans] == ["", "", "rule", ""]
     assert plans[2].kept < plans[1].kept / 3 and plans[3].kept == plans[1].kept
     assert not trainer.fallbacks

@@ -1,6 +1,7 @@
 """A step starts before the last one is recorded, and data is made early, with no other result."""
 
 import itertools
+import logging
 import math
 import signal
 
@@ -59,6 +60,18 @@ def test_steps_that_start_early_are_those_of_a_plain_loop(gpu, started, callback
     np.testing.assert_allclose(run.steps["loss"], plain_loop(model, epochs=3, batch_size=2), 1e-3)
     assert_same(trainer.model, model, 1e-3)
     assert len(started) >= 15
+
+
+def test_a_step_that_starts_early_runs_no_python(gpu, started):
+    record = logging.getLogger("tests.calls")  # The trainer does not watch a logger.
+    record.calls = 0
+
+    def counting(x):
+        record.calls += 1
+        return x
+
+    fit(trainer_for(stateful(counting), gpu=gpu), batch_size=2)
+    assert record.calls + len(started) <= 10 + 1 and started
 
 
 def test_no_step_starts_before_a_callback_has_seen_the_last(started):

@@ -11,14 +11,6 @@ from tests.engine.plain import X, Y, assert_same, fit, network, trainer_for
 from workbench.engine.training import interrupts
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c():
-    """A shell's background job starts with Ctrl-C ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
 def train(folder, kind, pause=None, **options):
     """Halves the rate at each event of that `kind`, and with a `pause` presses Ctrl-C first."""
 

@@ -93,6 +93,11 @@ class Executor:
             work, lambda t: self._launch(work, t, unused.pop() if unused else None)
         )
 
+    def build_ahead(self, work: Work) -> Ahead | None:
+        """While launched work runs, the graph of the work after it, for that one's `launch`."""
+        with use_stream(self._base_stream()):  # Under another, MLX would run the Python again.
+            return self.compiler.build_ahead(work)
+
     def finish(self, launch: Launch) -> tuple[Any, Trace]:
         """Wait for launched work, and give its result. If it failed, it is launched again."""
 

@@ -44,7 +44,8 @@ class Program:
         self._checked_ranges: dict[int, tuple[Any, Any]] = {}
         self._has_float64 = True
         # Only arrays can pass through `mx.compile`, so the structures around them stay here.
-        template = replace(work, args=map_arrays(lambda _: _PLACEHOLDER, work.args), columns=())
+        args = map_arrays(lambda _: _PLACEHOLDER, work.args)
+        template = replace(work, args=args, columns=(), admit=Work.admit)  # Those hold the batch.
         link = weakref.proxy(self)
 
         def function(arrays: list[mx.array], arguments: list[mx.array]) -> list[Any]:

@@ -12,13 +12,13 @@ _MOST = 2 << 30
 _ALWAYS_ALLOWED = 128 << 20
 
 
-def trim_cache(working_set: int | None) -> None:
+def trim_cache(memory_limit: int | None) -> None:
     """Empty MLX's cache if it holds far more than a step can reuse. Lowering its limit would not.
 
     A freed buffer is reused only at about its own size, so each new shape leaves more behind.
     """
     if (cached := mx.get_cache_memory()) > _ALWAYS_ALLOWED:
-        crowds = working_set is not None and cached + mx.get_active_memory() > working_set
+        crowds = memory_limit is not None and cached + mx.get_active_memory() > memory_limit
         if crowds or cached > 2 * mx.get_peak_memory():
             mx.clear_cache()
 

@@ -109,8 +109,8 @@ class Planner:
                 with waiting_above(self._threshold(purpose, batch, way)):
                     return run(way)
             except (TooLarge, OutOfMemory) as error:
-                failure = error
-            self.cure(purpose, step, batch, failure)
+                failures = [error]  # A variable would form a cycle that holds the batch.
+            self._cure(purpose, step, batch, failures.pop())
 
     def _threshold(self, purpose: Purpose, batch: Batch, way: Way) -> int:
         """The active bytes past which MLX must wait, so that no op takes it past the target."""
@@ -222,7 +222,7 @@ class Planner:
         if way.in_place and not way.notes and sizes.can_be_held_twice(way.need, room):
             self._ways[purpose, form_of(batch.parts)] = Way(batch.size)
 
-    def cure(self, purpose: Purpose, step: Step, batch: Batch, failure: BaseException) -> None:
+    def _cure(self, purpose: Purpose, step: Step, batch: Batch, failure: BaseException) -> None:
         """Replace the way for `batch`, which has met `failure`, or raise if there is no other."""
         tasks, failed = self._tasks, self.way(purpose, batch)
         for error in filter(None, (failure, failure.__cause__)):

@@ -148,7 +148,7 @@ class Runner:
         tasks, (batch, *others) = self.tasks, step.batches
         if not others and self.planner.way(Purpose.STEP, batch) is way:
             work = tasks.work_for(step, batch, None, tasks.segments(way.recomputed))
-            self._ahead = tasks.executor.compiler.build_ahead(work)
+            self._ahead = tasks.executor.build_ahead(work)
 
     def _in_stages(self, step: Step, meanwhile: Meanwhile, way: Way) -> Outcome:
         """A step on one batch that first computes its gradients, and then applies them."""

@@ -17,6 +17,7 @@ from workbench.engine.data.batch import Batch
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.need import Purpose
 from workbench.engine.memory.pooling import Pooling
+from workbench.engine.memory.row_sums import RowSums, Sum, first_mixing_op
 from workbench.engine.step.objective import COUNT, in_mode
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.ceiling import TooLarge
@@ -64,10 +65,7 @@ class SplitCheck:
 
     def __init__(self, tasks: Tasks, purpose: Purpose, run: Callable[[Work], Any]) -> None:
         self._tasks, self._purpose, self._run = tasks, purpose, run
-        # The tuned kernels cut a batch into pieces of their own.
-        routing = tasks.executor.routing.copy(cpu_kernels="stock")
-        self._executor = tasks.executor.fork(routing, compile=False)
-        self._has_half_precision = False
+        self._tolerance = _TOLERANCE
 
     def of(self, batches: Sequence[Batch]) -> Split:
         """The verdict for the first of `batches`. The others are smaller ones of the same data."""
@@ -90,13 +88,16 @@ class SplitCheck:
         def lengths(graph: Graph) -> set[int]:
             return {n for node in read_graph(arrays_in(graph.result)).values() for n in node.shape}
 
+        # The tuned kernels cut a batch into pieces of their own.
+        routing = self._tasks.executor.routing.copy(cpu_kernels="stock")
+        executor = self._tasks.executor.fork(routing, compile=False)
         # This first pass also fills any cache, which is then no change of the state.
-        seen = lengths(self._executor.stage(self._work(self._forward, batch.take([0, 1]))))
+        seen = lengths(executor.stage(self._work(self._forward, batch.take([0, 1]))))
         rows = next(n for n in _PRIMES if all(length % n for length in seen if length))
         probe, state = batch.take(np.arange(rows) % batch.size), self._tasks.state
         inputs = [array for array in arrays_in(probe.parts) if array.shape[:1] == (rows,)]
         identity, before = state.identity, state.read()
-        graph = self._executor.stage(self._work(self._forward, probe))
+        graph = executor.stage(self._work(self._forward, probe))
         for slot, old, new in zip(state.captured.slots, before, graph.arrays, strict=False):
             if address_of(old) != address_of(new):
                 return Split(f"each pass updates {slot.name!r} from its batch")
@@ -124,22 +125,37 @@ class SplitCheck:
 
     def _compare(self, split: Split, batches: Sequence[Batch]) -> Split:
         """Gradients show more than values do, but where memory is short, values must do."""
-        tasks, too_large = [self._differentiate] * self._purpose.trains + [self._forward], None
+        tasks, too_large = [self._differentiate] * self._purpose.trains + [self._forward], 0
         for task, batch, count in itertools.product(tasks, batches, (3, 2)):
             if len(rows := _diverse_rows(batch, count)) > 1:
                 pieces = [batch.take(part) for part in (rows, rows[:-1], rows[-1:])]
                 try:
                     results = [self._run(self._work(task, piece)) for piece in pieces]
                 except TooLarge as error:
-                    too_large = error
+                    too_large = error.peak
                     continue
-                return self._judge(split, results, len(rows))
+                split = self._judge(split, results, len(rows))
+                if not split.obstacle and (op := self._first_mixing_op(pieces)):
+                    return Split(f"its samples affect one another, at {op}")
+                return split
         if too_large:
-            raise too_large
+            raise TooLarge(too_large)
         return Split("its rows are all the same, which proves nothing")
 
+    def _first_mixing_op(self, pieces: list[Batch]) -> str:
+        passes: list[list[Sum]] = []
+
+        def task(tracer: Tracer, *parts: Any) -> None:
+            sums = tracer.attach(lambda tracer: RowSums(tracer, parts)).sums
+            self._forward(tracer, *parts)
+            passes.append(sums)
+
+        for piece in pieces:
+            self._run(self._work(task, piece))
+        return first_mixing_op(passes, pieces[0].size, self._tolerance)
+
     def _judge(self, split: Split, results: list[Any], rows: int) -> Split:
-        tolerance = _HALF_TOLERANCE if self._has_half_precision else _TOLERANCE
+        tolerance = self._tolerance
         if self._purpose is Purpose.PREDICTION:
             outputs = zip(*(map(_numbers, arrays_in(result)) for result in results), strict=True)
             same = all(_agree(all_, np.concatenate(parts), tolerance) for all_, *parts in outputs)
@@ -178,7 +194,8 @@ class SplitCheck:
         else:
             with in_mode(tasks.model, training=self._purpose.trains):
                 result = tasks.objective.values(tracer, parts)
-        self._has_half_precision = any("float16" in op.dtype for op in tracer.trace.ops)
+        if any("float16" in op.dtype for op in tracer.trace.ops):
+            self._tolerance = _HALF_TOLERANCE
         return result
 
     def _differentiate(self, tracer: Tracer, *parts: Any) -> Any:

@@ -13,7 +13,6 @@ from workbench.engine.backend.trees import fields_of, map_leaves
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.memory.runner import Runner
-from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DataError
 
@@ -22,7 +21,7 @@ _PLAIN = (np.ndarray, numbers.Number, str, bytes, enum.Enum, type(None))
 
 def evaluate(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
     means = runner.tasks.objective.new_means()
-    for batch in _batches(runner.tasks, feed):
+    for batch in _batches(runner, feed):
         values, weight, trace = runner.evaluate(batch)
         note(trace)
         means.add(values, weight, batch.size)
@@ -31,7 +30,7 @@ def evaluate(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> dict[
 
 def predict(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> Any:
     outputs, sizes = [], []
-    for batch in _batches(runner.tasks, feed):
+    for batch in _batches(runner, feed):
         parts, trace = runner.predict(batch, lambda output: map_leaves(_on_host, output))
         note(trace)
         outputs += [output for _, output in parts]
@@ -50,14 +49,14 @@ def predict(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> Any:
     return map_leaves(_joined, *outputs)
 
 
-def _batches(tasks: Tasks, feed: Feed) -> Iterator[Batch]:
+def _batches(runner: Runner, feed: Feed) -> Iterator[Batch]:
+    tasks = runner.tasks
     tasks.executor.compiler.look_again()
-    working_set = tasks.executor.routing.devices.named("auto").working_set
     for batch in feed.batches(1):
         if batch.rows is None:  # The user's iterator ran, and may have changed the model.
             tasks.refresh()
         yield batch
-        trim_cache(working_set)
+        trim_cache(runner.planner.limit.bytes)
 
 
 def _on_host(leaf: Any) -> Any:
