@@ -144,9 +144,7 @@ def limits(name: str) -> Iterator[Row]:
         highest[limit] = max(peak_of(lambda limit=limit: train(limit)), highest.get(limit, 0))
     step, run = np.median(seconds[limit], axis=0) / np.median(seconds[None], axis=0)
     weights = (trainer.model.parameters() for trainer in trainers.values())
-    gaps = tree_flatten(
-        tree_map(lambda a, b: (mx.abs(a - b).max() / mx.abs(a).max()).item(), *weights)
-    )
+    gaps = tree_flatten(tree_map(lambda a, b: mx.abs(a - b).max().item(), *weights))
     cures = sorted(row.op for row in trainers[limit].fallbacks if row.kind == "memory")
     cells = [megabytes(highest[None]), megabytes(highest[limit]), " and ".join(cures)]
     gap = max(gap for _, gap in gaps)

@@ -100,7 +100,7 @@ def test_trains_as_mlx_lm_does(variant, miniature, examples, tmp_path):
 def test_one_long_batch_in_the_middle_does_not_end_the_run(miniature, tokenizer):
     def batch(*counts):
         texts = [{"text": "Move the head" + " to the CPU" * count} for count in counts]
-        return next(iter(lora.batches(lora.tokenize(texts, tokenizer), 4)))
+        return next(lora.batches(lora.tokenize(texts, tokenizer), 4)())
 
     def train(**options):
         model, _ = adapted(miniature, layers=2)

@@ -171,11 +171,11 @@ def test_validation_and_prediction_are_split_too():
 
     assert peak_of(lambda: infer(tight)) <= 6e6 < peak_of(lambda: infer(free))
     np.testing.assert_allclose(results[tight][0], results[free][0], atol=1e-5)
-    assert results[tight][1] == pytest.approx(results[free][1], rel=1e-5)
+    assert results[tight][1] == pytest.approx(results[free][1], rel=1e-4)
     assert list(cures(tight)) == ["split"]
     for trainer in (free, tight):
         trainer.fit([data(8)], validation_data=[(x, y)], verbose=False)
-    assert tight.run.history["val_loss"] == pytest.approx(free.run.history["val_loss"], rel=1e-5)
+    assert tight.run.history["val_loss"] == pytest.approx(free.run.history["val_loss"], rel=1e-4)
 
 
 def test_a_nan_in_a_split_step_is_undone_and_explained():

@@ -114,6 +114,13 @@ def test_where_nothing_fits_the_error_says_what_is_too_large(memory_limit, rows,
     assert wb.estimate_memory(trainer, *data(rows, length)).largest_batch == 0
 
 
+def test_what_is_refused_once_is_refused_again():
+    trainer = trainer_with(chain(blocks=2), memory_limit="1MB")
+    for _ in range(2):
+        with pytest.raises(wb.DeviceError, match="One sample is too large"):
+            trainer.evaluate(*data(1, 2048))
+
+
 @pytest.mark.parametrize("fallback", ["cpu", "error"])
 def test_under_the_default_limit_a_step_that_may_not_fit_is_tried(machine, fallback):
     free, tight = (trainer_with(chain(nn.BatchNorm), fallback=fallback) for _ in range(2))

@@ -205,9 +205,9 @@ class Planner:
         own = weigh(self._tasks, work, graph).plus(max(mx.get_active_memory() - active, 0))
         need = scales.total(own, rows, in_place=way.in_place)
         room = min(self._room(self._others(purpose, batch, active)), self._safe or self.limit.bytes)
+        way.need = need
         if (need.least if way.notes else need.peak) > room:
             raise TooLarge(need.peak)
-        way.need = need
         self._settle(purpose, batch, way, scales.sizes, room)
 
     def _settle(self, purpose: Purpose, batch: Batch, way: Way, sizes: Sizes, room: int) -> None:
@@ -225,6 +225,7 @@ class Planner:
     def _cure(self, purpose: Purpose, step: Step, batch: Batch, failure: BaseException) -> None:
         """Replace the way for `batch`, which has met `failure`, or raise if there is no other."""
         tasks, failed = self._tasks, self.way(purpose, batch)
+        del self._ways[key := (purpose, form_of(batch.parts))]  # Another call must weigh it anew.
         for error in filter(None, (failure, failure.__cause__)):
             traceback.clear_frames(error.__traceback__)  # They hold the arrays of the attempt.
         if has_failed := isinstance(failure, OutOfMemory):
@@ -238,34 +239,30 @@ class Planner:
             )
         for iterator in tasks.state.captured.iterators[:1]:
             tasks.notify(replace(why_uncompiled.repeated_step(iterator), step=step.number or 0))
-        way, warning = self.plan(purpose, step, batch)
+        way, warning = self.plan(purpose, step, batch, None if failed.notes else failed.need)
         if has_failed and (way.peak or 0) >= (failed.peak or 0):
             raise failure
         if warning:
             tasks.notify(Finding("memory", "", step.number or 0, warning))
         tasks.approve(way.notes or Trace())
-        self._ways[purpose, form_of(batch.parts)] = way
+        self._ways[key] = way
         self.begin_step()
 
-    def plan(self, purpose: Purpose, step: Step, batch: Batch) -> tuple[Way, str]:
-        """The way for a batch that does not fit as it is, and a warning if that does not either."""
-        tasks = self._tasks
-        room, limit, others = (
-            self.measure_room(purpose, batch),
-            self.limit,
-            self._others(purpose, batch),
-        )
-        scales = Scales(tasks, purpose, step, batch, limit, self._smallest)
+    def plan(
+        self, purpose: Purpose, step: Step, batch: Batch, plain: Need | None = None
+    ) -> tuple[Way, str]:
+        """The way for a batch that does not fit as it is, and a warning if that does not either.
+
+        Args:
+            plain: What it needs as it is, if that is known.
+        """
+        room, others = self.measure_room(purpose, batch), self._others(purpose, batch)
+        limit = self.limit
+        scales = Scales(self._tasks, purpose, step, batch, limit, self._smallest)
         search = scales.search(min(room, self._safe or room))
         has_failed = self._safe is not None and not limit.is_given
-        shortage = Shortage(
-            purpose,
-            batch.size * bool(batch.parts),
-            scales.plain(room).need,
-            limit,
-            room,
-            has_failed,
-        )
+        rows, plain = batch.size * bool(batch.parts), plain or scales.plain(room).need
+        shortage = Shortage(purpose, rows, plain, limit, room, has_failed)
         room = min(room, self._safe or room)
         may_refuse = limit.is_given or others + search.whole.need.least > limit.impossible
         if not (self._may_cure or may_refuse):
@@ -280,9 +277,8 @@ class Planner:
         if limit.is_given:  # It fits, but with no margin.
             return self._way_of(leanest, search, shortage, room), ""
         cure = search.within((leanest.need.least + others) * _NEAR_THE_LEAST - others) or leanest
-        return self._way_of(
-            cure, search, shortage, room
-        ), "" if has_failed else f"{reason} {_TRIED}"
+        warning = "" if has_failed else f"{reason} {_TRIED}"
+        return self._way_of(cure, search, shortage, room), warning
 
     def _way_of(self, cure: Cure, search: Search, shortage: Shortage | None, room: int) -> Way:
         tasks, is_split = self._tasks, cure.rows < search.whole.rows

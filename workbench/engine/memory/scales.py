@@ -10,7 +10,7 @@ from workbench.engine.data.batch import Batch
 from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.limit import Limit, bytes_in, waiting_above
-from workbench.engine.memory.need import Need, Purpose, Sizes, of_step, weigh
+from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, of_step, weigh
 from workbench.engine.memory.search import Cure, Runs, Search
 from workbench.engine.memory.splitting import SplitCheck
 from workbench.engine.step.tasks import Step, Tasks
@@ -80,11 +80,12 @@ class Scales:
     def search(self, room: int) -> Search:
         tasks, trains = self._tasks, self._purpose.trains
         in_place = trains and self.sizes.updated - self.sizes.piece > room / 50
-        check = SplitCheck(tasks, self._purpose, lambda work: self._run(work, room))
+        batches = [self._batch, *filter(None, [self._smaller])]
+        check = SplitCheck(tasks, self._purpose, batches, lambda work: self._run(work, room))
         return Search(
             self._batch.size,
             lambda rows, recomputed: self.cure(rows, recomputed, in_place=in_place),
-            lambda: check.of([self._batch, *filter(None, [self._smaller])]),
+            check,
             tasks.executor.routing.placement if trains else None,
         )
 
@@ -110,9 +111,9 @@ class Scales:
         executor = self._executor.fork(compile=False)
 
         def see(graph: Graph) -> Any:
-            if (need := weigh(self._tasks, work, graph).least + self.held) > room:
-                raise TooLarge(need)
-            with waiting_above(0):
+            if (need := weigh(self._tasks, work, graph).plus(self.held)).least > room:
+                raise TooLarge(need.least)
+            with waiting_above(0 if need.peak > room * NEAR else None):
                 executor.compute(graph.result)
             return graph.result
 

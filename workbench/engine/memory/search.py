@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from workbench.engine.memory.need import Need
 from workbench.engine.memory.segments import Run, partitions
-from workbench.engine.memory.splitting import Split
+from workbench.engine.memory.splitting import Split, SplitCheck
 from workbench.engine.placement.rules import Placement
 from workbench.engine.tracing.trace import LayerCost
 
@@ -34,7 +33,6 @@ class Search:
 
     Args:
         weigh: A function from the rows of a pass, and the runs to recompute, to what that needs.
-        check: A function that says what splitting the batch does.
         placement: Where layers can be recomputed, the rules on that.
     """
 
@@ -42,15 +40,15 @@ class Search:
         self,
         size: int,
         weigh: Callable[[int, Runs], Cure],
-        check: Callable[[], Split],
+        check: SplitCheck,
         placement: Placement | None,
     ) -> None:
         self._size, self._weigh, self._check, self._placement = size, weigh, check, placement
         self._weighed: dict[tuple[int, Runs], Cure] = {}
 
-    @cached_property
+    @property
     def split(self) -> Split:
-        return self._check()
+        return self._check.verdict
 
     @property
     def whole(self) -> Cure:
@@ -66,15 +64,14 @@ class Search:
         room *= _MARGIN
         if self.whole.need.least <= room:
             return self.whole
-        can_split = not self.split.obstacle
         ways = [
-            lambda: self._in_parts(room, ()) if can_split else None,
+            lambda: self._in_parts(room, ()) if self._check.allows() else None,
             lambda: self._recomputing(room, self._size),
         ]
         for way in ways[::-1] if self.split.caveat else ways:
             if cure := way():
                 return cure
-        if can_split and (of_one := self._recomputing(room, 1)):
+        if self._check.allows() and (of_one := self._recomputing(room, 1)):
             return self._in_parts(room, of_one.recomputed)
         return None
 

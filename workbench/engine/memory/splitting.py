@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -60,25 +61,29 @@ class SplitCheck:
     """Looks at the graph for a few rows, and then compares their numbers. It changes nothing.
 
     Args:
+        batches: The batch, and then any smaller ones of the same data.
         run: A function that gives a work's result, or raises `TooLarge` if that does not fit.
     """
 
-    def __init__(self, tasks: Tasks, purpose: Purpose, run: Callable[[Work], Any]) -> None:
-        self._tasks, self._purpose, self._run = tasks, purpose, run
-        self._tolerance = _TOLERANCE
+    def __init__(
+        self, tasks: Tasks, purpose: Purpose, batches: Sequence[Batch], run: Callable[[Work], Any]
+    ) -> None:
+        self._tasks, self._purpose, self._batches, self._run = tasks, purpose, batches, run
+        self._tolerance, self._has_compared = _TOLERANCE, False
 
-    def of(self, batches: Sequence[Batch]) -> Split:
-        """The verdict for the first of `batches`. The others are smaller ones of the same data."""
-        if batches[0].size < 2:
-            return Split("it has only one sample" if batches[0].parts else "there is no batch")
-        try:
-            with self._tasks.state.borrowed():
-                split = self._read_graph(batches[0])
-            return split if split.obstacle else self._compare(split, batches)
-        except TooLarge:
-            return Split("even two samples are too large to compare with their parts")
-        except Exception as error:  # Whatever it is, the whole batch does not meet it.
-            return Split(f"it fails on fewer rows ({str(error).strip().splitlines()[0]})")
+    @cached_property
+    def verdict(self) -> Split:
+        """What the graph shows, and once `allows` has been asked, what the numbers show too."""
+        if (batch := self._batches[0]).size < 2:
+            return Split("it has only one sample" if batch.parts else "there is no batch")
+        with self._tasks.state.borrowed():
+            return _or_why_not(lambda: self._read_graph(batch))
+
+    def allows(self) -> bool:
+        if not (self.verdict.obstacle or self._has_compared):
+            self.verdict = _or_why_not(lambda: self._compare(self.verdict, self._batches))
+            self._has_compared = True
+        return not self.verdict.obstacle
 
     def _work(self, task: Function, batch: Batch) -> Work:
         work = self._tasks.work(task, batch).quietly()
@@ -210,6 +215,17 @@ class SplitCheck:
 
 
 _GRADIENT = "<gradient>"
+
+
+def _or_why_not(check: Callable[[], Split]) -> Split:
+    try:
+        return check()
+    except TooLarge:
+        return Split("even two samples are too large to compare with their parts")
+    except Exception as error:  # Whatever it is, the whole batch does not meet it.
+        return Split(
+            f"it fails on fewer rows ({(str(error) or repr(error)).strip().splitlines()[0]})"
+        )
 
 
 def few_rows(batch: Batch) -> Batch:
