@@ -48,7 +48,7 @@ TARGETS = {
     ("workbench", "torch", "estimate"): (1.15, 1.5),
     ("workbench", "torch", "megabytes"): (1.5, 1.5),
     ("workbench", "other", "estimate"): (1.03, 1.03),
-    ("workbench-stock", "mlx", "estimate"): (1.15, 1.05),
+    ("workbench-stock", "mlx", "estimate"): (1.05, 1.05),
 }
 
 

@@ -19,6 +19,8 @@ from tests.engine.plain import (
     stateful,
     trainer_for,
 )
+from workbench.engine.backend import blas
+from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.execution.ahead import Ahead
 from workbench.engine.training.run_log import RunLog
 
@@ -181,3 +183,25 @@ def test_an_early_step_that_the_gpu_fails_in_is_run_again(host_gpu, started, at)
         run = seeded_fit(trainer, noisy_batches())
     assert started and [(row.kind, row.first_step) for row in run.fallbacks] == [("retry", 13)]
     assert_same(trainer.model, after(30), 0)
+
+
+def test_the_draws_before_an_early_batch_are_kept_though_numpy_holds_one_back():
+    random = HostRandom()
+    random.begin_run(None)
+    for _ in range(4):  # Every second one comes from NumPy's store, and moves no bits.
+        np.random.normal()
+        random.stay_behind()
+        expected = np.random.normal(size=2)
+        random.restore(random.take())
+        np.testing.assert_array_equal(np.random.normal(size=2), expected)
+        random.restore(random.take())
+
+
+@pytest.mark.parametrize(("rows", "spares"), [(2, True), (200_000, False)])
+def test_only_a_short_step_takes_a_core_from_the_blas(monkeypatch, started, rows, spares):
+    asked = []
+    monkeypatch.setattr(blas, "threads_on_all_cores", lambda: 2)
+    monkeypatch.setattr(blas, "spare_a_core", asked.append)
+    batch = np.resize(X, (rows, 4)), np.resize(Y, (rows, 3))
+    trainer_for(stateful(), device="cpu").fit([batch] * 9, verbose=False)
+    assert any(asked) == bool(started) == spares and not asked[-1]

@@ -52,6 +52,21 @@ def describe() -> str:
         return f"stock: OpenBLAS was not used, because {doubt}"
 
 
+@functools.cache
+def threads_on_all_cores() -> int:
+    """How many threads OpenBLAS has, if they leave no core for Python. Otherwise 0."""
+    if not describe().startswith("tuned"):
+        return 0
+    threads = _load_openblas().scipy_openblas_get_num_threads()
+    return threads if threads >= len(os.sched_getaffinity(0)) > 1 else 0
+
+
+def spare_a_core(wanted: bool) -> None:
+    """Its threads spin while they wait, so one that shares a core with Python holds up all."""
+    if threads := threads_on_all_cores():
+        _load_openblas().scipy_openblas_set_num_threads(threads - wanted)
+
+
 def _switch() -> str:
     """Repoint the slots and return OpenBLAS's name and version, or raise with nothing changed."""
     openblas = _load_openblas()
@@ -70,6 +85,7 @@ def _switch() -> str:
     return " ".join(openblas.scipy_openblas_get_config().decode().split()[:2])
 
 
+@functools.cache
 def _load_openblas() -> ctypes.CDLL:
     # Importing the package would load it globally, where it would shadow SciPy's own copy.
     spec = importlib.util.find_spec("scipy_openblas32")

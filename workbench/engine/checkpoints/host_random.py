@@ -1,9 +1,12 @@
 """The random generators that a run's data and callbacks draw from."""
 
+import ctypes
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import numpy as np
 
 from workbench.engine.backend import random_state
 from workbench.engine.backend.random_state import GENERATORS, Key, set_state, state_of
@@ -11,6 +14,8 @@ from workbench.engine.backend.walk import Node, walk
 from workbench.engine.checkpoints.encoding import decoded, encoded
 from workbench.engine.data.views import is_instance
 from workbench.engine.execution.reach import Reach
+
+_TWISTER_BYTES = 625 * 4  # its words, and its position in them
 
 
 class HostRandom:
@@ -25,6 +30,7 @@ class HostRandom:
         self._at_epoch: dict[str, Any] = {}
         self._key_at_epoch: Key | None = None
         self._behind: dict[str, Any] | None = None
+        self._numpys: tuple[bytes | None, Any] = None, None
 
     def begin_run(self, iterable: object) -> None:
         nodes = walk(Node({"data": iterable}, "data"), Reach().members)
@@ -38,7 +44,20 @@ class HostRandom:
 
     def stay_behind(self) -> None:
         """Until `catch_up`, leave out all further draws. They are for a step that has not begun."""
-        self._behind = self._states()
+        generators = self._generators()
+        del generators["numpy"]
+        self._behind = {name: state_of(generator) for name, generator in generators.items()}
+        self._behind["numpy"] = self._numpys_state()
+
+    def _numpys_state(self) -> Any:
+        """Reading it takes a tenth of a small step, so an earlier copy serves while it is right."""
+        bits = np.random.get_bit_generator()
+        is_twister = type(bits) is np.random.MT19937
+        raw = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
+        known, state = self._numpys
+        if raw is None or raw != known or state["has_gauss"]:
+            self._numpys = raw, (state := state_of(random_state.global_generators()[0]))
+        return state
 
     def catch_up(self) -> None:
         self._behind = None

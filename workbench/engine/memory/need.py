@@ -115,9 +115,7 @@ def weigh(tasks: Tasks, work: Work, graph: Graph) -> Need:
     """What evaluating `graph` takes beyond its arguments, and the state that it was built on."""
     ends = arrays_in((graph.result, graph.arrays))
     nodes = read_graph(ends, set(map(address_of, arrays_in((tasks.state.read(), work.args)))))
-    device = tasks.executor.routing.device_of("")
-    on_cpu = device.name == "cpu" or device.simulated or not _has_gpu_kernels()
-    peak, least, largest = footprint([nodes[address_of(end)] for end in ends], on_cpu=on_cpu)
+    peak, least, largest = footprint([nodes[address_of(end)] for end in ends], on_cpu=on_cpu(tasks))
     return Need(peak, least, largest, arithmetic(nodes.values()))
 
 
@@ -133,5 +131,8 @@ def of_step(need: Need, sizes: Sizes, batch: Batch, *, in_place: bool, adds: boo
     return need.plus(held + gradients).at_least(update)
 
 
-def _has_gpu_kernels() -> bool:
-    return mx.metal.is_available() or mx.cuda.is_available()
+def on_cpu(tasks: Tasks) -> bool:
+    """Whether the CPU's kernels do the work, whatever the device is called."""
+    device = tasks.executor.routing.device_of("")
+    has_gpu_kernels = mx.metal.is_available() or mx.cuda.is_available()
+    return device.name == "cpu" or device.simulated or not has_gpu_kernels

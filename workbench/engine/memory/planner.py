@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from workbench.engine.backend import blas
 from workbench.engine.backend.assumptions import GRAPH, holds
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.failures import OutOfMemory
@@ -17,7 +18,7 @@ from workbench.engine.execution.compiler import form_of
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.limit import Limit, bytes_in, limit_for, waiting_above
 from workbench.engine.memory.messages import Shortage, too_much_state
-from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, weigh
+from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, on_cpu, weigh
 from workbench.engine.memory.scales import Scales
 from workbench.engine.memory.search import Cure, Runs, Search
 from workbench.engine.memory.splitting import Split, few_rows
@@ -34,6 +35,8 @@ _AFTER_A_FAILURE = 0.7
 # Where nothing fits and the step is tried anyway, it may take this much more than the least.
 _NEAR_THE_LEAST = 1.2
 _MOST_WAYS = 512
+# The arithmetic that one core does in the time that Python spends on a step.
+_PYTHONS_SHARE = 1.5e6
 
 
 @dataclass(eq=False)
@@ -50,6 +53,8 @@ class Way:
         traces: The pass that was weighed, by its number of rows.
         plain_rows: Where there is a cure, about how many rows would fit with none.
         shown_for: The Python values under which the batch was shown to split.
+        overlaps: Whether it pays for Python to work on the next step while this one runs.
+        spares_a_core: Whether the BLAS leaves a core for that.
     """
 
     rows: int
@@ -62,6 +67,8 @@ class Way:
     traces: dict[int, Trace] = field(default_factory=dict)
     shown_for: object = None
     plain_rows: int | None = None
+    overlaps: bool = True
+    spares_a_core: bool = False
 
     @property
     def peak(self) -> int | None:
@@ -190,8 +197,21 @@ class Planner:
         work: Work,
         graph: Graph,
     ) -> None:
-        if (known := way.traces.get(rows)) is graph.trace:
-            return
+        if way.traces.get(rows) is not graph.trace:
+            self._weigh(purpose, batch, way, rows, active, work, graph)
+        blas.spare_a_core(way.spares_a_core)
+
+    def _weigh(
+        self,
+        purpose: Purpose,
+        batch: Batch,
+        way: Way,
+        rows: int,
+        active: int,
+        work: Work,
+        graph: Graph,
+    ) -> None:
+        known = way.traces.get(rows)
         if known and way.shown_for is not None and _names(known) != _names(graph.trace):
             raise TooLarge(0)  # It is no longer the pass that was shown to split.
         way.traces[rows] = graph.trace
@@ -215,6 +235,9 @@ class Planner:
         assert way.need
         if purpose.trains and batch.size > 1 and bytes_in(batch.parts) < self._smallest_bytes:
             self._smallest, self._smallest_bytes = few_rows(batch), bytes_in(batch.parts)
+        if purpose is Purpose.STEP and on_cpu(self._tasks) and (n := blas.threads_on_all_cores()):
+            # It goes by the graph and not by a clock, since the threads change the rounding.
+            way.overlaps = way.spares_a_core = way.need.arithmetic < _PYTHONS_SHARE * n * (n - 1)
         if way.need.peak > room * NEAR:
             way.target = room
         elif way.in_place and purpose is Purpose.SHARE:

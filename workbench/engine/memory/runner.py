@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend import blas
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.trees import HALF_TYPES, cast, map_arrays
 from workbench.engine.data.batch import Batch
@@ -71,6 +72,7 @@ class Runner:
         """Start the step that was built ahead, if there is one and the state `is_free` for it."""
         if self._ahead is None or not is_free():
             self._ahead = None
+            blas.spare_a_core(False)
             return False
         with self.tasks.executor.routing.devices.evaluating():
             self._ahead.start()
@@ -81,6 +83,7 @@ class Runner:
         if self._ahead:
             self._ahead = None
             self.tasks.executor.drain()
+        blas.spare_a_core(False)
 
     def check_last_steps(self) -> None:
         """After a run, find out whether its last steps ran on a stale graph."""
@@ -135,7 +138,7 @@ class Runner:
         ahead, self._ahead = self._ahead, None
         launch = tasks.executor.launch(work, ahead)
         del ahead
-        if way.target is None and (following := meanwhile()):
+        if way.target is None and (following := meanwhile()) and way.overlaps:
             self._build_ahead(following, way)
         (values, report), trace = tasks.executor.finish(launch)
         if launch.graph.result[0] is not values:  # It was run again, on which nothing is built.
