@@ -241,7 +241,7 @@ class Trainer(Front):
         It is a rule, and is saved with the placement.
 
         Args:
-            layers: As for `place`. The model itself stands for each of its children.
+            layers: As for `place`. The model, or a stack of blocks, stands for its children.
             enabled: False forbids recomputing them, even where memory is short. `None` removes
                 the rule.
 

@@ -93,11 +93,29 @@ def test_statistics_and_masks_are_those_of_the_whole_batch(gpu, layer, compile):
     assert_alike(free, tight)
 
 
-def test_a_flat_model_is_recomputed_in_runs_of_layers():
-    def flat():
-        return nn.Sequential(*(f for b in chain(nn.BatchNorm).layers for f in b.layers))
+def flattened(blocks):
+    return [layer for block in blocks for layer in block.layers]
 
-    assert_alike(*limited(flat))
+
+def test_a_flat_model_is_recomputed_in_runs_of_layers():
+    assert_alike(*limited(lambda: nn.Sequential(*flattened(chain(nn.BatchNorm).layers))))
+
+
+@pytest.mark.parametrize("is_a_stack", [True, False])
+def test_a_rule_on_all_of_the_blocks_at_once_does_not_keep_a_step_from_fitting(is_a_stack):
+    def model():
+        blocks = chain(nn.BatchNorm, blocks=8).layers
+        return nn.Sequential(nn.Sequential(*(blocks if is_a_stack else flattened(blocks))))
+
+    free = trainer_with(model())
+    plain = wb.estimate_memory(free, *data()).peak
+    tight = trainer_with(model(), memory_limit=plain // 2)
+    tight.recompute("layers.0")
+    assert (wb.estimate_memory(tight, *data()).peak < 0.75 * plain) == is_a_stack
+    for trainer in (free, tight):
+        fit(trainer, *data(), batch_size=ROWS)
+    assert ("recompute" in cures(tight)) != is_a_stack
+    assert_alike(free, tight)
 
 
 def test_a_rule_can_forbid_recomputing():

@@ -57,14 +57,14 @@ def threads_on_all_cores() -> int:
     """How many threads OpenBLAS has, if they leave no core for Python. Otherwise 0."""
     if not describe().startswith("tuned"):
         return 0
-    threads = _load_openblas().scipy_openblas_get_num_threads()
+    threads = _openblas().scipy_openblas_get_num_threads()
     return threads if threads >= len(os.sched_getaffinity(0)) > 1 else 0
 
 
 def spare_a_core(wanted: bool) -> None:
     """Its threads spin while they wait, so one that shares a core with Python holds up all."""
     if threads := threads_on_all_cores():
-        _load_openblas().scipy_openblas_set_num_threads(threads - wanted)
+        _openblas().scipy_openblas_set_num_threads(threads - wanted)
 
 
 def _switch() -> str:
@@ -85,13 +85,15 @@ def _switch() -> str:
     return " ".join(openblas.scipy_openblas_get_config().decode().split()[:2])
 
 
-@functools.cache
 def _load_openblas() -> ctypes.CDLL:
     # Importing the package would load it globally, where it would shadow SciPy's own copy.
     spec = importlib.util.find_spec("scipy_openblas32")
     if spec is None or spec.origin is None:
         raise RuntimeError("the scipy-openblas32 package is not installed")
     return ctypes.CDLL(str(Path(spec.origin).parent / "lib" / "libscipy_openblas.so"))
+
+
+_openblas = functools.cache(_load_openblas)
 
 
 def _address(library: ctypes.CDLL, name: str) -> int | None:

@@ -51,7 +51,7 @@ class HostRandom:
 
     def _numpys_state(self) -> Any:
         """Reading it takes a tenth of a small step, so an earlier copy serves while it is right."""
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         is_twister = type(bits) is np.random.MT19937
         raw = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
         known, state = self._numpys

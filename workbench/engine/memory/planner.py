@@ -45,7 +45,7 @@ class Way:
 
     Attributes:
         rows: How many go in one pass.
-        recomputed: Beside what the rules ask for.
+        recomputed: If there are any, they take in those of the rules.
         in_place: Whether the update replaces the state piece by piece.
         need: Once a pass was weighed, what the whole step needs.
         target: The bytes that MLX is made to stay under, where it would not by itself.
@@ -74,7 +74,7 @@ class Way:
     def peak(self) -> int | None:
         if self.need is None or self.target is None:
             return self.need.peak if self.need else None
-        return max(self.need.least, min(self.need.peak, self.target))
+        return max(self.need.least, min(self.need.peak, self.target - self.need.largest))
 
 
 class Planner:

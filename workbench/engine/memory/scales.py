@@ -77,6 +77,11 @@ class Scales:
         need, costs = self._weigh(work)
         return Cure(rows, recomputed, in_place, self.total(need, rows, in_place=in_place), costs)
 
+    def costs_without_rules(self, rows: int) -> dict[str, LayerCost]:
+        part = next(self._batch.in_parts(rows))
+        work = self._tasks.work_for(self._step, part, self._tasks.differentiate)
+        return self._weigh(replace(work, surveys=True))[1]
+
     def search(self, room: int) -> Search:
         tasks, trains = self._tasks, self._purpose.trains
         in_place = trains and self.sizes.updated - self.sizes.piece > room / 50
@@ -86,6 +91,7 @@ class Scales:
             self._batch.size,
             lambda rows, recomputed: self.cure(rows, recomputed, in_place=in_place),
             check,
+            self.costs_without_rules,
             tasks.executor.routing.placement if trains else None,
         )
 

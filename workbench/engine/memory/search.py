@@ -33,6 +33,7 @@ class Search:
 
     Args:
         weigh: A function from the rows of a pass, and the runs to recompute, to what that needs.
+        costs_without_rules: A function from the rows of a pass to the costs of its layers.
         placement: Where layers can be recomputed, the rules on that.
     """
 
@@ -41,9 +42,11 @@ class Search:
         size: int,
         weigh: Callable[[int, Runs], Cure],
         check: SplitCheck,
+        costs_without_rules: Callable[[int], dict[str, LayerCost]],
         placement: Placement | None,
     ) -> None:
         self._size, self._weigh, self._check, self._placement = size, weigh, check, placement
+        self._costs_without_rules = costs_without_rules
         self._weighed: dict[tuple[int, Runs], Cure] = {}
 
     @property
@@ -103,7 +106,10 @@ class Search:
     def _recomputing(self, room: float, rows: int) -> Cure | None:
         if self._placement is None:
             return None
-        for runs in partitions(self._cure(rows).costs, self._placement)[:_PARTITIONS_TRIED]:
+        # A rule may have a layer recomputed in a piece that is too large, so that is cut anew.
+        ruled = self._placement.recomputed
+        costs = self._costs_without_rules(rows) if ruled else self._cure(rows).costs
+        for runs in partitions(costs, self._placement)[:_PARTITIONS_TRIED]:
             if (cure := self._cure(rows, _layers_of(runs))).need.least <= room:
                 return self._sparing(room, cure, runs)
         return None
@@ -112,7 +118,7 @@ class Search:
         """`cure`, without the runs that the room left over makes needless."""
         for _ in range(_ROUNDS_OF_SPARING):
             spare, runs = room - cure.need.least, runs.copy()
-            while runs[1:] and runs[-1].saving <= spare:
+            while runs[1:] and runs[-1].saving <= spare and not runs[-1].has_a_rule:
                 spare -= runs.pop().saving
             if (fewer := self._cure(cure.rows, _layers_of(runs))).need.least > room:
                 break

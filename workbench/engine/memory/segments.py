@@ -19,6 +19,7 @@ class Run(NamedTuple):
     kept: int = 0
     output: int = 0
     arithmetic: float = 0.0
+    has_a_rule: bool = False
 
     @property
     def saving(self) -> int:
@@ -26,13 +27,14 @@ class Run(NamedTuple):
 
     def then(self, other: "Run") -> "Run":
         kept, arithmetic = self.kept + other.kept, self.arithmetic + other.arithmetic
-        return Run(self.layers + other.layers, kept, other.output, arithmetic)
+        has_a_rule = self.has_a_rule or other.has_a_rule
+        return Run(self.layers + other.layers, kept, other.output, arithmetic, has_a_rule)
 
 
 def partitions(costs: dict[str, LayerCost], placement: Placement) -> list[list[Run]]:
     """Ways to divide the model into runs, the most promising first.
 
-    In each, the runs that save most for their time come first.
+    In each, the runs that a rule asks for come first, and then those that save most for their time.
     """
     tree = _Tree(costs, placement)
     found = {tuple(tree.runs("", tree.whole[""].kept // shares)) for shares in _SHARES}
@@ -43,7 +45,7 @@ def partitions(costs: dict[str, LayerCost], placement: Placement) -> list[list[R
         return 2 * max(run.kept for run in runs) - sum(run.saving for run in runs)
 
     return [
-        sorted(runs, key=lambda run: run.arithmetic / run.saving)
+        sorted(runs, key=lambda run: (not run.has_a_rule, run.arithmetic / run.saving))
         for runs in sorted(filter(None, useful), key=kept_beyond_all)
     ]
 
@@ -56,16 +58,17 @@ class _Tree:
         self.whole = {path: Run((path,), output=costs[path].output) for path in called}
         self.whole[""] = Run()
         self._children: defaultdict[str, list[str]] = defaultdict(list)
-        # A layer with a rule, for or against, is the user's to decide.
-        self._ruled = {path for path in called if placement.recomputes(path) is not None}
-        self._around_a_rule = {outer for path in self._ruled for outer in lineage(path)}
+        forbidden = (path for path in called if placement.recomputes(path) is False)
+        self._forbidden = {outer for path in forbidden for outer in lineage(path)}
         for path in called:
             *outer, _ = inside = [known for known in lineage(path) if known in self.whole]
             self._children[outer[-1]].append(path)
             for layer in inside:
                 run, own = self.whole[layer], costs[path]
                 self.whole[layer] = run._replace(
-                    kept=run.kept + own.kept, arithmetic=run.arithmetic + own.arithmetic
+                    kept=run.kept + own.kept,
+                    arithmetic=run.arithmetic + own.arithmetic,
+                    has_a_rule=run.has_a_rule or bool(placement.recomputes(path)),
                 )
 
     def runs(self, parent: str, most: int) -> Iterator[Run]:
@@ -73,13 +76,13 @@ class _Tree:
         run = Run()
         for path in self._children[parent]:
             layer = self.whole[path]
-            divides = path in self._around_a_rule or (layer.kept > most and self._children[path])
+            divides = path in self._forbidden or (layer.kept > most and self._children[path])
             if run.layers and (divides or run.kept + layer.kept > most):
                 yield run
                 run = Run()
             if not divides:
                 run = run.then(layer)
-            elif path not in self._ruled:
+            else:
                 yield from self.runs(path, most)
         if run.layers:
             yield run

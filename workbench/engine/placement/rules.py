@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from workbench.records.plan import LOSS, OPTIMIZER
 # A placement with no rule on recomputing is still written as version 1, for earlier releases.
 VERSIONS = (1, 2)
 EVERYTHING = "*"
+_STACK = 3  # A list of so many layers that each have layers of their own is a stack of blocks.
 RECOMPUTE = "<recompute>"
 _CLASS = "class:"
 _SHAPE = "{'version': 1, 'rules': [{'layers': 'encoder', 'op': None, 'device': 'cpu'}]}"
@@ -86,11 +88,17 @@ class Placement:
     def recomputed(self) -> frozenset[str]:
         """The layers that the rules have recomputed, each in one piece.
 
-        The model itself, and a layer with a rule of its own further in, go child by child.
+        The model itself, a stack of blocks, and a layer with a rule further in go child by child.
         """
         if all(rule.op != RECOMPUTE for rule in self.rules):
             return frozenset()
         parents, divided = self.layers.parents, {""}
+        # One replay of a whole stack would hold all that it was meant to save.
+        blocks = Counter(
+            parents[p] for p in {*parents.values()} if p and p.rpartition(".")[2].isdigit()
+        )
+        for stack in (path for path, count in blocks.items() if path and count >= _STACK):
+            divided.update(lineage(stack))
         for path, parent in parents.items():
             rule = self.rule_for(path, RECOMPUTE)
             if parent and rule and rule.op and rule is not self.rule_for(parent, RECOMPUTE):

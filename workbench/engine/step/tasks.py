@@ -206,11 +206,9 @@ class Tasks:
         return Work(self._apply, (gradients, scale), step.number, True, **self._hooks)
 
     def segments(self, runs: Sequence[Sequence[str]] = ()) -> frozenset[Segment]:
-        """What a step recomputes: the layers that have such a rule, and these `runs` of layers."""
-        ruled = self.executor.routing.placement.recomputed
-        if not (ruled or runs) or not holds(GRAPH):
-            return frozenset()
-        return frozenset(Segment(run[0], run[-1]) for run in (*runs, *zip(ruled)))
+        """What a step recomputes: these `runs` of layers, or else those that have such a rule."""
+        runs = runs or list(zip(self.executor.routing.placement.recomputed))
+        return frozenset(Segment(run[0], run[-1]) for run in runs if holds(GRAPH))
 
     def figures(self, values: Values, samples: float) -> tuple[Figures, float]:
         """The values as numbers, and the weight of their batch."""
