@@ -7,13 +7,12 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 
-import workbench as wb
 from tests.engine.plain import fit, trainer_for
 
 ROWS, LENGTH, WIDTH = 256, 8, 16
 
 
-def chain(*inner, blocks=12):
+def chain(*inner, blocks=8):
     """Blocks that each keep several times what they return. `inner` makes more layers for each."""
     mx.random.seed(1)
     wide = 4 * WIDTH
@@ -43,12 +42,11 @@ def peak_of(function):
 
 
 def limited(make, share=0.4, batch=None, **options):
-    """A trainer that has had no limit, and one that had that share of the first one's estimate."""
+    """A trainer that has had no limit, and one that had that share of the first one's peak."""
     batch = batch or data()
     free = trainer_with(make(), **options)
-    limit = int(wb.estimate_memory(free, *batch).peak * share)
+    limit = int(share * peak_of(lambda: fit(free, *batch, batch_size=len(batch[0]), epochs=2)))
     tight = trainer_with(make(), memory_limit=limit, **options)
-    fit(free, *batch, batch_size=len(batch[0]), epochs=2)
     assert peak_of(lambda: fit(tight, *batch, batch_size=len(batch[0]), epochs=2)) <= limit
     return free, tight
 

@@ -1,6 +1,7 @@
 """A step that does not fit is split or recomputed, and trains to the same weights."""
 
 import gc
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -37,6 +38,10 @@ SPLIT = {
     "a sum": lambda model, x, y: errors(model, x, y).sum() / 2000,
     "a count": counted,
     "a penalty": penalised,
+    "a sum over its length": lambda model, x, y: (errors(model, x, y) / len(x)).sum() / 8,
+    "each row's own pick": lambda model, x, y: errors(model, x, y)[
+        mx.arange(len(x)), y[:, 0, :8].argmax(1)
+    ].mean(),
 }
 UNSPLIT = {
     "a count that is not given": lambda model, x, y: counted(model, x, y)[0],
@@ -52,6 +57,58 @@ UNSPLIT = {
     "a mean and a sum": lambda model, x, y: (e := errors(model, x, y)).mean() + e.sum() / 50,
     "a fixed layout": lambda model, x, y: errors(model, x, y).reshape(ROWS // 2, -1).mean(),
 }
+
+
+def neighbours(model, x, y):
+    nearest = (mx.abs(y[:, 0, :2]) * (ROWS - 1)).astype(mx.int32)
+    return errors(model, x[nearest].mean(axis=1), y).mean()
+
+
+def first_rows_weighted(model, x, y):
+    weights = mx.ones(len(x))
+    weights[:64] = 2
+    return (errors(model, x, y).T * weights).mean()
+
+
+# On a few rows, or with these weights, each of these gives the same in parts as it does whole.
+HIDDEN = {
+    "a small sum": lambda model, x, y: (e := errors(model, x, y)).mean() + e.sum() * 1e-7,
+    "a sum that is still zero": lambda model, x, y: {
+        "fit": (e := errors(model, x, y)).mean(),
+        "hinge": mx.maximum(e - 99, 0).sum(),
+    },
+    "a small sum in each row": lambda model, x, y: (
+        (e := errors(model, x, y)) / len(x) + e * 1e-7
+    ).sum(),
+    "a prior over the length": lambda model, x, y: (
+        errors(model, x, y).mean() + penalised(model, x, y)["penalty"] * 1e-5 / mx.array(len(x))
+    ),
+    "a sum and a penalty": lambda model, x, y: (
+        errors(model, x, y).sum() + penalised(model, x, y)["penalty"] * 1e-5
+    ),
+    "the hardest rows": lambda model, x, y: mx.sort(errors(model, x, y).mean(1))[-100:].mean(),
+    "the first rows": lambda model, x, y: errors(model, x, y)[:64].mean(),
+    "weights for the first rows": first_rows_weighted,
+    "slowly fading weights": lambda model, x, y: (
+        errors(model, x, y).T * 0.99999 ** mx.arange(len(x))
+    ).mean(),
+    "a branch on the length": lambda model, x, y: (
+        errors(model, x, y).sqrt() if len(x) > 99 else errors(model, x, y)
+    ).mean(),
+    "a count beside a mean": lambda model, x, y: (errors(model, x, y).mean(), (y > -0.999).sum()),
+    "nearly the count": lambda model, x, y: (
+        errors(model, x, y).sum() / (y > -9).sum(),
+        (y > -8).sum(),
+    ),
+    "neighbours": neighbours,
+}
+
+
+@pytest.mark.parametrize("objective", HIDDEN.values(), ids=HIDDEN)
+def test_what_a_few_rows_hide_keeps_a_batch_from_being_split(objective):
+    trainer = trainer_with(chain(blocks=1), objective=objective, memory_limit="1MB")
+    with pytest.raises(wb.DeviceError, match=r"cannot be split, since (its loss|it runs)"):
+        fit(trainer, *data(), batch_size=ROWS)
 
 
 def assert_alike(free, tight):
@@ -119,9 +176,7 @@ def test_a_rule_on_all_of_the_blocks_at_once_does_not_keep_a_step_from_fitting(i
 
 
 def test_a_rule_can_forbid_recomputing():
-    trainer = trainer_with(chain(nn.BatchNorm))
-    limit = wb.estimate_memory(trainer, *data()).peak // 2
-    trainer = trainer_with(chain(nn.BatchNorm), memory_limit=limit)
+    trainer = trainer_with(chain(nn.BatchNorm), memory_limit="14MB")
     trainer.recompute("layers.0.layers.2", enabled=False)
     run = fit(trainer, *data(), batch_size=ROWS)
     chosen = {row.layer for row in record_of(run).plan.layers if row.recompute}
@@ -171,9 +226,22 @@ def test_a_metric_that_is_no_mean_of_its_parts_is_named():
     def worst(output, target):
         return (output - target).abs().max()
 
-    free, tight = limited(chain, metrics=["rmse", worst])
-    assert "'worst'" in (remedy := cures(tight)["split"].remedy) and "rmse" not in remedy
-    np.testing.assert_allclose(tight.run.steps["rmse"], free.run.steps["rmse"], rtol=1e-5)
+    def rare(output, target):
+        return (target > 0.99999).sum()
+
+    def recall(output, target):
+        return rare(output, target) / mx.maximum((target > 0.9999).sum(), 1)
+
+    free, tight = limited(chain, metrics=["rmse", worst, rare, recall])
+    assert re.findall("'(.*?)'", cures(tight)["split"].remedy) == ["worst", "recall"]
+    for name in ("rmse", "rare"):
+        np.testing.assert_allclose(tight.run.steps[name], free.run.steps[name], rtol=1e-5)
+
+
+def test_a_prediction_that_depends_on_a_rows_place_is_not_split():
+    model = nn.Sequential(Apply(lambda x: (x.T + mx.arange(len(x)) // 16).T), chain(blocks=1))
+    with pytest.raises(wb.DeviceError, match="cannot be split, since its output"):
+        trainer_with(model, memory_limit="1MB").predict(data()[0], batch_size=ROWS)
 
 
 def test_validation_and_prediction_are_split_too():

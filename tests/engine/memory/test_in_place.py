@@ -180,3 +180,22 @@ def test_an_ordinary_step_adds_one_kernel_for_each_parameter(host_gpu, optimizer
     kernels()
     mx.eval(mx.compile(step, inputs=state, outputs=state)(x), state)
     assert counts[1] <= kernels() + 16 + 6
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "clip_norm"), [(optim.Adafactor, None), (lambda: optim.Adam(1e-5), 1.0)]
+)
+def test_the_estimate_counts_what_an_update_needs_for_itself(optimizer, clip_norm):
+    x, estimates = np.ones((4, 1200), np.float32), []
+
+    def train(**options):
+        model = nn.Sequential(*(nn.Linear(1200, 1200, bias=False) for _ in range(6)))
+        trainer = trainer_for(model, optimizer(), clip_norm=clip_norm, **options)
+        mx.eval(model.parameters())
+        mx.reset_peak_memory()
+        fit(trainer, x, x, steps=2)
+        estimates.append(wb.estimate_memory(trainer).peak)
+
+    assert peak_of(train) == pytest.approx(estimates[0], rel=0.12)
+    with pytest.raises(wb.DeviceError, match="whatever the batch is, its update needs"):
+        train(memory_limit=0.97 * estimates[0])

@@ -62,7 +62,7 @@ def test_what_a_layer_keeps_is_what_its_gradient_reads():
 
 
 def test_an_estimate_lies_between_what_is_kept_and_what_waiting_saves():
-    trainer = trainer_with(chain(blocks=48))
+    trainer = trainer_with(chain(blocks=24))
     estimate = wb.estimate_memory(trainer, *data())
     measured = peak_of(lambda: fit(trainer, *data(), batch_size=ROWS, epochs=3))
     assert estimate.peak == pytest.approx(measured, rel=0.2)
@@ -101,8 +101,8 @@ def test_the_largest_batch_is_the_last_that_needs_no_cure(rows):
 @pytest.mark.parametrize(
     ("memory_limit", "rows", "length", "message"),
     [
-        ("50kB", 2, 1, "The weights are too large.*LoRA"),
-        ("300kB", 2, 1, "The optimizer is too large.*SGD"),
+        ("30kB", 2, 1, "The weights are too large.*LoRA"),
+        ("200kB", 2, 1, "The optimizer is too large.*SGD"),
         ("1MB", 2, 2048, "One sample is too large.*shorter"),
     ],
 )

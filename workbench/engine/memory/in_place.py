@@ -23,7 +23,7 @@ from workbench.engine.step.update import read_report
 from workbench.engine.tracing.trace import Trace
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """Some parameters by their positions, and those of their arrays in the state."""
 
     parameters: list[int]
@@ -33,7 +33,7 @@ class _Piece(NamedTuple):
 class InPlace:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        self._pieces: list[_Piece] = []
+        self._pieces: list[Piece] = []
         self._pieces_for: object = None
         self._on_cpu: Executor | None = None
 
@@ -43,7 +43,7 @@ class InPlace:
 
         def see(graph: Graph) -> tuple[list[float], float | None, Trace]:
             if identity is not self._pieces_for:
-                self._pieces = list(_pieces(graph, Sizes.of(self._tasks).piece))
+                self._pieces = list(pieces_of(graph, Sizes.of(self._tasks).piece))
                 self._pieces_for = identity
             for before in (True, False):
                 executor.judge(work, graph, before=before)
@@ -87,7 +87,7 @@ class InPlace:
             for position in piece.arrays:
                 spare.pop(position, None)
 
-    def _compute(self, piece: _Piece) -> None:
+    def _compute(self, piece: Piece) -> None:
         arrays = self._tasks.state.read()
         self._tasks.executor.compute([arrays[position] for position in piece.arrays])
 
@@ -100,21 +100,21 @@ class InPlace:
         return self._on_cpu
 
 
-def _pieces(graph: Graph, piece_bytes: int) -> Iterator[_Piece]:
+def pieces_of(graph: Graph, piece_bytes: int) -> Iterator[Piece]:
     """Each parameter goes with the arrays of the state that are computed on the way to it."""
     checks: list[list[mx.array]] = [arrays_in(check) for check in graph.result[1]["checks"]]
     nodes = read_graph([*graph.arrays, *arrays_in(checks)])
     positions: dict[Node, list[int]] = {}
     for position, array in enumerate(graph.arrays):
         positions.setdefault(nodes[address_of(array)], []).append(position)
-    seen, piece, size = set[Node](), _Piece([], []), 0
+    seen, piece, size = set[Node](), Piece([], []), 0
     for parameter, check in enumerate(checks):
         seen |= (new := ancestors([nodes[address_of(array)] for array in check], seen))
         arrays = [node for node in new if node in positions]
         own = sum(node.nbytes for node in arrays if node.primitive)
         if size and size + own > piece_bytes:
             yield piece
-            piece, size = _Piece([], []), 0
+            piece, size = Piece([], []), 0
         piece.parameters.append(parameter)
         piece.arrays.extend(position for node in arrays for position in positions.pop(node))
         size += own

@@ -34,6 +34,8 @@ class Shortage:
         needs = f"{what}{batch} needs about {size(self.plain.peak)}"
         if self.has_failed:
             return f"{needs}, and the device has run out of memory."
+        if self.plain.peak <= self.room:
+            return f"{needs}, but an earlier one passed its estimate and the limit of {self.limit}."
         others = self.limit.bytes - self.room
         taken = f", of which other arrays take {size(others)}" * (others > self.limit.bytes / 50)
         return f"{needs}, and the limit is {self.limit}{taken}."
@@ -49,7 +51,11 @@ class Shortage:
         texts = {}
         if split and parts > 1:
             same = "gradient" if self.purpose.trains else "result"
-            notes = [f"That gives the same {same}, and costs {cost}.", split.caveat]
+            notes = [
+                f"That costs {cost}. {split.caveat}"
+                if split.caveat
+                else f"That gives the same {same}, and costs {cost}."
+            ]
             notes += [
                 f"The metric {name!r} is now a mean over the parts." for name in split.inexact
             ]
@@ -82,6 +88,18 @@ class Shortage:
         fixed = sizes.gradients + sizes.piece if self.purpose.trains else 0
         if state + fixed > self.room * 0.9:
             return f"{self} {too_much_state(sizes, self.room, self.purpose.trains)}"
+        if self.purpose is Purpose.SHARE and state + 2 * sizes.gradients > self.room * 0.9:
+            return (
+                f"{self} The gradients are too large to add up: that holds them twice, at "
+                f"{size(sizes.gradients)} each, beside {size(state)} of weights and optimizer. "
+                "Use accumulate=1, or freeze some layers."
+            )
+        if leanest.need.is_the_updates:
+            return (
+                f"{self} The optimizer is too large: whatever the batch is, its update needs "
+                f"{least} with the weights and their gradients. Use a simpler one, such as SGD or "
+                "Lion, leave out clip_norm, or freeze some layers."
+            )
         tried = " with layers recomputed" * bool(leanest.recomputed)
         if leanest.rows > 1 and split.obstacle:
             return (

@@ -9,7 +9,6 @@ import mlx.core as mx
 from workbench.engine.backend.footprint import arithmetic, footprint
 from workbench.engine.backend.graph import address_of, read_graph
 from workbench.engine.backend.trees import arrays_in
-from workbench.engine.data.batch import Batch
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.limit import bytes_in
 from workbench.engine.step.tasks import Tasks
@@ -44,18 +43,21 @@ class Need:
         least: The same, if MLX is made to wait for the device.
         largest: The most that one op allocates.
         arithmetic: A rough measure of the time.
+        is_the_updates: Whether it is the optimizer's update that needs the `least`.
     """
 
     peak: int
     least: int
     largest: int = 0
     arithmetic: float = 0.0
+    is_the_updates: bool = False
 
     def plus(self, more: int) -> "Need":
         return replace(self, peak=self.peak + more, least=self.least + more)
 
-    def at_least(self, floor: int) -> "Need":
-        return replace(self, peak=max(self.peak, floor), least=max(self.least, floor))
+    def with_update(self, update: int) -> "Need":
+        peak, least = max(self.peak, update), max(self.least, update)
+        return replace(self, peak=peak, least=least, is_the_updates=least == update)
 
 
 class Sizes(NamedTuple):
@@ -65,26 +67,22 @@ class Sizes(NamedTuple):
         optimizer: Its state, and the master weights.
         trainable: The weights that an update replaces, as it does the optimizer's state.
         gradients: One copy, in the type in which they are added up.
-        widest: The share of the largest parameter in the trainable ones.
     """
 
     weights: int
     optimizer: int
     trainable: int
     gradients: int
-    widest: float
 
     @classmethod
     def of(cls, tasks: Tasks) -> "Sizes":
         optimizer = bytes_in((tasks.update.optimizer.state, tasks.update.masters))
         trainable = arrays_in(tasks.model.trainable_parameters())
-        each = [array.nbytes for array in trainable]
         return cls(
             max(bytes_in(tasks.state.read()) - optimizer, 0),
             optimizer,
-            sum(each),
+            sum(array.nbytes for array in trainable),
             sum(array.size * max(array.itemsize, 4) for array in trainable),
-            max(each, default=0) / (sum(each) or 1),
         )
 
     @property
@@ -117,18 +115,6 @@ def weigh(tasks: Tasks, work: Work, graph: Graph) -> Need:
     nodes = read_graph(ends, set(map(address_of, arrays_in((tasks.state.read(), work.args)))))
     peak, least, largest = footprint([nodes[address_of(end)] for end in ends], on_cpu=on_cpu(tasks))
     return Need(peak, least, largest, arithmetic(nodes.values()))
-
-
-def of_step(need: Need, sizes: Sizes, batch: Batch, *, in_place: bool, adds: bool) -> Need:
-    """A step that first computes gradients, which takes `need`, and then applies them.
-
-    Args:
-        adds: Whether the gradients are added to earlier ones, which are held meanwhile.
-    """
-    held, gradients = sizes.state + bytes_in(batch.parts), sizes.gradients * adds
-    new = max(sizes.piece, sizes.updated * sizes.widest) if in_place else sizes.updated
-    update = held + (gradients or sizes.trainable) + int(new)
-    return need.plus(held + gradients).at_least(update)
 
 
 def on_cpu(tasks: Tasks) -> bool:

@@ -27,6 +27,7 @@ from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.trace import Trace
 from workbench.errors import DeviceError
 from workbench.records.logs import Finding
+from workbench.records.profile import size
 
 T = TypeVar("T")
 
@@ -171,6 +172,11 @@ class Planner:
         if self.limit.is_given and peak > self.limit.bytes >= estimate:
             self._safe = int(estimate * self.limit.bytes / peak)
             self._ways.clear()
+            message = (
+                f"A step took {size(peak)} where {size(estimate)} was estimated, and the limit is "
+                f"{self.limit}. The next steps aim lower. To be sure, lower the limit by as much."
+            )
+            self._tasks.notify(Finding("memory", "", step.number or 0, message))
         return peak
 
     def _others(self, purpose: Purpose, batch: Batch, active: int | None = None) -> int:
@@ -258,7 +264,7 @@ class Planner:
             self._ways.clear()
         elif failed.notes and not failed.traces:
             raise DeviceError(
-                f"The step needs more than was estimated, and {self.limit}. {_UNHARMED}"
+                f"The step needs more than its estimate, and the limit is {self.limit}. {_UNHARMED}"
             )
         for iterator in tasks.state.captured.iterators[:1]:
             tasks.notify(replace(why_uncompiled.repeated_step(iterator), step=step.number or 0))
@@ -296,7 +302,7 @@ class Planner:
         blamed = search.too_large_a_sample(room) or leanest
         reason = shortage.why_nothing_fits(blamed, search.split, scales.sizes)
         if leanest.need.least > (limit.bytes if limit.is_given else limit.impossible - others):
-            raise DeviceError(f"{reason} {_UNHARMED}")
+            raise DeviceError(f"{reason} {_UNHARMED}" if purpose.trains else reason)
         if limit.is_given:  # It fits, but with no margin.
             return self._way_of(leanest, search, shortage, room), ""
         cure = search.within((leanest.need.least + others) * _NEAR_THE_LEAST - others) or leanest
@@ -308,14 +314,14 @@ class Planner:
         split = search.split if is_split or cure.recomputed else None
         notes = Trace(recomputed=frozenset(layer for run in cure.recomputed for layer in run))
         # An update in place is no cure, but what any large state gets.
-        if shortage and (split or cure.need.peak > room):
+        if shortage and (split or cure.need.peak > max(room, cure.need.least)):
             for row in shortage.fallbacks(cure, split, tasks.executor.routing.device_of("").name):
                 notes.add(row)
         way = Way(cure.rows, cure.recomputed, cure.in_place, split, cure.need, room, notes)
         way.shown_for = tasks.state.identity if is_split else None
         if split:
-            fitting = max(search.whole.rows * cure.need.least // search.whole.need.least // 2, 2)
-            way.plain_rows = min(cure.rows, fitting) if cure.recomputed else cure.rows
+            fitting = search.whole.rows * room // search.whole.need.peak // 2
+            way.plain_rows = min(cure.rows, max(fitting, 2))
         return way
 
 

@@ -10,12 +10,16 @@ from workbench.engine.data.batch import Batch
 from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.limit import Limit, bytes_in, waiting_above
-from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, of_step, weigh
+from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, weigh
 from workbench.engine.memory.search import Cure, Runs, Search
 from workbench.engine.memory.splitting import SplitCheck
+from workbench.engine.memory.update_need import update_need
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.trace import LayerCost
+
+# No update is taken to hold more copies of what it replaces, so a small one need not be weighed.
+_UPDATE_COPIES = 6
 
 
 class Scales:
@@ -49,9 +53,16 @@ class Scales:
     def total(self, need: Need, rows: int, *, in_place: bool) -> Need:
         """What the whole step needs, if its pass on so many `rows` has that `need`."""
         adds = self._purpose is Purpose.SHARE or rows < self._batch.size
-        if self._purpose.trains and (adds or in_place):
-            return of_step(need, self.sizes, self._batch, in_place=in_place, adds=adds)
-        return need.plus(self.held)
+        if not (self._purpose.trains and (adds or in_place)):
+            return need.plus(self.held)
+        sizes, earlier = self.sizes, self.sizes.gradients * adds  # held while a pass adds to them
+        need, before_update = (
+            need.plus(self.held + earlier),
+            self.held + (earlier or sizes.trainable),
+        )
+        if before_update + _UPDATE_COPIES * sizes.updated < need.least:
+            return need
+        return need.with_update(before_update + update_need(self._tasks, sizes, in_place=in_place))
 
     def plain(self, room: int, surveys: bool = True) -> Cure:
         """The step as it runs where it needs no cure."""
@@ -120,6 +131,7 @@ class Scales:
             if (need := weigh(self._tasks, work, graph).plus(self.held)).least > room:
                 raise TooLarge(need.least)
             with waiting_above(0 if need.peak > room * NEAR else None):
+                executor.judge(work, graph, before=True)  # An index may name a row that is gone.
                 executor.compute(graph.result)
             return graph.result
 

@@ -80,6 +80,8 @@ class Search:
 
     def too_large_a_sample(self, room: float) -> Cure | None:
         """The leanest way for one sample by itself, if even that does not fit."""
+        if self.leanest.need.is_the_updates:
+            return None
         try:
             if self._cure(1).need.least <= room or self._recomputing(room, 1):
                 return None

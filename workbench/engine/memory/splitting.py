@@ -16,17 +16,23 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, host_view
 from workbench.engine.data.batch import Batch
 from workbench.engine.execution.work import Graph, Work
+from workbench.engine.memory.constants import Constant, Constants
 from workbench.engine.memory.need import Purpose
-from workbench.engine.memory.pooling import Pooling
+from workbench.engine.memory.pooling import SUM, Pooling
 from workbench.engine.memory.row_sums import RowSums, Sum, first_mixing_op
+from workbench.engine.step.losses import built_in_name
 from workbench.engine.step.objective import COUNT, in_mode
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.tracer import Observer, Tracer
 
-_PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _SAMPLED = 2048  # values of each gradient, for the comparison
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_DRAWS = "Its random draws differ, as they would with another seed."
+_READS_VALUES = (
+    "Your code reads values, so the parts were compared on a few rows only. If the loss ranks, "
+    "counts or weights samples across the batch, it now does so in each part."
+)
 
 
 @dataclass(frozen=True)
@@ -85,48 +91,68 @@ class SplitCheck:
             self._has_compared = True
         return not self.verdict.obstacle
 
-    def _work(self, task: Function, batch: Batch) -> Work:
-        work = self._tasks.work(task, batch).quietly()
-        return replace(work, observers=(_NoChance,), checks_indices=False)
+    def _work(self, task: Function, batch: Batch, computes: bool = True) -> Work:
+        work = replace(self._tasks.work(task, batch).quietly(), columns=())
+        return replace(work, observers=(_NoChance,), checks_indices=computes)
 
     def _read_graph(self, batch: Batch) -> Split:
-        def lengths(graph: Graph) -> set[int]:
-            return {n for node in read_graph(arrays_in(graph.result)).values() for n in node.shape}
-
+        """The graph is never computed, so it can have as many rows as the batch has, and more."""
         # The tuned kernels cut a batch into pieces of their own.
-        routing = self._tasks.executor.routing.copy(cpu_kernels="stock")
-        executor = self._tasks.executor.fork(routing, compile=False)
-        # This first pass also fills any cache, which is then no change of the state.
-        seen = lengths(executor.stage(self._work(self._forward, batch.take([0, 1]))))
-        rows = next(n for n in _PRIMES if all(length % n for length in seen if length))
-        probe, state = batch.take(np.arange(rows) % batch.size), self._tasks.state
-        inputs = [array for array in arrays_in(probe.parts) if array.shape[:1] == (rows,)]
+        routing, state = self._tasks.executor.routing.copy(cpu_kernels="stock"), self._tasks.state
+        executor, passes = self._tasks.executor.fork(routing, compile=False), list[Constants]()
+
+        def task(tracer: Tracer, *parts: Any) -> Any:
+            passes.append(tracer.attach(Constants))
+            return self._forward(tracer, *parts)
+
+        def build(rows: int) -> tuple[Graph, list[mx.array], Constants]:
+            probe = batch.take(np.arange(rows) % batch.size)
+            inputs = [array for array in arrays_in(probe.parts) if array.shape[:1] == (rows,)]
+            return executor.stage(self._work(task, probe, computes=False)), inputs, passes[-1]
+
+        build(2)  # This fills any cache, which is then no change of the state.
         identity, before = state.identity, state.read()
-        graph = executor.stage(self._work(self._forward, probe))
+        graph, inputs, on_two = build(2)
         for slot, old, new in zip(state.captured.slots, before, graph.arrays, strict=False):
             if address_of(old) != address_of(new):
                 return Split(f"each pass updates {slot.name!r} from its batch")
         if state.identity != identity:
             return Split("each pass changes Python values")
         if any(map(is_computed, inputs)):
-            return Split(caveat="Your code reads values, so this was shown on a few rows only.")
-        if obstacle := self._mixing(graph.result, inputs, rows):
-            return Split(obstacle)
-        if any(op.op.startswith("random.") for op in graph.trace.ops):
-            return Split(caveat="Its random draws differ, as they would with another seed.")
-        return Split()
+            return Split(caveat=_READS_VALUES)
+        lengths = {n for node in read_graph(arrays_in(graph.result)).values() for n in node.shape}
+        graph, inputs, on_all = build(rows := _prime_from(batch.size, lengths))
+        if on_all.ops != on_two.ops:
+            return Split("it runs other ops on fewer samples")
+        split = self._read_pooling(graph.result, inputs, rows, on_all.against(on_two, rows / 2))
+        draws = any(op.startswith("random.") for op in on_all.ops)
+        return replace(split, caveat=_DRAWS) if draws else split
 
-    def _mixing(self, result: Any, inputs: list[mx.array], rows: int) -> str:
+    def _read_pooling(
+        self, result: Any, inputs: list[mx.array], rows: int, constants: dict[int, Constant]
+    ) -> Split:
         nodes = read_graph(arrays_in(result), sources := set(map(address_of, inputs)))
         batch = {nodes[address] for address in sources & nodes.keys()}
         if self._purpose is Purpose.PREDICTION:
-            pooling = Pooling(nodes.values(), batch, rows)
+            pooling = Pooling(nodes.values(), constants, batch, rows)
             apart = all(pooling.has_a_row_each(nodes[address_of(a)]) for a in arrays_in(result))
-            return "" if apart else "its output has no row for each sample by itself"
+            return Split("" if apart else "its output has no row for each sample by itself")
         ends = {name: nodes[address_of(value)] for name, value in result.items()}
-        if Pooling(nodes.values(), batch, rows, ends.get(COUNT)).is_a_sum(ends["loss"]):
-            return ""
-        return "its loss is not a mean or a sum over samples that each go by themselves"
+        pooling = Pooling(nodes.values(), constants, batch, rows, count := ends.pop(COUNT, None))
+        objective, summed, inexact = self._tasks.objective, set(), []
+        for name, node in ends.items():
+            growth, metric = pooling.growth_of(node), objective.metrics.get(name)
+            if growth == pooling.mean or (metric and built_in_name(metric)):
+                continue
+            if growth == SUM and count is None:
+                summed.add(name)
+            elif metric:
+                inexact.append(name)
+            else:
+                return Split(
+                    "its loss is not one mean or sum over samples that each go by themselves"
+                )
+        return Split(summed=frozenset(summed), inexact=tuple(inexact))
 
     def _compare(self, split: Split, batches: Sequence[Batch]) -> Split:
         """Gradients show more than values do, but where memory is short, values must do."""
@@ -168,23 +194,29 @@ class SplitCheck:
         whole, *parts = ({name: _numbers(a) for name, a in result.items()} for result in results)
         sizes, means = (rows - 1, 1), self._tasks.objective.new_means()
         counts = [float(part.pop(COUNT, n)) for part, n in zip(parts, sizes, strict=True)]
-        summed, inexact = set(), []
-        for name in parts[0]:
+        summed, inexact, metrics = (
+            set(split.summed),
+            [*split.inexact],
+            self._tasks.objective.metrics,
+        )
+        for name in (name for name in parts[0] if name not in inexact):
             weights, power = (
                 sizes if name in means.by_samples else counts,
                 1 + (name in means.roots),
             )
             # A part with nothing to count has no mean.
             terms = [w * part[name] ** power for w, part in zip(weights, parts, strict=True) if w]
-            if _agree(whole[name] ** power, sum(terms) / (sum(weights) or 1), tolerance):
+            mean = sum(terms) / (sum(weights) or 1)
+            if name not in summed and _agree(whole[name] ** power, mean, tolerance):
                 continue
             if COUNT not in whole and _agree(whole[name], sum(p[name] for p in parts), tolerance):
                 summed.add(name)
-            elif name in self._tasks.objective.metrics:
+            elif name in metrics:
+                summed.discard(name)
                 inexact.append(name)
             else:
                 return Split("its parts gave another result than the whole, on a few rows")
-        if _GRADIENT in whole and (_GRADIENT in summed) != ("loss" in summed):
+        if summed - metrics.keys() and not summed >= whole.keys() & {"loss", _GRADIENT}:
             return Split("its parts gave another gradient than the whole, on a few rows")
         if not whole.get(_GRADIENT, whole["loss"]).any():
             return Split("the rows that were compared gave only zeros, which proves nothing")
@@ -226,6 +258,15 @@ def _or_why_not(check: Callable[[], Split]) -> Split:
         return Split(
             f"it fails on fewer rows ({(str(error) or repr(error)).strip().splitlines()[0]})"
         )
+
+
+def _prime_from(least: int, lengths: set[int]) -> int:
+    """An odd prime that divides none of `lengths`."""
+    return next(
+        n
+        for n in itertools.count(max(least, 3))
+        if all(n % d for d in range(2, math.isqrt(n) + 1)) and all(m % n for m in lengths if m)
+    )
 
 
 def few_rows(batch: Batch) -> Batch:
