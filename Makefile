@@ -8,16 +8,17 @@ lab: .venv/installed-examples  ## Open the quickstart notebook
 	$(BIN)/workbench lab notebooks
 
 # One BLAS thread for each of the two workers. Tests of one file share a worker and its fixtures.
-PYTEST := -m pytest -n 2 --dist loadfile -ra
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder -ra
 test test-plain test-host-gpu: export OPENBLAS_NUM_THREADS = 1
 
-test: test-plain test-host-gpu  ## Run the tests, in both passes
+test: HOST_GPU_ARGS = --devices-only
+test: test-plain test-host-gpu  ## Run every test, and those about devices on the host-computed GPU too
 
 test-plain: .venv/installed-dev  ## With this machine's own devices; ARGS goes to pytest
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-host-gpu: .venv/installed-dev  ## With the host-computed GPU, or say why there is none
-	$(BIN)/python -m tests.hostgpu $(PYTEST) -o testpaths="$(ON_HOST_GPU)" $(ARGS)
+	$(BIN)/python -m tests.hostgpu $(PYTEST) -o testpaths="$(ON_HOST_GPU)" $(HOST_GPU_ARGS) $(ARGS)
 
 lint: .venv/installed-dev  ## Check style, types, the direction of imports and private names
 	$(BIN)/ruff check

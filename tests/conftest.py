@@ -13,6 +13,15 @@ from tests import hostgpu
 from workbench.engine.execution import compiler
 from workbench.engine.tracing.compile_mode import compile_is_enabled
 
+# Beside the tests that take the `gpu` or the `host_gpu` fixture.
+ABOUT_DEVICES = (
+    *("doctor", "engine/devices", "engine/gradients", "engine/placement", "engine/test_watch"),
+    *("engine/parity/test_check", "engine/step/test_like_a_plain_loop", "profiler"),
+    *("engine/training/test_on_a_mac", "engine/training/test_training", "recipes/test_recipes"),
+)
+# These start first, so that neither worker is left with one of them at the end.
+LONGEST = ("test_notebooks", "browser", "recipes", "test_lora", "engine/memory")
+
 
 def pytest_configure():
     # On an M5 or with CUDA, float32 products would otherwise have half precision's digits.
@@ -25,6 +34,24 @@ def pytest_configure():
         os.environ["MLX_CPU_CACHE_DIR"] = str(
             Path(os.environ.get("MLX_CPU_CACHE_DIR", usual), worker)
         )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices-only", action="store_true", help="only the tests about devices")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_in(item, paths):
+        return item.nodeid.startswith(tuple(f"tests/{path}" for path in paths))
+
+    def is_about_devices(item):
+        if "gpu" in (params := item.callspec.params if hasattr(item, "callspec") else {}):
+            return params["gpu"] != "simulated"
+        return "host_gpu" in item.fixturenames or is_in(item, ABOUT_DEVICES)
+
+    if config.option.devices_only:
+        items[:] = filter(is_about_devices, items)
+    items.sort(key=lambda item: not is_in(item, LONGEST))
 
 
 def _hookable():

@@ -3,6 +3,7 @@
 import pytest
 
 import workbench as wb
+from tests.profiler.conftest import clock  # noqa: F401  (No result depends on real times.)
 from tests.profiler.models import SlowGPU
 from tests.widgets.models import X, Y, make_trainer
 from workbench.widgets.dashboard import Dashboard

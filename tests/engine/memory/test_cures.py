@@ -101,14 +101,52 @@ HIDDEN = {
         (y > -8).sum(),
     ),
     "neighbours": neighbours,
+    "two masks": lambda model, x, y: (
+        errors(model, x, y).sum() / (y > -9)[:, 1].sum(),
+        (y > -9)[:, 0].sum(),
+    ),
+    "sorted rows": lambda model, x, y: (mx.sort(model(x)[:, 0, 0]) * y[:, 0, 0]).mean(),
+    "a blend that is off": lambda model, x, y: errors(model, x + x[::-1] * 0, y).mean(),
+    "a sum and a prior on one number": lambda model, x, y: (
+        errors(model, x, y).sum() + model.scale**2
+    ),
 }
 
 
 @pytest.mark.parametrize("objective", HIDDEN.values(), ids=HIDDEN)
 def test_what_a_few_rows_hide_keeps_a_batch_from_being_split(objective):
-    trainer = trainer_with(chain(blocks=1), objective=objective, memory_limit="1MB")
+    (model := chain(blocks=1)).scale = mx.array(0.0)
+    trainer = trainer_with(model, objective=objective, memory_limit="1MB")
     with pytest.raises(wb.DeviceError, match=r"cannot be split, since (its loss|it runs)"):
         fit(trainer, *data(), batch_size=ROWS)
+
+
+def test_an_error_in_the_users_code_is_not_taken_for_a_lack_of_memory():
+    trainer = trainer_with(
+        chain(blocks=1), objective=lambda model, x, y: model(x).sqare(), memory_limit="400kB"
+    )
+    with pytest.raises(AttributeError, match="sqare"):
+        fit(trainer, *data(), batch_size=ROWS)
+
+
+@pytest.mark.parametrize(("guards_the_count", "accumulate"), [(False, 1), (True, 1), (False, 2)])
+def test_a_part_with_nothing_to_count_is_not_lost(guards_the_count, accumulate):
+    def objective(model, x, y):
+        count = (marked := y[..., 0] > 0).sum()
+        each = errors(model, x, y) * (marked if guards_the_count else 1)
+        divisor = mx.maximum(count, 1)
+        return each.sum() / divisor, divisor if guards_the_count else count
+
+    x, y = data()
+    sparse = np.where(np.arange(ROWS)[:, None, None] < 8, y, -1)
+    free, tight = (
+        trainer_with(chain(), objective=objective, accumulate=accumulate, memory_limit=limit)
+        for limit in (None, "5MB")
+    )
+    for trainer in (free, tight):
+        trainer.fit([(x, y)] * (2 * accumulate - 1) + [(x, sparse)], verbose=False)
+    assert "nothing to count" in cures(tight)["recompute"].remedy and "split" in cures(tight)
+    assert_alike(free, tight)
 
 
 def assert_alike(free, tight):

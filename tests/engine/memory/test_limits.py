@@ -1,5 +1,6 @@
 """Estimates, limits, and what happens where nothing fits or the device runs out."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -135,6 +136,19 @@ def test_under_the_default_limit_a_step_that_clearly_cannot_fit_is_refused(machi
     machine(1e5, 1e5)
     with pytest.raises(wb.DeviceError, match="too large"):
         fit(trainer_with(chain(nn.BatchNorm)), *data(8 * ROWS), batch_size=8 * ROWS)
+
+
+def test_a_failure_in_the_users_own_cell_does_not_hang_a_step_that_waits():
+    for length in range(10):  # After one of these, MLX counts a task that never ends.
+        array = mx.linalg.inv(mx.zeros((4, 4)), stream=mx.cpu)
+        for _ in range(length):
+            array = mx.sort(array, stream=mx.cpu)
+        with pytest.raises(RuntimeError):
+            mx.eval(array)
+        with contextlib.suppress(RuntimeError):
+            mx.synchronize(mx.default_stream(mx.cpu))
+    trainer = trainer_with(chain(nn.BatchNorm, blocks=4), memory_limit="8MB")
+    assert fit(trainer, *data(), batch_size=ROWS).step == 1 and cures(trainer)
 
 
 IMPOSSIBLE = """

@@ -4,6 +4,7 @@ If one is gone, its function does no harm, and `assumptions` says what is off.
 """
 
 import ctypes
+import functools
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -68,9 +69,20 @@ def forget_failed_tasks(streams: Iterable[mx.Stream]) -> None:
     for stream in streams:
         with suppress(RuntimeError):  # The stream may report the same failure once more.
             mx.synchronize(stream)
+    _task_count().value = 0
+
+
+def counts_tasks() -> bool:
+    """Whether MLX takes some work to be under way."""
+    return _task_count().value != 0
+
+
+@functools.cache
+def _task_count() -> ctypes.c_int:
     # In this version, the count is the scheduler's first member.
     if mx.__version__ == "0.32.5":  # type: ignore[attr-defined]
         with suppress(AttributeError):
             scheduler = ctypes.CDLL(mx.__file__)["_ZN3mlx4core9scheduler9schedulerEv"]
             scheduler.restype = ctypes.POINTER(ctypes.c_int)
-            scheduler()[0] = 0
+            return scheduler().contents
+    return ctypes.c_int()

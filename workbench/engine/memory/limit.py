@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from workbench.engine.backend.internals import counts_tasks, forget_failed_tasks
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices
 from workbench.records.profile import size
@@ -69,11 +70,13 @@ def bytes_in(tree: Any) -> int:
 
 
 @contextmanager
-def waiting_above(active: int | None) -> Iterator[None]:
+def waiting_above(active: int | None, devices: Devices) -> Iterator[None]:
     """Past so many `active` bytes, make MLX wait for the device instead of allocating ahead."""
     if active is None:
         yield
         return
+    if counts_tasks():  # One that any earlier failure has left would be waited for for ever.
+        forget_failed_tasks(devices.streams)
     previous = mx.set_memory_limit(active := max(active, 1))
     try:
         mx.set_memory_limit(min(previous, active))

@@ -82,8 +82,11 @@ class Shortage:
             for op, (message, remedy) in texts.items()
         ]
 
-    def why_nothing_fits(self, leanest: Cure, split: Split, sizes: Sizes) -> str:
-        least = size(leanest.need.least)
+    def why_nothing_fits(self, leanest: Cure, split: Split, sizes: Sizes, is_narrow: bool) -> str:
+        least, narrow = (
+            size(leanest.need.least),
+            "" if is_narrow else ", or use precision='bfloat16'",
+        )
         state = sizes.state if self.purpose.trains else sizes.weights
         fixed = sizes.gradients + sizes.piece if self.purpose.trains else 0
         if state + fixed > self.room * 0.9:
@@ -104,14 +107,14 @@ class Shortage:
         if leanest.rows > 1 and split.obstacle:
             return (
                 f"{self} The batch is too large: it needs {least}{tried}, and cannot be split, "
-                f"since {split.obstacle}. Lower batch_size, or use precision='bfloat16'."
+                f"since {split.obstacle}. Lower batch_size{narrow}."
             )
         if not self.rows:
             return f"{self} It needs {least}{tried}. Have the objective draw fewer samples."
         return (
             f"{self} One sample is too large: by itself it needs {least}{tried}, of which the "
             f"weights and the optimizer are {size(sizes.state)}. Make the samples shorter or "
-            "smaller, or use precision='bfloat16'."
+            f"smaller{narrow}."
         )
 
 

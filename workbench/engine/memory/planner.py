@@ -21,7 +21,7 @@ from workbench.engine.memory.messages import Shortage, too_much_state
 from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, on_cpu, weigh
 from workbench.engine.memory.scales import Scales
 from workbench.engine.memory.search import Cure, Runs, Search
-from workbench.engine.memory.splitting import Split, few_rows
+from workbench.engine.memory.splitting import EmptyPart, Split, few_rows
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.trace import Trace
@@ -97,6 +97,7 @@ class Planner:
         self._planned_for, self._smallest_bytes = (), math.inf
         self._smallest: Batch | None = None  # a few rows that trained, to compare parts on
         self._least_others = math.inf
+        self._obstacles: dict[Hashable, str] = {}  # to splitting, which only a part has shown
         self._safe: int | None = None  # the bytes that a failure of the device has left
 
     def require_room_for_state(self, *, trains: bool) -> None:
@@ -114,8 +115,13 @@ class Planner:
             try:
                 if way.target is None:
                     return run(way)
-                with waiting_above(self._threshold(purpose, batch, way)):
+                devices = self._tasks.executor.routing.devices
+                with waiting_above(self._threshold(purpose, batch, way), devices):
                     return run(way)
+            except EmptyPart as error:  # The parts before it are lost too, so all begins again.
+                self._obstacles[key := (purpose, form_of(batch.parts))] = error.obstacle
+                self._ways.pop(key, None)
+                raise
             except (TooLarge, OutOfMemory) as error:
                 failures = [error]  # A variable would form a cycle that holds the batch.
             self._cure(purpose, step, batch, failures.pop())
@@ -288,7 +294,8 @@ class Planner:
         room, others = self.measure_room(purpose, batch), self._others(purpose, batch)
         limit = self.limit
         scales = Scales(self._tasks, purpose, step, batch, limit, self._smallest)
-        search = scales.search(min(room, self._safe or room))
+        obstacle = self._obstacles.get((purpose, form_of(batch.parts)), "")
+        search = scales.search(min(room, self._safe or room), obstacle)
         has_failed = self._safe is not None and not limit.is_given
         rows, plain = batch.size * bool(batch.parts), plain or scales.plain(room).need
         shortage = Shortage(purpose, rows, plain, limit, room, has_failed)
@@ -300,7 +307,9 @@ class Planner:
             return self._way_of(cure, search, shortage, room), ""
         leanest = search.leanest
         blamed = search.too_large_a_sample(room) or leanest
-        reason = shortage.why_nothing_fits(blamed, search.split, scales.sizes)
+        reason = shortage.why_nothing_fits(
+            blamed, search.split, scales.sizes, self._tasks.objective.bfloat16
+        )
         if leanest.need.least > (limit.bytes if limit.is_given else limit.impossible - others):
             raise DeviceError(f"{reason} {_UNHARMED}" if purpose.trains else reason)
         if limit.is_given:  # It fits, but with no margin.

@@ -16,8 +16,8 @@ from workbench.engine.memory.constants import Constant
 
 _SUMS = ("Sum", "Matmul")
 _LINEAR = VIEWS | {"AsType", "Sum", "Add", "Subtract", "Negative", "Concatenate", "Full"}
-# A count may pass through these on its way to the division, as to be kept above zero.
-_GUARDS = VIEWS | {"AsType", "Maximum", "Add"}
+# A count may be kept above zero by these, with a number of at most this.
+_GUARDS = {"Maximum": 1, "Add": 1e-4}
 _KEEPING_ORDER = {"AsType", "Broadcast", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "Copy"}
 
 
@@ -57,10 +57,11 @@ class Pooling:
         nodes: Iterable[Node],
         constants: Mapping[int, Constant],
         batch: set[Node],
+        weights: set[Node],
         rows: int,
         count: Node | None = None,
     ) -> None:
-        self._rows, self._count = rows, count
+        self._rows, self._count, self._constants = rows, count, constants
         self._kinds: dict[Node, _Kind] = {}
         self._growths: dict[Node, Growth] = {}
         self._digests: dict[Node, int] = {}
@@ -68,9 +69,12 @@ class Pooling:
         nodes = list(nodes)
         for node in nodes:  # Two calls of `mask.sum()` are the same count.
             inputs = tuple(self._digests[source] for source in node.inputs)
-            numbers = constants.get(node.address, Constant()).numbers
-            source = node.address if node.size > 1 and not node.primitive else 0
-            self._digests[node] = hash((node.primitive, node.shape, inputs, source, numbers))
+            given = constants.get(node.address, Constant())[:2]
+            is_source = node in weights or (node.size > 1 and not node.primitive)
+            source = node.address if is_source else 0
+            self._digests[node] = hash((node.primitive, node.shape, inputs, source, given))
+            if node.primitive == "AsType" and node.inputs[0].itemsize == 1:  # a mask, as numbers
+                self._digests[node] = inputs[0]
             if source or not self._from_weights.isdisjoint(node.inputs):
                 self._from_weights.add(node)
         for node in nodes:
@@ -90,6 +94,11 @@ class Pooling:
         """That of a value which the count weights rightly."""
         is_counted = self._count is not None and self._kinds[self._count] != _Kind.FREE
         return MEAN_BY_COUNT if is_counted else MEAN
+
+    @property
+    def count_is_guarded(self) -> bool:
+        """Whether the count itself is kept above zero, so that an empty part's is not its own."""
+        return self._count is not None and self._unguarded(self._count)[1]
 
     def has_a_row_each(self, node: Node) -> bool:
         is_apart = self._kinds[node] == _Kind.ROWS and self._growths[node] == MEAN
@@ -165,12 +174,20 @@ class Pooling:
         return next(iter(terms or others), MEAN)
 
     def _is_the_count(self, node: Node) -> bool:
-        return self._count is not None and self._unguarded(node) == self._unguarded(self._count)
+        count = self._count
+        return count is not None and self._unguarded(node)[0] == self._unguarded(count)[0]
 
-    def _unguarded(self, node: Node) -> int:
-        while node.primitive in _GUARDS:
+    def _unguarded(self, node: Node) -> tuple[int, bool]:
+        """The digest of the sum that `node` stands for, and whether it is kept above zero."""
+        is_guarded = False
+        while node.primitive in VIEWS or node.primitive in ("AsType", *_GUARDS):
             pooled = [source for source in node.inputs if self._kinds.get(source) != _Kind.FREE]
+            numbers = self._constants.get(node.address, Constant()).numbers
+            if most := _GUARDS.get(node.primitive):
+                if not (numbers and all(0 <= number <= most for number in numbers)):
+                    break
+                is_guarded = True
             if len(pooled) != 1:
                 break
             node = pooled[0]
-        return self._digests[node]
+        return self._digests[node], is_guarded

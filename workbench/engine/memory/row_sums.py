@@ -5,6 +5,7 @@ are blended before it, as by mixup, give nearly the same gradient as rows that a
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -43,7 +44,8 @@ class RowSums(Observer):
         if not call.inputs or not self._from_batch.isdisjoint(map(address_of, call.inputs)):
             self._from_batch.update(map(address_of, outputs))
             if mx.issubdtype(outputs[0].dtype, mx.floating) and outputs[0].size <= _MOST_ELEMENTS:
-                total = self._total(call.layer, outputs[0])
+                with suppress(ValueError):  # Inside `mx.vmap`, an array has no value.
+                    total = self._total(call.layer, outputs[0])
         scales = call.op in ("multiply", "divide") and sum(a.size > 1 for a in call.inputs) < 2
         self.sums.append(Sum(call.op, call.layer, outputs[0].size, total, scales))
         return result

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from workbench.engine.execution.work import Work
 from workbench.engine.memory.in_place import InPlace
 from workbench.engine.memory.need import Purpose
 from workbench.engine.memory.planner import Planner, Way
+from workbench.engine.memory.splitting import EmptyPart
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Figures, Outcome, Step, Tasks
@@ -63,10 +65,13 @@ class Runner:
                 graph is then built for `start_next`.
         """
         self.tasks.note_step(step)
-        if len(step.batches) > 1 or ranks.size > 1:
-            return self._in_shares(step, ranks, meanwhile)
-        run = functools.partial(self._on_one_batch, step, meanwhile)
-        return self.planner.fitting(Purpose.STEP, step, step.batches[0], run)
+        while True:
+            with suppress(EmptyPart):
+                if len(step.batches) > 1 or ranks.size > 1:
+                    with self.tasks.state.undone_on_failure():
+                        return self._in_shares(step, ranks, meanwhile)
+                run = functools.partial(self._on_one_batch, step, meanwhile)
+                return self.planner.fitting(Purpose.STEP, step, step.batches[0], run)
 
     def start_next(self, is_free: Callable[[], bool]) -> bool:
         """Start the step that was built ahead, if there is one and the state `is_free` for it."""
@@ -121,11 +126,15 @@ class Runner:
                 )
                 result, trace = tasks.executor.run(work)
                 tasks.schedules.remember()  # Every array of the state has a new handle now.
+                if purpose is Purpose.EVALUATION:
+                    self._require_a_weight(result, part, batch, way)
                 results.append((part, read(result)))
                 del result
             return results, way, Trace.joined([trace, way.notes]) if way.notes else trace
 
-        return planner.fitting(purpose, Step([], step), batch, run)
+        while True:
+            with suppress(EmptyPart):
+                return planner.fitting(purpose, Step([], step), batch, run)
 
     def _on_one_batch(self, step: Step, meanwhile: Meanwhile, way: Way) -> Outcome:
         tasks, (batch,) = self.tasks, step.batches
@@ -202,6 +211,7 @@ class Runner:
             work = self.planner.prepared(work, purpose, batch, way, part.size)
             (values, total.gradients), trace = self._run(work, way, total.meanwhile)
             del work
+            self._require_a_weight(values, part, batch, way)
             self._add_figures(total.means, values, part, batch, way)
             total.traces.append(trace)
             total.done += part.size
@@ -211,6 +221,11 @@ class Runner:
         """Near the limit, there is no room for the next batch."""
         executor = self.tasks.executor
         return executor.run(work) if way.target else executor.run(work, meanwhile)
+
+    def _require_a_weight(self, values: Any, part: Batch, batch: Batch, way: Way) -> None:
+        if way.split and part.size < batch.size:
+            figures, count = self.tasks.figures(values, part.size)
+            way.split.require_a_weight(figures["loss"], count)
 
     def _add_figures(self, means: Means, values: Any, part: Batch, batch: Batch, way: Way) -> None:
         figures, count = self.tasks.figures(values, part.size)

@@ -12,7 +12,7 @@ from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.limit import Limit, bytes_in, waiting_above
 from workbench.engine.memory.need import NEAR, Need, Purpose, Sizes, weigh
 from workbench.engine.memory.search import Cure, Runs, Search
-from workbench.engine.memory.splitting import SplitCheck
+from workbench.engine.memory.splitting import Split, SplitCheck
 from workbench.engine.memory.update_need import update_need
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.tracing.ceiling import TooLarge
@@ -93,11 +93,20 @@ class Scales:
         work = self._tasks.work_for(self._step, part, self._tasks.differentiate)
         return self._weigh(replace(work, surveys=True))[1]
 
-    def search(self, room: int) -> Search:
+    def search(self, room: int, obstacle: str = "") -> Search:
+        """`obstacle` is one to splitting that is known already."""
         tasks, trains = self._tasks, self._purpose.trains
         in_place = trains and self.sizes.updated - self.sizes.piece > room / 50
         batches = [self._batch, *filter(None, [self._smaller])]
-        check = SplitCheck(tasks, self._purpose, batches, lambda work: self._run(work, room))
+        check = SplitCheck(
+            tasks,
+            self._purpose,
+            batches,
+            lambda work: self._run(work, room),
+            self._limit.impossible,
+        )
+        if obstacle:
+            check.verdict = Split(obstacle)
         return Search(
             self._batch.size,
             lambda rows, recomputed: self.cure(rows, recomputed, in_place=in_place),
@@ -130,7 +139,7 @@ class Scales:
         def see(graph: Graph) -> Any:
             if (need := weigh(self._tasks, work, graph).plus(self.held)).least > room:
                 raise TooLarge(need.least)
-            with waiting_above(0 if need.peak > room * NEAR else None):
+            with waiting_above(0 if need.peak > room * NEAR else None, executor.routing.devices):
                 executor.judge(work, graph, before=True)  # An index may name a row that is gone.
                 executor.compute(graph.result)
             return graph.result

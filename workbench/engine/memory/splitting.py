@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -44,12 +45,26 @@ class Split:
         caveat: What keeps the parts from being provably the same, as a sentence.
         summed: The values that are sums over the rows, and not means.
         inexact: The metrics that are no mean of the parts' own.
+        count_is_guarded: Whether a part with nothing to count still gives a count above zero.
     """
 
     obstacle: str = ""
     caveat: str = ""
     summed: frozenset[str] = frozenset()
     inexact: tuple[str, ...] = ()
+    count_is_guarded: bool = False
+
+    def require_a_weight(self, loss: float, count: float) -> None:
+        """Raise if a part's count cannot weight it, which only its own numbers show."""
+        is_lost = count < 1 and loss != 0 and not math.isnan(loss)
+        if is_lost or (self.count_is_guarded and count <= 1):
+            raise EmptyPart(0)
+
+
+class EmptyPart(TooLarge):
+    """A part had next to nothing to count, and the whole batch's mean cannot be made from it."""
+
+    obstacle = "a part had nothing to count, and yet its loss or its count was not zero"
 
 
 class _NoChance(Observer):
@@ -69,13 +84,19 @@ class SplitCheck:
     Args:
         batches: The batch, and then any smaller ones of the same data.
         run: A function that gives a work's result, or raises `TooLarge` if that does not fit.
+        ceiling: The active bytes past which nothing can be computed.
     """
 
     def __init__(
-        self, tasks: Tasks, purpose: Purpose, batches: Sequence[Batch], run: Callable[[Work], Any]
+        self,
+        tasks: Tasks,
+        purpose: Purpose,
+        batches: Sequence[Batch],
+        run: Callable[[Work], Any],
+        ceiling: int,
     ) -> None:
         self._tasks, self._purpose, self._batches, self._run = tasks, purpose, batches, run
-        self._tolerance, self._has_compared = _TOLERANCE, False
+        self._tolerance, self._has_compared, self._ceiling = _TOLERANCE, False, ceiling
 
     @cached_property
     def verdict(self) -> Split:
@@ -83,13 +104,27 @@ class SplitCheck:
         if (batch := self._batches[0]).size < 2:
             return Split("it has only one sample" if batch.parts else "there is no batch")
         with self._tasks.state.borrowed():
-            return _or_why_not(lambda: self._read_graph(batch))
+            return self._or_why_not(lambda: self._read_graph(batch))
 
     def allows(self) -> bool:
         if not (self.verdict.obstacle or self._has_compared):
-            self.verdict = _or_why_not(lambda: self._compare(self.verdict, self._batches))
+            self.verdict = self._or_why_not(lambda: self._compare(self.verdict, self._batches))
             self._has_compared = True
         return not self.verdict.obstacle
+
+    def _or_why_not(self, check: Callable[[], Split]) -> Split:
+        try:
+            return check()
+        except TooLarge:
+            return Split("even two samples are too large to compare with their parts")
+        except Exception as error:
+            reason = (str(error) or repr(error)).strip().splitlines()[0]
+        # If the whole batch meets an error too, that is the user's own, and is what they need.
+        work = self._work(self._forward, self._batches[0], computes=False)
+        with suppress(TooLarge):
+            executor = self._tasks.executor.fork(compile=False)
+            executor.inspect(replace(work, ceiling=self._ceiling), lambda graph: None)
+        return Split(f"it fails on fewer rows ({reason})")
 
     def _work(self, task: Function, batch: Batch, computes: bool = True) -> Work:
         work = replace(self._tasks.work(task, batch).quietly(), columns=())
@@ -124,21 +159,24 @@ class SplitCheck:
         graph, inputs, on_all = build(rows := _prime_from(batch.size, lengths))
         if on_all.ops != on_two.ops:
             return Split("it runs other ops on fewer samples")
-        split = self._read_pooling(graph.result, inputs, rows, on_all.against(on_two, rows / 2))
+        split = self._read_pooling(graph.result, inputs, rows, on_all.against(on_two, rows))
         draws = any(op.startswith("random.") for op in on_all.ops)
         return replace(split, caveat=_DRAWS) if draws else split
 
     def _read_pooling(
         self, result: Any, inputs: list[mx.array], rows: int, constants: dict[int, Constant]
     ) -> Split:
-        nodes = read_graph(arrays_in(result), sources := set(map(address_of, inputs)))
-        batch = {nodes[address] for address in sources & nodes.keys()}
+        trainable = arrays_in(self._tasks.model.trainable_parameters())
+        sources = [set(map(address_of, arrays)) for arrays in (inputs, trainable)]
+        nodes = read_graph(arrays_in(result), sources[0] | sources[1])
+        batch, weights = ({nodes[address] for address in some & nodes.keys()} for some in sources)
         if self._purpose is Purpose.PREDICTION:
-            pooling = Pooling(nodes.values(), constants, batch, rows)
+            pooling = Pooling(nodes.values(), constants, batch, weights, rows)
             apart = all(pooling.has_a_row_each(nodes[address_of(a)]) for a in arrays_in(result))
             return Split("" if apart else "its output has no row for each sample by itself")
         ends = {name: nodes[address_of(value)] for name, value in result.items()}
-        pooling = Pooling(nodes.values(), constants, batch, rows, count := ends.pop(COUNT, None))
+        count = ends.pop(COUNT, None)
+        pooling = Pooling(nodes.values(), constants, batch, weights, rows, count)
         objective, summed, inexact = self._tasks.objective, set(), []
         for name, node in ends.items():
             growth, metric = pooling.growth_of(node), objective.metrics.get(name)
@@ -152,7 +190,7 @@ class SplitCheck:
                 return Split(
                     "its loss is not one mean or sum over samples that each go by themselves"
                 )
-        return Split(summed=frozenset(summed), inexact=tuple(inexact))
+        return Split("", "", frozenset(summed), tuple(inexact), pooling.count_is_guarded)
 
     def _compare(self, split: Split, batches: Sequence[Batch]) -> Split:
         """Gradients show more than values do, but where memory is short, values must do."""
@@ -247,17 +285,6 @@ class SplitCheck:
 
 
 _GRADIENT = "<gradient>"
-
-
-def _or_why_not(check: Callable[[], Split]) -> Split:
-    try:
-        return check()
-    except TooLarge:
-        return Split("even two samples are too large to compare with their parts")
-    except Exception as error:  # Whatever it is, the whole batch does not meet it.
-        return Split(
-            f"it fails on fewer rows ({(str(error) or repr(error)).strip().splitlines()[0]})"
-        )
 
 
 def _prime_from(least: int, lengths: set[int]) -> int:

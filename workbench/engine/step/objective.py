@@ -51,7 +51,7 @@ class Objective:
         self.model = model
         self.name = loss if isinstance(loss, str) else losses.function_name(loss or objective)
         self.metrics = losses.resolve_metrics(metrics, loss)
-        self._given_loss, self._objective, self._bfloat16 = loss, objective, bfloat16
+        self._given_loss, self._objective, self.bfloat16 = loss, objective, bfloat16
         self._loss = None if loss is None else losses.resolve_loss(loss)
         given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
         self.code = tuple(function for function in given if callable(function))
@@ -121,8 +121,8 @@ class Objective:
     @contextmanager
     def _in_working_precision(self, tracer: Tracer) -> Iterator[list[Any]]:
         """Yields a list that collects the model's outputs. The loss itself stays in float32."""
-        observer = tracer.attach(lambda tracer: _ModelOutputs(tracer, self._bfloat16))
-        weights = self.model.trainable_parameters() if self._bfloat16 else {}
+        observer = tracer.attach(lambda tracer: _ModelOutputs(tracer, self.bfloat16))
+        weights = self.model.trainable_parameters() if self.bfloat16 else {}
         with tracer.unobserved("", weights):
             narrow = tree_map_with_path(_narrowed, weights)
         self.model.update(narrow)
