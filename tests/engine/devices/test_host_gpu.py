@@ -189,8 +189,8 @@ def test_the_working_set_bounds_a_step_and_a_profile(host_gpu):
     x = np.ones((4096, 4), np.float32)
     trainer = trainer_for(evaluated(network(lambda x: mx.tile(x, 256).exp()[:, :4])))
     with host_gpu.working_set(mx.get_active_memory() + (8 << 20)):
-        with pytest.raises(wb.DeviceError, match="ran out of memory"):
-            fit(trainer, x, x[:, :3], batch_size=len(x))
+        (row,) = fit(trainer, x, x[:, :3], batch_size=len(x)).fallbacks
+        assert row.op == "split" and "its rows are all alike" in row.remedy
         trainer.place("*", "cpu")
         with pytest.raises(wb.WorkbenchError, match="Timing this step op by op"):
             wb.profile(trainer, x, x[:, :3])

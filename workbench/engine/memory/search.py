@@ -67,16 +67,16 @@ class Search:
         room *= _MARGIN
         if self.whole.need.least <= room:
             return self.whole
-        ways = [
-            lambda: self._in_parts(room, ()) if self._check.allows() else None,
-            lambda: self._recomputing(room, self._size),
-        ]
-        for way in ways[::-1] if self.split.caveat else ways:
-            if cure := way():
-                return cure
-        if self._check.allows() and (of_one := self._recomputing(room, 1)):
-            return self._in_parts(room, of_one.recomputed)
-        return None
+        # The comparison takes time, and may add a caveat.
+        is_exact = not self.split.caveat and self._check.allows() and not self.split.caveat
+        if is_exact and (cure := self._in_parts(room, ())):
+            return cure
+        if (cure := self._recomputing(room, self._size)) or not self._check.allows():
+            return cure
+        if cure := self._in_parts(room, ()):
+            return cure
+        of_one = self._recomputing(room, 1)
+        return of_one and self._in_parts(room, of_one.recomputed)
 
     def too_large_a_sample(self, room: float) -> Cure | None:
         """The leanest way for one sample by itself, if even that does not fit."""

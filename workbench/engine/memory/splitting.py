@@ -194,22 +194,22 @@ class SplitCheck:
 
     def _compare(self, split: Split, batches: Sequence[Batch]) -> Split:
         """Gradients show more than values do, but where memory is short, values must do."""
-        tasks, too_large = [self._differentiate] * self._purpose.trains + [self._forward], 0
+        tasks, too_large = [self._differentiate] * self._purpose.trains + [self._forward], False
         for task, batch, count in itertools.product(tasks, batches, (3, 2)):
             if len(rows := _diverse_rows(batch, count)) > 1:
                 pieces = [batch.take(part) for part in (rows, rows[:-1], rows[-1:])]
                 try:
                     results = [self._run(self._work(task, piece)) for piece in pieces]
-                except TooLarge as error:
-                    too_large = error.peak
+                except TooLarge:
+                    too_large = True
                     continue
                 split = self._judge(split, results, len(rows))
                 if not split.obstacle and (op := self._first_mixing_op(pieces)):
                     return Split(f"its samples affect one another, at {op}")
                 return split
-        if too_large:
-            raise TooLarge(too_large)
-        return Split("its rows are all the same, which proves nothing")
+        return _unproven(
+            split, "two samples are too large" if too_large else "its rows are all alike"
+        )
 
     def _first_mixing_op(self, pieces: list[Batch]) -> str:
         passes: list[list[Sum]] = []
@@ -256,9 +256,9 @@ class SplitCheck:
                 return Split("its parts gave another result than the whole, on a few rows")
         if summed - metrics.keys() and not summed >= whole.keys() & {"loss", _GRADIENT}:
             return Split("its parts gave another gradient than the whole, on a few rows")
-        if not whole.get(_GRADIENT, whole["loss"]).any():
-            return Split("the rows that were compared gave only zeros, which proves nothing")
-        return replace(split, summed=frozenset(summed - {_GRADIENT}), inexact=tuple(inexact))
+        split = replace(split, summed=frozenset(summed - {_GRADIENT}), inexact=tuple(inexact))
+        is_zero = not whole.get(_GRADIENT, whole["loss"]).any()
+        return _unproven(split, "a few rows give only zeros") if is_zero else split
 
     # The tasks.
 
@@ -285,6 +285,14 @@ class SplitCheck:
 
 
 _GRADIENT = "<gradient>"
+
+
+def _unproven(split: Split, reason: str) -> Split:
+    """Where numbers prove nothing, the graph's word is left, if there was a graph to read."""
+    if split.caveat == _READS_VALUES:
+        return Split(f"its parts cannot be compared with the whole: {reason}")
+    caveat = f"Its graph treats each row by itself, but no numbers confirm that: {reason}."
+    return replace(split, caveat=f"{caveat} {split.caveat}".strip())
 
 
 def _prime_from(least: int, lengths: set[int]) -> int:

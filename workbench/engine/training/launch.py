@@ -16,7 +16,8 @@ from workbench.engine.step.losses import as_list
 from workbench.engine.step.schedules import learning_rate_of
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
-from workbench.engine.training.loop import Job, Loop
+from workbench.engine.training.job import Job
+from workbench.engine.training.loop import Loop
 from workbench.engine.training.resume import Progress, Terms
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import DataError, WorkbenchError

@@ -4,9 +4,8 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
@@ -28,44 +27,17 @@ from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Outcome, Step
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.training.callbacks import EarlyStopping, catch_up
+from workbench.engine.training.callbacks import catch_up
 from workbench.engine.training.groups import Groups, can_see_training
 from workbench.engine.training.interrupts import Interrupts
+from workbench.engine.training.job import Job
+from workbench.engine.training.looks import Looks
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
 from workbench.errors import NonFiniteError, StopTraining, WorkbenchError
-from workbench.records.events import Callback, EpochFinished, StepFinished
+from workbench.records.events import EpochFinished, StepFinished
 from workbench.records.record import RunRecord
 from workbench.records.run import Controls, Run
-
-_FIRST_LOOKS, _FIRST_EPOCHS = 4, 3
-
-
-@dataclass(frozen=True)
-class Job:
-    """What `fit` was asked for. `epochs` and `steps` are totals; at least one is set.
-
-    Attributes:
-        is_over: Whether the run that it resumes has already reached that length.
-    """
-
-    train: Feed
-    validation: Feed | None
-    epochs: int | None
-    steps: int | None
-    accumulate: int
-    callbacks: Sequence[Callback]
-    is_over: bool = False
-
-    @functools.cached_property
-    def has_users_callbacks(self) -> bool:
-        return any(type(callback) is not EarlyStopping for callback in self.callbacks)
-
-    @functools.cached_property
-    def total_steps(self) -> int | None:
-        if self.steps is not None or self.epochs is None or self.train.length is None:
-            return self.steps
-        return self.epochs * math.ceil(self.train.length / self.accumulate)
 
 
 class Loop:
@@ -92,7 +64,7 @@ class Loop:
         self._epoch_means = tasks.objective.new_means()
         self._rounded = RoundedUpdates(tasks.update, log.placed.routing.placement.layers)
         self._compiler, self._programs_made = tasks.executor.compiler, 0
-        self._first_step, self._first_epoch = self._cursor.step, self._cursor.epochs_done
+        self._looks = Looks(job, self._cursor, self._compiler)
         self._began_in_training_mode = tasks.model.training
         self._stopping = self._has_last_checkpoint = False
         self._user_code_ran = True  # and may have changed the model
@@ -233,7 +205,7 @@ class Loop:
                 groups.prefetch()
             self._user_code_ran |= not self._tasks.state.captured.still_holds()
         batches = groups.prefetch()
-        if job.has_users_callbacks or self._user_code_ran or self._needs_a_look(number, done):
+        if job.has_users_callbacks or self._user_code_ran or self._looks.is_due(number, done):
             return None
         return step._replace(batches=batches, number=number) if batches else None
 
@@ -278,33 +250,11 @@ class Loop:
             self._rounded = RoundedUpdates(tasks.update, layers)
         self._user_code_ran = False
 
-    def _needs_a_look(self, number: int, batches_done: int) -> bool:
-        """Whether a step must run its Python, whatever that costs. See `execution.compiler`."""
-        job, cursor = self._job, self._cursor
-        if number <= self._first_step + _FIRST_LOOKS or (job.total_steps or math.inf) - number < 2:
-            return True
-        if not batches_done:
-            return self._may_have_changed()
-        # If the last steps of an epoch are known to be right, a change after it did no harm. The
-        # very last may have a shape of its own, so it takes two.
-        ends_epoch = (job.train.length or math.inf) - batches_done <= 2 * job.accumulate
-        suspects = (
-            cursor.epochs_done < self._first_epoch + _FIRST_EPOCHS or self._compiler.unseen_change
-        )
-        return ends_epoch and bool(suspects) and job.has_users_callbacks
-
-    def _may_have_changed(self) -> bool:
-        """Between epochs with no code of the user's, only a thread or a clock changes anything."""
-        is_early = self._cursor.epochs_done <= self._first_epoch + _FIRST_EPOCHS
-        return (
-            is_early or self._job.has_users_callbacks or isinstance(self._job.train, IterableFeed)
-        )
-
     def _step(self, step: Step, groups: Groups) -> bool:
         """Train, record and call back. Gives whether the device has begun the next step."""
         tasks, cursor, has_started_next = self._tasks, self._cursor, False
         self._refresh()
-        if self._needs_a_look(cursor.step + 1, cursor.batches):
+        if self._looks.is_due(cursor.step + 1, cursor.batches):
             self._compiler.look_again()
         outcome = self._compute(step, groups)
         if not outcome.is_finite:
@@ -407,7 +357,7 @@ class Loop:
         # A model that samples in evaluation must not shift the draws of the training after it.
         random = RandomStream(current_key())
         means = self._tasks.objective.new_means()
-        if self._may_have_changed():
+        if self._looks.may_have_changed():
             self._compiler.look_again()
         for batch in map(self.ranks.shard, feed.batches(1)):
             if self._stopping:

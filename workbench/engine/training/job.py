@@ -1,0 +1,37 @@
+"""What one run was asked to do."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workbench.engine.data.batch import Feed
+from workbench.engine.training.callbacks import EarlyStopping
+from workbench.records.events import Callback
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `fit` was asked for. `epochs` and `steps` are totals; at least one is set.
+
+    Attributes:
+        is_over: Whether the run that it resumes has already reached that length.
+    """
+
+    train: Feed
+    validation: Feed | None
+    epochs: int | None
+    steps: int | None
+    accumulate: int
+    callbacks: Sequence[Callback]
+    is_over: bool = False
+
+    @functools.cached_property
+    def has_users_callbacks(self) -> bool:
+        return any(type(callback) is not EarlyStopping for callback in self.callbacks)
+
+    @functools.cached_property
+    def total_steps(self) -> int | None:
+        if self.steps is not None or self.epochs is None or self.train.length is None:
+            return self.steps
+        return self.epochs * math.ceil(self.train.length / self.accumulate)
