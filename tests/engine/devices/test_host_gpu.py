@@ -192,8 +192,10 @@ def test_the_working_set_bounds_a_step_and_a_profile(host_gpu):
         (row,) = fit(trainer, x, x[:, :3], batch_size=len(x)).fallbacks
         assert row.op == "split" and "its rows are all alike" in row.remedy
         trainer.place("*", "cpu")
-        with pytest.raises(wb.WorkbenchError, match="Timing this step op by op"):
+        with pytest.raises(wb.DeviceError, match="4,096 samples needs at least"):
             wb.profile(trainer, x, x[:, :3])
+        with pytest.raises(wb.WorkbenchError, match="Timing this step op by op"):
+            wb.profile(trainer, x[:1024], x[:1024, :3])
 
 
 def _halves(x):
