@@ -28,7 +28,7 @@ from benchmarks.models import WORKLOADS
 from tests import hostgpu
 from workbench.engine.backend.footprint import VIEWS
 
-STEPS, TIMED_STEPS, TURNS = 4, 12, 3
+STEPS, TIMED_STEPS, TURNS = 4, 16, 3
 SHARE_OF_THE_PEAK = 0.4
 # A row of a table, and whether it meets its target.
 Row = tuple[list[str], bool]
@@ -133,8 +133,8 @@ def limits(name: str) -> Iterator[Row]:
         trainers[limit] = trainer_of(name, fresh(name)[0], optim.SGD(0.01), memory_limit=limit)
         callbacks = [lambda event: times.append(time.perf_counter())]
         trainers[limit].fit([batch] * TIMED_STEPS, callbacks=callbacks, verbose=False)
-        # The first steps trace, and find the cure.
-        steady = statistics.median(np.diff(times[: TIMED_STEPS + 1]))
+        # A run's first four steps and last two trace its Python, and the first finds the cure.
+        steady = statistics.median(np.diff(times[: TIMED_STEPS + 1])[4:-2])
         seconds.setdefault(limit, []).append((steady, times[-1] - times[0]))
 
     for _ in range(TURNS):  # They take turns, so that a busy moment falls on both.
