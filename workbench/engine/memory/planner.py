@@ -1,6 +1,5 @@
 """Decides how each shape of batch is run, so that it stays under the limit."""
 
-import functools
 import math
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -150,11 +149,17 @@ class Planner:
         if not holds(GRAPH):
             return work
         is_new, active, limit = not way.traces, mx.get_active_memory(), self.limit
+
+        def admit(work: Work, graph: Graph) -> None:
+            if way.traces.get(rows) is not graph.trace:
+                self._weigh(purpose, batch, way, rows, active, work, graph)
+            blas.spare_a_core(way.spares_a_core)
+
         return replace(
             work,
             surveys=is_new and purpose.trains and bytes_in(batch.parts) >= self._surveyed_bytes,
             ceiling=active + limit.bytes if limit.is_given and not way.notes else limit.impossible,
-            admit=functools.partial(self._admit, purpose, batch, way, rows, active),
+            admit=admit,
         )
 
     def in_trial_parts(self, batch: Batch) -> Iterator[Batch]:
@@ -198,20 +203,6 @@ class Planner:
 
     def _room(self, others: int) -> int:
         return self.limit.bytes - (0 if self.limit.is_given else others)
-
-    def _admit(
-        self,
-        purpose: Purpose,
-        batch: Batch,
-        way: Way,
-        rows: int,
-        active: int,
-        work: Work,
-        graph: Graph,
-    ) -> None:
-        if way.traces.get(rows) is not graph.trace:
-            self._weigh(purpose, batch, way, rows, active, work, graph)
-        blas.spare_a_core(way.spares_a_core)
 
     def _weigh(
         self,
