@@ -27,9 +27,11 @@ from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.tracing.plan import plan_of
 from workbench.engine.training import inference
+from workbench.engine.training.config import checked_config
 from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.front import Front
 from workbench.engine.training.launch import Launcher, Request
+from workbench.engine.training.logged import log_between_steps
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.progress_bar import ProgressBar
 from workbench.engine.training.run_log import RunLog
@@ -69,6 +71,7 @@ class Trainer(Front):
         memory_limit: Bytes, or a text such as "6GB", that a step is kept under by splitting its
             batch or recomputing layers. By default it is the GPU's recommended working set, or
             else the machine's memory.
+        config: A dict or a dataclass of your own, stored as `run.settings["config"]`.
 
     Example:
         >>> trainer = wb.Trainer(model, optim.Adam(1e-3), "cross_entropy", metrics=["accuracy"])
@@ -96,6 +99,7 @@ class Trainer(Front):
         precision: str = "float32",
         cpu_kernels: str = "auto",
         memory_limit: int | str | None = None,
+        config: Any = None,
     ) -> None:
         self._placed = placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
         self._log = RunLog(placed)
@@ -130,6 +134,7 @@ class Trainer(Front):
             "accumulate": self._tasks.accumulate,
             "precision": precision,
             "memory_limit": limit,
+            "config": checked_config(config),
         }
         name = type(model).__name__ if name is None else str(name)
         self._launcher = Launcher(self._log, self._runner, name, runs_dir, settings)
@@ -233,6 +238,17 @@ class Trainer(Front):
         if not self._placed.trace.ops:
             self._placed.set_trace(trace, replan=True)
         return plan_of(self._placed.routing, trace)
+
+    def log(self, /, **values: Any) -> None:
+        """Record numbers, text, images, audio or plotly figures at the run's present step.
+
+        Call it from a callback or a cell. A number is a point on a curve, and during
+        `EpochFinished` it also joins that row of `run.history`. The rest goes to `run.media`.
+
+        Example:
+            >>> trainer.log(bleu=score, answer=text, digit=image)
+        """
+        log_between_steps(self._log, values)
 
     def recompute(self, layers: Any, enabled: bool | None = True) -> None:
         """From the next step on, keep no activations in `layers`, and compute them again instead.

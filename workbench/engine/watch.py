@@ -21,14 +21,16 @@ from workbench.engine.step.means import Means
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.engine.tracing.watch_tracer import WatchedLoop
+from workbench.engine.training.config import checked_config
 from workbench.engine.training.front import Front
 from workbench.engine.training.interrupts import process_end
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import StopTraining, WorkbenchError
+from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import LOSS, OPTIMIZER
-from workbench.records.record import MONITORS, RunRecord
+from workbench.records.record import RunRecord
 from workbench.records.run import Run
 from workbench.records.store.files import as_path
 from workbench.records.store.writer import RunWriter
@@ -46,6 +48,7 @@ def watch(
     name: str | None = None,
     cpu_kernels: str = "auto",
     verbose: bool = True,
+    config: Any = None,
 ) -> "Session":
     """Watch a training loop of your own. The arguments mean what they do for `Trainer`.
 
@@ -57,7 +60,8 @@ def watch(
         ...         session.log(loss=loss)
     """
     name = type(model).__name__ if name is None else str(name)
-    return Session(PlacedModel(model, device, gpu, fallback, cpu_kernels), runs_dir, name, verbose)
+    placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
+    return Session(placed, runs_dir, name, verbose, checked_config(config))
 
 
 class _Controls:
@@ -89,11 +93,17 @@ class Session(Front):
     """What `watch` gives. Inside its `with` block, this thread's MLX ops follow its placement."""
 
     def __init__(
-        self, placed: PlacedModel, runs_dir: str | os.PathLike[str] | None, name: str, verbose: bool
+        self,
+        placed: PlacedModel,
+        runs_dir: str | os.PathLike[str] | None,
+        name: str,
+        verbose: bool,
+        config: dict[str, Any] | None,
     ) -> None:
         self._placed, self._log = placed, RunLog(placed)
         super().__init__(self._log)
         self._runs_dir, self._name, self._verbose = runs_dir, name, verbose
+        self._settings = {"loop": "watch", "config": config}
         placed.changed.connect(self._follow_placement)
 
     def __enter__(self) -> "Session":
@@ -101,7 +111,7 @@ class Session(Front):
             raise WorkbenchError("This session is already open. Leave its `with` block first.")
         self._placed.notice_new_layers()
         routing = self._placed.routing
-        self._record = record = self._log.new_record(self._name, {"loop": "watch"})
+        self._record = record = self._log.new_record(self._name, self._settings)
         self._controls, self._rules = _Controls(self, record), routing.placement.rules
         self._loop = Tracer(routing).attach(lambda tracer: WatchedLoop(tracer, self._on_fallback))
         self._means, self._last_tick = Means(), perf_counter()
@@ -171,7 +181,7 @@ class Session(Front):
     def _add_step(self, values: dict[str, float]) -> None:
         step, samples = self._record.step + 1, self._loop.samples
         self._take_trace(step)
-        self._means.add({k: v for k, v in values.items() if k not in MONITORS}, samples or 1)
+        self._means.add({k: v for k, v in values.items() if not is_monitor(k)}, samples or 1)
         if not math.isfinite(loss := values.get("loss", 0.0)):
             message = (
                 f"The loss is {loss} at step {step}. A watched loop cannot be undone; wb.Trainer "

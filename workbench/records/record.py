@@ -2,13 +2,15 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.records.events import PlacementChanged, Signal
+from workbench.records.figures import is_monitor
 from workbench.records.logs import FallbackLog, Finding
 from workbench.records.plan import Hardware, Plan
 from workbench.records.series import Series
@@ -16,8 +18,6 @@ from workbench.records.stamp import now
 
 LIVE_STATUSES = ("running", "paused")
 
-# Step values that describe the optimizer's work rather than the model's quality.
-MONITORS = ("grad_norm", "learning_rate")
 EARLIER_PROFILE = "earlier profile"
 # A final training figure is a mean over this many steps, or over the run's last fifth if shorter.
 FINAL_STEPS = 50
@@ -31,7 +31,7 @@ class RunRecord:
         began: The local time at which this process began it.
         settings: Plain JSON: the trainer's and the run's arguments, and `versions`.
         total_steps: How many steps the run will take, where that is known.
-        values: The loss, the terms, the metrics and the `MONITORS`, one value a step.
+        values: The loss, the terms, the metrics and the monitors, one value a step.
         clock: For each step, `seconds` of training so far, the `samples` that it took, and its
             `peak` in bytes. A watched loop, and a run of an early release, has no such column.
         epochs: One value an epoch. `epoch_ends` has the step at which each ended.
@@ -108,7 +108,7 @@ class RunRecord:
         An epoch's mean would not do for the former, as it may cover the whole of a short run.
         """
         start = self.step - max(min(FINAL_STEPS, self.step // 5), 1)
-        final = {name: v for name, v in self.values.latest.items() if name not in MONITORS}
+        final = {name: v for name, v in self.values.latest.items() if not is_monitor(name)}
         for name, latest in final.items():
             values = self.values.column(name, start)
             if (present := ~np.isnan(values)).any() and not math.isnan(latest):
@@ -116,7 +116,7 @@ class RunRecord:
                 with np.errstate(invalid="ignore"):
                     final[name] = float(np.average(values[present], weights=weights[present]))
         by_epoch = self.last_epoch.items()
-        return final | {name: v for name, v in by_epoch if name not in (*final, *MONITORS)}
+        return final | {n: v for n, v in by_epoch if n not in final and not is_monitor(n)}
 
     def add_step(
         self, values: Mapping[str, float], seconds: float, samples: int, peak: float = math.nan
@@ -132,6 +132,12 @@ class RunRecord:
         self.epochs.append(values)
         self.epoch_ends.append(self.step)
         self.changed.send()
+
+    @contextmanager
+    def closing_epoch(self, values: dict[str, float]) -> Iterator[None]:
+        """Add an epoch. What is logged inside the block joins it, and `values` too."""
+        self.add_epoch(values)
+        yield
 
     def attach(self, name: str, content: dict[str, Any]) -> None:
         self.attachments[name] = content

@@ -1,6 +1,7 @@
 """`Run`, through which users read a run's results and control a live one."""
 
 import asyncio
+import copy
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -79,6 +80,11 @@ class Run(HasPanel):
         """The median time of a step in milliseconds, or NaN before the first."""
         times, _ = self._latest().timed_steps()
         return 1000 * float(np.median(times)) if len(times) else float("nan")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A copy of everything that the run was given, with the user's own under "config"."""
+        return copy.deepcopy(self._latest().settings)
 
     @property
     def history(self) -> dict[str, list[float]]:

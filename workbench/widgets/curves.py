@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.records.figures import is_monitor
 from workbench.records.plain import plain
-from workbench.records.record import MONITORS, RunRecord
+from workbench.records.record import RunRecord
 from workbench.records.series import Series
 
 MAX_BUCKETS = 512
@@ -133,7 +134,7 @@ class Curves:
 
 def _rank(name: str) -> int:
     """The loss comes first and the monitors next, so that the limit on names never drops them."""
-    return 0 if name == "loss" else 1 if name in MONITORS else 2
+    return 0 if name == "loss" else 1 if is_monitor(name) else 2
 
 
 def _new_values(series: Series, name: str, envelope: Envelope) -> np.ndarray:

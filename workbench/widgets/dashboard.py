@@ -65,7 +65,7 @@ class Dashboard(RunPanel):
         if (front := self.front) is None:
             return sections | {"rules": None, "recompute_rules": None, "others": []}
         if self.run is None:
-            blank = log_of(front).new_record(type(front.model).__name__, {})
+            blank = log_of(front).blank_record()
             sections |= {"title": blank.name, "hardware": state.hardware_state(blank.hardware)}
             sections |= state.log_state([], [], blank.settings, front.fallbacks)
         else:

@@ -9,9 +9,10 @@ from html import escape
 import numpy as np
 
 from workbench.records.comparison import placement_history
+from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback
 from workbench.records.profile import size
-from workbench.records.record import MONITORS, RunRecord
+from workbench.records.record import RunRecord
 from workbench.records.rows import Rows, cell_text, counted, text_table
 from workbench.widgets.curves import Envelope
 
@@ -129,7 +130,7 @@ def _figures(record: RunRecord) -> list[list[str]]:
 
 def _curve(record: RunRecord) -> str:
     """The loss as a small SVG: its mean, inside the band between its extremes."""
-    names = [name for name in record.values.names if name not in MONITORS]
+    names = [name for name in record.values.names if not is_monitor(name)]
     if not names:
         return ""
     name = "loss" if "loss" in names else names[0]

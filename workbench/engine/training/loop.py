@@ -347,8 +347,8 @@ class Loop:
                 if whole:
                     cursor.epochs_done, cursor.batches = epoch, 0
                     cursor.sums, cursor.weights = {}, {}
-                self.record.add_epoch(values)
-                self._call_back(EpochFinished(epoch, MappingProxyType(values)))
+                with self.record.closing_epoch(values):
+                    self._call_back(EpochFinished(epoch, MappingProxyType(values)))
         finally:
             if whole:
                 self._checkpoint("epoch")

@@ -4,7 +4,8 @@ from time import monotonic
 
 from tqdm import tqdm
 
-from workbench.records.record import MONITORS, RunRecord
+from workbench.records.figures import is_monitor
+from workbench.records.record import RunRecord
 
 _REFRESH_SECONDS = 0.2
 
@@ -30,7 +31,7 @@ class ProgressBar:
         if record.live and monotonic() < self._due:
             return
         self._due = monotonic() + _REFRESH_SECONDS
-        figures = {k: v for k, v in record.values.latest.items() if k not in MONITORS}
+        figures = {k: v for k, v in record.values.latest.items() if not is_monitor(k)}
         figures |= {k: v for k, v in record.last_epoch.items() if k.startswith("val_")}
         self._bar.set_postfix_str(
             ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), refresh=False

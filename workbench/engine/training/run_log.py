@@ -23,6 +23,7 @@ from workbench.engine.tracing.trace import Trace, no_gpu_row
 from workbench.engine.training import live_runs
 from workbench.engine.training.awake import StayAwake
 from workbench.engine.training.placed_model import PlacedModel, describe_fallback
+from workbench.engine.training.provenance import provenance
 from workbench.engine.training.results import Results
 from workbench.errors import StopTraining
 from workbench.records.events import PlacementChanged, Signal
@@ -89,16 +90,24 @@ class RunLog:
         self.results.add(result)
         self.changed.send()
 
+    def blank_record(self) -> RunRecord:
+        """What a dashboard shows before the first run."""
+        hardware = self.placed.routing.devices.hardware
+        return RunRecord(type(self.placed.model).__name__, hardware, {"versions": _versions()})
+
     def new_record(self, name: str, settings: dict[str, Any]) -> RunRecord:
         placed, routing = self.placed, self.placed.routing
+        parameters, trainable = routing.placement.layers.parameter_counts()[""]
         common = {
             "model": type(placed.model).__name__,
+            "parameters": parameters,
+            "trainable_parameters": trainable,
             "device": routing.default,
             "fallback": "error" if placed.raises_on_fallback else "cpu",
             "cpu_kernels": routing.cpu_kernels,
             "versions": _versions(),
         }
-        return RunRecord(name, routing.devices.hardware, common | settings)
+        return RunRecord(name, routing.devices.hardware, common | provenance() | settings)
 
     def begin(self, run: Run) -> None:
         self.run, record = run, record_of(run)
@@ -147,6 +156,8 @@ class RunLog:
         step, loss = record.step + 1, values.get("loss", 0.0)
         self.note_fallbacks(self.placed.trace.fallbacks.values(), step)
         record.memory = mx.get_active_memory() if memory is None else memory
+        if has_data and samples > (record.settings.get("effective_batch_size") or 0):
+            record.settings["effective_batch_size"] = samples
         if math.isfinite(loss):
             self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
         self.note_finding(self._memory.see(step, record.memory, compiled))
