@@ -4,6 +4,7 @@ from workbench.engine.devices.device import devices, has_gpu
 from workbench.engine.devices.simulated import SimulatedGPU
 from workbench.engine.estimate import estimate_memory
 from workbench.engine.parity import check
+from workbench.engine.rate_search import find_learning_rate
 from workbench.engine.trainer import Trainer
 from workbench.engine.training.callbacks import EarlyStopping
 from workbench.engine.watch import watch
@@ -45,6 +46,7 @@ __all__ = [
     "compare",
     "devices",
     "estimate_memory",
+    "find_learning_rate",
     "has_gpu",
     "load_run",
     "profile",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from workbench.engine.parity import check
-from workbench.engine.trainer import Trainer, has_a_batch
+from workbench.engine.trainer import Trainer, has_a_batch, tasks_of
 from workbench.engine.training import live_runs
 from workbench.engine.training.front import log_of
 from workbench.errors import WorkbenchError
@@ -35,8 +35,8 @@ def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = N
             front.place(layer, device, op=command.get("op"))
         case {"action": "recompute", "layer": layer, "enabled": on} if isinstance(front, Trainer):
             front.recompute(layer, enabled=on)
-        case {"action": "learning_rate", "value": text} if front:
-            front.optimizer.learning_rate = _parse_rate(text)
+        case {"action": "learning_rate", "value": text} if isinstance(front, Trainer):
+            tasks_of(front).schedules.set_rate(_parse_rate(text))
         case {"action": "profile" | "autoplace" | "check" as action} if front:
             if reason := obstacles(front).get(action):
                 raise WorkbenchError(reason)

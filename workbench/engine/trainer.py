@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
@@ -14,13 +14,16 @@ from mlx.optimizers import Optimizer
 from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
 from workbench.engine.arguments import byte_size, one_of, real_number, whole_number
-from workbench.engine.backend.random_state import checked_seed
+from workbench.engine.backend.observer import current
+from workbench.engine.backend.random_state import Key, checked_seed
+from workbench.engine.checkpoints.contents import optimizer_name
 from workbench.engine.devices.device import Device, logger
 from workbench.engine.memory.limit import limit_for
 from workbench.engine.memory.planner import Planner
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.dry_run import DryRun
-from workbench.engine.step.objective import Objective
+from workbench.engine.step.phased_objective import objective_for
+from workbench.engine.step.phases import Phases, phases_of
 from workbench.engine.step.tasks import Step, Tasks
 from workbench.engine.step.update import Update
 from workbench.engine.tracing.ceiling import TooLarge
@@ -29,6 +32,7 @@ from workbench.engine.tracing.plan import plan_of
 from workbench.engine.training import inference
 from workbench.engine.training.config import checked_config
 from workbench.engine.training.controls import LoopControls
+from workbench.engine.training.epoch_metrics import EpochMetrics, sorted_metrics
 from workbench.engine.training.front import Front
 from workbench.engine.training.launch import Launcher, Request
 from workbench.engine.training.logged import log_between_steps
@@ -50,12 +54,16 @@ class Trainer(Front):
     As a cell's last line, a trainer shows its dashboard.
 
     Args:
+        optimizer: An optimizer, or a dict of them by layer path. With a dict here or as
+            `objective`, a step trains those layers one after another, as a GAN needs.
         loss: "cross_entropy" or "binary_cross_entropy" (both on logits), "mse", "mae", or
             `fn(output, target)`. A result that is not a scalar is averaged.
         objective: Instead of `loss`, `fn(model, *batch)` giving a scalar or a dict of named terms.
             Each term gets a curve, and their sum is minimised and reported as "loss". It may give
-            `(loss, count)`, and the count then weights the batch in `accumulate` and in means.
-        metrics: "accuracy", "mae", "rmse" or `fn(output, target)`, weighted by sample.
+            `(loss, count)`, and the count then weights the batch in `accumulate` and in means,
+            or `(loss, {name: figure})`, whose figures are drawn and not minimised.
+        metrics: "accuracy", "mae", "rmse" or `fn(output, target)`, weighted by sample. "f1",
+            "precision", "recall" and "auc" are measured over the whole validation set.
         device: Where ops run unless a rule says otherwise: "gpu", "cpu", or "auto" for the GPU
             where there is one.
         gpu: What "gpu" means: `None` for this machine's, or a `SimulatedGPU`.
@@ -72,6 +80,10 @@ class Trainer(Front):
             batch or recomputing layers. By default it is the GPU's recommended working set, or
             else the machine's memory.
         config: A dict or a dataclass of your own, stored as `run.settings["config"]`.
+        epoch_metrics: By name, each `fn(outputs, targets)` of NumPy arrays that hold the whole
+            validation set.
+        ema: The decay of a moving average of the weights, such as 0.999. Validation, `evaluate`
+            and `predict` then use that, and `averaged` has it.
 
     Example:
         >>> trainer = wb.Trainer(model, optim.Adam(1e-3), "cross_entropy", metrics=["accuracy"])
@@ -82,10 +94,10 @@ class Trainer(Front):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Mapping[str, Optimizer],
         loss: str | Callable[..., Any] | None = None,
         *,
-        objective: Callable[..., Any] | None = None,
+        objective: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         metrics: Any = (),
         device: str = "auto",
         gpu: Device | None = None,
@@ -100,21 +112,23 @@ class Trainer(Front):
         cpu_kernels: str = "auto",
         memory_limit: int | str | None = None,
         config: Any = None,
+        epoch_metrics: Mapping[str, Any] | None = None,
+        ema: float | None = None,
     ) -> None:
         self._placed = placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
         self._log = RunLog(placed)
         super().__init__(self._log)
-        if not isinstance(optimizer, Optimizer):
-            raise WorkbenchError(
-                f"optimizer={optimizer!r} is not an MLX optimizer. Pass an instance, such as "
-                "mlx.optimizers.Adam(1e-3)."
-            )
+        phases = phases_of(model, optimizer, objective)
+        optimizer = optimizer if isinstance(optimizer, Optimizer) else Phases(phases)
         bfloat16 = one_of("precision", precision, ("float32", "bfloat16")) == "bfloat16"
         if clip_norm is not None:
             clip_norm = real_number("clip_norm", clip_norm, above=0)
+        ema = None if ema is None else real_number("ema", ema, minimum=0, below=1)
+        metrics, whole_set = sorted_metrics(metrics, epoch_metrics)
+        self._epoch_metrics = EpochMetrics(whole_set, loss)
         self._tasks = Tasks(
-            Objective(model, loss, objective, metrics, bfloat16),
-            Update(model, optimizer, clip_norm, bfloat16),
+            objective_for(model, loss, objective, metrics, bfloat16, [p.path for p in phases]),
+            Update(model, phases, optimizer, clip_norm, bfloat16, ema),
             placed.routing,
             bool(compile),
             whole_number("accumulate", accumulate),
@@ -122,11 +136,12 @@ class Trainer(Front):
             self._log.note_finding,
             self._log.note_row,
         )
+        self._tasks.keeps_outputs = bool(whole_set)
         limit = None if memory_limit is None else byte_size("memory_limit", memory_limit)
         self._planner = Planner(self._tasks, limit, may_cure=not placed.raises_on_fallback)
         self._runner = Runner(self._tasks, self._planner)
         settings = {
-            "optimizer": type(optimizer).__name__,
+            "optimizer": _name_of(optimizer),
             "loss": self._tasks.objective.name,
             "compile": bool(compile),
             "seed": None if seed is None else checked_seed(seed),
@@ -134,15 +149,30 @@ class Trainer(Front):
             "accumulate": self._tasks.accumulate,
             "precision": precision,
             "memory_limit": limit,
+            "ema": ema,
             "config": checked_config(config),
         }
         name = type(model).__name__ if name is None else str(name)
-        self._launcher = Launcher(self._log, self._runner, name, runs_dir, settings)
+        self._launcher = Launcher(
+            self._log, self._runner, self._epoch_metrics, name, runs_dir, settings
+        )
 
     @property
-    def optimizer(self) -> Optimizer:
-        """The optimizer. Setting its `learning_rate` takes effect from the next step."""
+    def optimizer(self) -> Any:
+        """The optimizer, or those of the phases by path.
+
+        Setting its `learning_rate` takes effect from the next step. Where there are several groups,
+        a number sets them all, and `*=` keeps their ratios.
+        """
         return self._tasks.update.optimizer
+
+    @property
+    def averaged(self) -> nn.Module | None:
+        """With `ema`, a module that has the averaged weights and follows them as training goes."""
+        average = self._tasks.update.average
+        if not (self._log.live or current.observer):
+            average.yield_to_user()
+        return None if average.decay is None else average.module()
 
     @with_short_tracebacks
     def fit(
@@ -159,6 +189,9 @@ class Trainer(Front):
         callbacks: Sequence[Callback] = (),
         resume: PathLike | None = None,
         verbose: bool = True,
+        validate_every: int | None = None,
+        monitor: str | None = None,
+        mode: str = "auto",
     ) -> Run:
         """Train, and block until done. Ctrl-C keeps the last whole step.
 
@@ -170,9 +203,15 @@ class Trainer(Front):
             resume: A stored run to continue, up to the total of `epochs` or `steps`, or with
                 neither up to its own length.
             verbose: Whether to show the dashboard in a notebook, or a bar in a terminal.
+            validate_every: Steps between validations, in place of one for each epoch. Each closes
+                a row of `run.history`, with an `EpochFinished`.
+            monitor: The figure that the `best` checkpoint goes by. By default it is that of an
+                `EarlyStopping`, or else "val_loss".
+            mode: Whether its "min" or its "max" is best. "auto" knows the usual names.
         """
         validation = (validation_data, validation_split)
-        request = Request(x, y, epochs, steps, batch_size, shuffle, validation, callbacks, resume)
+        batches, judging = (batch_size, shuffle, validation), (validate_every, monitor, mode)
+        request = Request(x, y, epochs, steps, *batches, callbacks, resume, *judging)
         controls, run = self._launch(request, in_background=False)
         controls.run(lambda: self._show(controls, run) if verbose else None)
         return run
@@ -192,6 +231,9 @@ class Trainer(Front):
         callbacks: Sequence[Callback] = (),
         resume: PathLike | None = None,
         verbose: bool = True,
+        validate_every: int | None = None,
+        monitor: str | None = None,
+        mode: str = "auto",
     ) -> Run:
         """Like `fit`, but return at once and train on the running event loop.
 
@@ -205,7 +247,8 @@ class Trainer(Front):
                 "here. In a script, call fit() instead."
             ) from None
         validation = (validation_data, validation_split)
-        request = Request(x, y, epochs, steps, batch_size, shuffle, validation, callbacks, resume)
+        batches, judging = (batch_size, shuffle, validation), (validate_every, monitor, mode)
+        request = Request(x, y, epochs, steps, *batches, callbacks, resume, *judging)
         controls, run = self._launch(request, in_background=True)
         controls.start()
         if verbose and not in_notebook():
@@ -217,7 +260,7 @@ class Trainer(Front):
         """The loss, terms and metrics over the data, in evaluation mode."""
         feed = data.evaluation_feed(x, y, batch_size)
         self._refresh()
-        return inference.evaluate(self._runner, feed, self._log.note_inference)
+        return inference.evaluate(self._runner, feed, self._epoch_metrics, self._log.note_inference)
 
     @with_short_tracebacks
     def predict(self, x: Any, *, batch_size: int = 32) -> Any:
@@ -282,6 +325,8 @@ class Trainer(Front):
         """The user's code has run since the last call, and may have changed anything."""
         self._tasks.state.scan()
         self._planner.require_room_for_state(trains=False)
+        if not self._log.live:
+            self._tasks.update.average.yield_to_user()
         self._tasks.refresh()
         self._placed.refresh()
 
@@ -312,6 +357,15 @@ class Trainer(Front):
         return f"{text}\n{self.run}" if self.run else text
 
 
+def _name_of(optimizer: Optimizer) -> str:
+    is_phased = isinstance(optimizer, Phases)
+    return optimizer_name(optimizer) if is_phased else type(optimizer).__name__
+
+
+def tasks_of(trainer: Trainer) -> Tasks:
+    return trainer._tasks
+
+
 def planner_of(trainer: Trainer) -> Planner:
     return trainer._planner
 
@@ -319,6 +373,27 @@ def planner_of(trainer: Trainer) -> Planner:
 def has_a_batch(trainer: Trainer) -> bool:
     """Whether a dry run can do without an `x`."""
     return bool(trainer._tasks.full_batch or trainer._tasks.objective.takes(0))
+
+
+def random_key_of(trainer: Trainer) -> Key:
+    return trainer._launcher.progress.random.peek()
+
+
+@contextmanager
+def aside(trainer: Trainer) -> Iterator[None]:
+    """For a tool's work on a trainer, which does not count as the time of a live run."""
+    if not isinstance(trainer, Trainer):
+        raise WorkbenchError(
+            f"This tool was given a {type(trainer).__name__}, and needs a wb.Trainer for the loss "
+            "and the devices. Pass a wb.Trainer(model, optimizer, loss)."
+        )
+    trainer._refresh()
+    log, began = trainer._log, perf_counter()
+    try:
+        yield
+    finally:
+        if log.live and log.live.status == "running":  # A pause is left out already.
+            log.leave_out(perf_counter() - began)
 
 
 @contextmanager
@@ -330,13 +405,12 @@ def dry_run(trainer: Trainer, x: Any, y: Any, *, only_to_weigh: bool = False) ->
     Args:
         only_to_weigh: The step will not be computed, so it may be of any size.
     """
-    if not isinstance(trainer, Trainer):
-        raise WorkbenchError(
-            f"This tool was given a {type(trainer).__name__}, and needs a wb.Trainer for the loss "
-            "and the devices. Pass a wb.Trainer(model, optimizer, loss)."
-        )
-    trainer._refresh()
-    tasks, log, began = trainer._tasks, trainer._log, perf_counter()
+    with aside(trainer):
+        yield from _dry_run(trainer, x, y, only_to_weigh)
+
+
+def _dry_run(trainer: Trainer, x: Any, y: Any, only_to_weigh: bool) -> Iterator[DryRun]:
+    tasks = trainer._tasks
     step = tasks.latest or Step([])
     if x is None and y is None and tasks.full_batch:
         batch = tasks.full_batch
@@ -360,6 +434,3 @@ def dry_run(trainer: Trainer, x: Any, y: Any, *, only_to_weigh: bool = False) ->
             f"A step on these {batch.size:,} samples needs at least {size(error.peak)}, and the "
             "machine has less. This tool runs it in one piece, so pass fewer samples."
         ) from None
-    finally:
-        if log.live and log.live.status == "running":  # A pause is left out already.
-            log.leave_out(perf_counter() - began)

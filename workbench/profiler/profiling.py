@@ -58,7 +58,7 @@ def profile(trainer: Trainer, x: Any = None, y: Any = None) -> Profile:
     with timer_for(trainer, x, y) as timer:
         resident = mx.get_active_memory()
         weights = bytes_in(trainer.model.parameters())
-        optimizer = bytes_in((trainer.optimizer.state, timer.step.tasks.update.masters))
+        optimizer = bytes_in(timer.step.tasks.update.state)
         samples = _measure(timer)
         compiled = timer.compiled
         times = Times(samples.passes)

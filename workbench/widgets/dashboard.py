@@ -3,7 +3,7 @@
 import weakref
 
 from workbench.commands import obstacles
-from workbench.engine.step.schedules import learning_rate_of
+from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.trainer import Trainer
 from workbench.engine.training import live_runs
 from workbench.engine.training.front import Front, log_of

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import sysconfig
 import traceback
@@ -56,6 +57,12 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
                 return site, f"{shown_name(filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return site, ""
+
+
+def stack_level_of_user() -> int:
+    """The `stacklevel` with which the caller's warning names the user's own line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + len(list(itertools.takewhile(lambda f: is_engine(f.f_code.co_filename), frames)))
 
 
 def raising_line(error: BaseException) -> str:

@@ -125,6 +125,12 @@ def host_view(array: mx.array) -> np.ndarray:
     return np.asarray(array) if array.size else np.zeros(array.shape)
 
 
+def checksum(array: mx.array) -> int:
+    """The sum of its bits as integers, which does not depend on their order in memory."""
+    bits = host_view(array).ravel("K").view(f"u{min(array.itemsize, 8)}")
+    return int(bits.sum(dtype=np.uint64))
+
+
 def tap(tree: Any, on_gradient: Callable[[Any], object]) -> Any:
     """`tree` unchanged, except that its gradient is shown to `on_gradient` as it is built.
 

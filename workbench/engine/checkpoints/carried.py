@@ -214,7 +214,8 @@ def _lies_in(name: str, others: Any) -> bool:
 
 def _is_elsewhere(node: Node) -> bool:
     is_optimizers = node.path[0] == "optimizer" and node.attribute.key == OPTIMIZER_STATE
-    return node.path[0] == "masters" or is_optimizers or node.attribute.key in BOOKKEEPING
+    is_updates = node.path[0] in ("masters", "averages", "averaged")
+    return is_updates or is_optimizers or node.attribute.key in BOOKKEEPING
 
 
 def _is_in_model(node: Node) -> bool:

@@ -17,6 +17,8 @@ from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import host_view
 from workbench.engine.backend.walk import Node, walk_model
 from workbench.engine.checkpoints.carried import Carried
+from workbench.engine.execution.transaction import refill
+from workbench.engine.step.phases import Phases
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Contents:
 
     Attributes:
         masters: The float32 master weights by parameter path, where there are any.
+        averages: The averaged weights by parameter path, where the trainer keeps any.
         overwritten: The paths of frozen arrays that training is known to have changed.
         carried: The Python values and the arrays outside the model that a step carries.
     """
@@ -34,6 +37,7 @@ class Contents:
     masters: dict[str, mx.array] = field(default_factory=dict)
     overwritten: set[str] = field(default_factory=set)
     carried: Carried | None = None
+    averages: dict[str, mx.array] = field(default_factory=dict)
 
 
 class Slot(NamedTuple):
@@ -70,8 +74,35 @@ def _hides_from_parameters(node: Node) -> bool:
     return node.attribute is node or not isinstance(node.holder, dict | list)
 
 
+@dataclass(frozen=True)
+class Weights:
+    """All that a model computes with at one moment, by path. Later steps do not alter it."""
+
+    arrays: dict[str, mx.array]
+    masters: dict[str, mx.array]
+    averages: dict[str, mx.array]
+
+    @classmethod
+    def of(cls, contents: Contents) -> "Weights":
+        arrays = {path: copy.copy(slot.value) for path, slot in slots_of(contents.model).items()}
+        return cls(arrays, dict(contents.masters), dict(contents.averages))
+
+    def put(self, contents: Contents) -> None:
+        slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
+        for path, array in self.arrays.items():
+            owner, _, name = path.rpartition(".")
+            if path in slots:
+                slots[path].holder[slots[path].key] = array
+            elif owner in layers:  # A private buffer that the layer makes on first use.
+                setattr(layers[owner], name, array)
+        refill(contents.masters, self.masters)
+        refill(contents.averages, self.averages)
+
+
 def optimizer_name(optimizer: Optimizer) -> str:
     inner = ", ".join(map(optimizer_name, getattr(optimizer, "optimizers", ())))
+    if isinstance(optimizer, Phases):
+        inner = ", ".join(f"{path}: {optimizer_name(own)}" for path, own in optimizer.items())
     return type(optimizer).__name__ + (f"({inner})" if inner else "")
 
 

@@ -28,6 +28,10 @@ def serial_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[0])
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
 def checkpoints_in(run: Path) -> list[Path]:
     """A run's checkpoints, the latest first."""
     found = (path for path in (run / CHECKPOINTS).glob("*") if _NAME.fullmatch(path.name))

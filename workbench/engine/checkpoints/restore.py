@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,13 @@ from workbench.engine.backend.calls import type_name
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
     Contents,
+    Weights,
     fingerprint,
     on_cpu,
     optimizer_name,
     slots_of,
 )
+from workbench.engine.step.phases import Phases
 from workbench.errors import CheckpointError
 from workbench.records.store.files import Damaged, as_path, read_versioned, reading
 from workbench.records.store.reader import is_run, no_run
@@ -49,6 +51,7 @@ class Checkpoint:
     weights: dict[str, mx.array]
     private: dict[str, mx.array]
     masters: dict[str, mx.array]
+    averages: dict[str, mx.array]
     frozen: dict[str, tuple[tuple[int, ...], str, str]]
     overwritten: set[str]
     optimizer_type: str
@@ -65,20 +68,13 @@ class Checkpoint:
                     stack.enter_context(contents.carried.handles.reconnecting(links))
                 # This comes first, since it may change which arrays the model has.
                 contents.carried.restore(self.carried, everything=resuming)
-            self._restore_arrays(contents)
+            self.all_weights.put(contents)
+            _set_state(contents.optimizer, self.optimizer_state, contents.model)
+            contents.overwritten.update(self.overwritten)
 
-    def _restore_arrays(self, contents: Contents) -> None:
-        slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
-        for path, array in {**self.weights, **self.private}.items():
-            owner, _, name = path.rpartition(".")
-            if path in slots:
-                slots[path].holder[slots[path].key] = array
-            elif owner in layers:  # A private buffer that the layer makes on first use.
-                setattr(layers[owner], name, array)
-        _set_state(contents.optimizer, _with_keys_of(contents.model, self.optimizer_state))
-        contents.masters.clear()
-        contents.masters.update(self.masters)
-        contents.overwritten.update(self.overwritten)
+    @property
+    def all_weights(self) -> Weights:
+        return Weights(self.weights | self.private, self.masters, self.averages)
 
     def _require_fit(self, contents: Contents) -> None:
         slots = slots_of(contents.model)
@@ -138,7 +134,12 @@ def _with_keys_of(model: Any, state: Any) -> Any:
     return state
 
 
-def _set_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def _set_state(optimizer: Optimizer, state: dict[str, Any], layer: Any = None) -> None:
+    """`layer` is the one that the optimizer is given."""
+    if isinstance(optimizer, Phases):
+        for phase, inner_state in zip(optimizer.firsts(), state["states"], strict=True):
+            _set_state(phase.optimizer, inner_state, phase.under_root(layer))
+        return
     if hasattr(optimizer, "optimizers"):
         for inner, inner_state in zip(optimizer.optimizers, state["states"], strict=True):
             _set_state(inner, inner_state)
@@ -147,7 +148,7 @@ def _set_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     # fill in the state of any parameter that has none yet.
     own = optimizer.state
     own.clear()
-    own.update(state)
+    own.update(_with_keys_of(layer, state))
     optimizer.state = own
 
 
@@ -168,6 +169,15 @@ def find(path: Path) -> Checkpoint:
             "wrote. For a file of weights alone, use `model.load_weights`."
         )
     raise no_run(path, "run or checkpoint")
+
+
+def weights_at(run: Path, step: int) -> Weights | None:
+    """Those of a run's earliest whole checkpoint after `step`, if it has kept one."""
+    for folder in reversed(layout.checkpoints_in(run)):
+        with suppress(CheckpointError):
+            if layout.step_of(folder) == step:
+                return read(folder).all_weights
+    return None
 
 
 def _latest_whole(run: Path) -> Checkpoint:
@@ -217,13 +227,16 @@ def read(folder: Path) -> Checkpoint:
             for name in (layout.WEIGHTS, layout.STATE)
         )
         extras = dict(manifest["extras"])
-        msgspec.convert([extras["step"], extras["epochs_done"]], list[layout.Count])
+        msgspec.convert(
+            [extras["step"], extras["epochs_done"], extras.get("rows_done", 0)], list[layout.Count]
+        )
         return Checkpoint(
             folder=folder,
             extras=extras,
             weights=weights,
             private=_under("private.", state),
             masters=_under("masters.", state),
+            averages=_under("averages.", state),
             frozen={
                 path: (tuple(facts["shape"]), str(facts["dtype"]), facts["sha256"])
                 for path, facts in manifest["frozen"].items()

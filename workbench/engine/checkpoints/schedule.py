@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import Contents, FrozenArrays
+from workbench.engine.checkpoints.monitor import Monitor
 from workbench.engine.checkpoints.restore import Check, find
 from workbench.engine.checkpoints.retention import Retention
 from workbench.engine.checkpoints.snapshot import WRITE_FAULTS, Snapshot
@@ -53,6 +54,7 @@ class Checkpointer:
         runs_dir: Where a new run's folder is made.
         contents: What checkpoints hold.
         extras: Gives the plain JSON to keep with a checkpoint, with "step" and "epochs_done".
+        monitor: What the best checkpoint goes by.
     """
 
     def __init__(
@@ -61,8 +63,9 @@ class Checkpointer:
         runs_dir: str | os.PathLike[str],
         contents: Contents,
         extras: Callable[[], dict[str, Any]],
+        monitor: Monitor | None = None,
     ) -> None:
-        self._record = record
+        self._record, self._monitor = record, monitor or Monitor()
         self._contents = contents
         self._extras = extras
         self._frozen: FrozenArrays | None = FrozenArrays(contents)
@@ -75,10 +78,21 @@ class Checkpointer:
 
     def _prepare(self, run: Path) -> None:
         """A new run gets its first checkpoint before it can be seen, so it is never without one."""
-        self._retention.take_over(run, self._record.step)
+        record = self._record
+        self._retention.take_over(run, record.step, self._stored_score)
         if not layout.checkpoints_in(run):
+            score = self._score(len(record.epochs), record.step)
             with suppress(*WRITE_FAULTS):  # "start" tries again, and gives the warning.
-                self._retention.add(run, Snapshot(self._contents, self._extras(), self._frozen))
+                snapshot = Snapshot(self._contents, self._extras(), self._frozen, score)
+                self._retention.add(run, snapshot)
+
+    def _stored_score(self, manifest: dict[str, Any]) -> float | None:
+        """The history comes first, since a resumed run may be judged by another figure."""
+        extras = manifest["extras"]
+        score = self._score(rows_done(extras), extras["step"])
+        is_lost = score is None or math.isnan(score)
+        changes = {change["name"] for change in self._record.settings.get("changes", ())}
+        return manifest["score"] if is_lost and not changes & {"monitor", "mode"} else score
 
     @property
     def is_due(self) -> bool:
@@ -94,20 +108,36 @@ class Checkpointer:
             return
         if moment == "start" and layout.checkpoints_in(run):
             return
-        score = self._epoch_score() if moment == "epoch" else None
+        score = (
+            self._score(len(self._record.epochs), self._record.step) if moment == "epoch" else None
+        )
         began = monotonic()
-        if moment != "epoch" or self._writing.has_room:
+        if moment != "epoch" or self._writing.has_room or not self._hold(score):
             with self._writer.surviving_faults(WRITE_FAULTS):
                 self._write(run, Snapshot(self._contents, self._extras(), self._frozen, score))
             took = monotonic() - began
             self._due = began + max(CHECKPOINT_SECONDS, took * _LEAST_TRAINING_PER_WRITE)
             self._writing.charge(began)
-        elif self._is_best(score) and self._holding.has_room:
-            # Epochs are too short to write each one, so the best waits in memory for its turn.
-            with self._writer.surviving_faults(WRITE_FAULTS):
-                snapshot = Snapshot(self._contents, self._extras(), self._frozen, score)
-                self._held = snapshot if snapshot.bytes <= _MOST_HELD_BYTES else None
-            self._holding.charge(began)
+
+    def _hold(self, score: float | None) -> bool:
+        """Epochs are too short to write each one, so the best waits in memory for its turn.
+
+        Gives False if it must be written all the same.
+        """
+        is_relied_on, began = self._monitor.is_chosen, monotonic()
+        if not (self._is_best(score) and (is_relied_on or self._holding.has_room)):
+            return True
+        with self._writer.surviving_faults(WRITE_FAULTS):
+            snapshot = Snapshot(self._contents, self._extras(), self._frozen, score)
+            self._held = snapshot if snapshot.bytes <= _MOST_HELD_BYTES else None
+        self._holding.charge(began)
+        return bool(self._held) or not is_relied_on
+
+    def judge_last_row(self) -> None:
+        """For a row that the run's end has cut short, whose checkpoint came before it."""
+        if run := self._record.path:
+            score = self._score(len(self._record.epochs), self._record.step)
+            self._retention.judge_latest(run, score)
 
     def close(self) -> None:
         """Store the record's final state, and free the folder."""
@@ -125,15 +155,23 @@ class Checkpointer:
         self._held = None
         self._retention.add(run, snapshot)
 
-    def _epoch_score(self) -> float | None:
-        epochs = self._record.epochs
-        name = next((name for name in ("val_loss", "loss") if name in epochs.names), None)
-        return float(epochs.column(name, len(epochs) - 1)[0]) if name and len(epochs) else None
+    def _score(self, rows: int, step: int) -> float | None:
+        """That of the history's row with this number, if it was closed at `step`."""
+        record = self._record
+        if not 0 < rows <= len(record.epochs) or record.epoch_ends[rows - 1] != step:
+            return None
+        row = {name: float(column[0]) for name, column in record.epochs.columns(rows - 1).items()}
+        return self._monitor.score(row)
 
     def _is_best(self, score: float | None) -> bool:
         held = self._held.score if self._held else None
         best = min(self._retention.best_score, math.inf if held is None else held)
         return score is not None and score < best
+
+
+def rows_done(extras: dict[str, Any]) -> int:
+    """The rows that the history had at a checkpoint. In format 1, each was an epoch."""
+    return extras.get("rows_done", extras["epochs_done"])
 
 
 def reopen(
@@ -158,9 +196,15 @@ def reopen(
     if record is not None:
         if not os.access(run, os.W_OK):
             record.path = None
-        _cut_back(record, checkpoint.extras["step"], checkpoint.extras["epochs_done"])
+        _cut_back(record, checkpoint.extras["step"], rows_done(checkpoint.extras))
     checkpoint.restore(contents, check, resuming=True)
     return record, checkpoint.extras
+
+
+def run_folder(path: Any) -> Path | None:
+    """The stored run that `path` is, or lies in."""
+    given = Path(os.path.realpath(as_path(path)))
+    return next(filter(is_run, (given, *given.parents[:3])), None)
 
 
 def _ended_run(folder: Path) -> RunRecord | None:

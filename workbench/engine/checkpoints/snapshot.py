@@ -33,7 +33,7 @@ class Snapshot:
         contents: What to take.
         extras: Plain JSON to keep with it.
         frozen: If given, the arrays that it finds unchanged are kept as fingerprints only.
-        score: The loss by which a run chooses its best checkpoint.
+        score: The figure by which a run chooses its best checkpoint. Lower is better.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class Snapshot:
                 else:
                     self._weights[path] = copy.copy(value)
             self._keep(contents.masters, "masters")
+            self._keep(contents.averages, "averages")
             state = self._keep(contents.optimizer.state, "optimizer")
             carried = self._keep(contents.carried and contents.carried.take(), "carried")
         self._manifest = {

@@ -10,7 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from workbench.engine.backend.calls import layer_name
-from workbench.engine.backend.trees import host_view, is_float
+from workbench.engine.backend.trees import checksum, host_view, is_float
 from workbench.engine.devices.device import streams, use_stream
 from workbench.engine.placement.layers import Layers
 from workbench.engine.step.update import Update
@@ -45,7 +45,7 @@ class IdleLayers:
         self._steps, self._has_had_a_gradient = 0, False
         self._steps_without_gradient: dict[str, int] = {}
         self._unmoved, self._irregular = set(self._all), set[str]()
-        self._checksums = list(map(_checksum, weights))  # The weights themselves must be freed.
+        self._checksums = list(map(checksum, weights))  # The weights themselves must be freed.
 
     @property
     def watching(self) -> bool:
@@ -101,8 +101,8 @@ class IdleLayers:
         return [owner for owner in self._all if owner in regular]
 
     def _see_movement(self, weights: list[mx.array]) -> None:
-        for owner, checksum, weight in zip(self._owners, self._checksums, weights, strict=False):
-            if owner in self._unmoved and _checksum(weight) != checksum:
+        for owner, known, weight in zip(self._owners, self._checksums, weights, strict=False):
+            if owner in self._unmoved and checksum(weight) != known:
                 self._unmoved.remove(owner)
 
     def _findings(self, step: int, idle: list[str], steps: int) -> list[Finding]:
@@ -134,12 +134,6 @@ class IdleLayers:
                 message += f" {len(idle) - count} more layers are idle too."
             findings.append(Finding("no-gradient", layer, step, message))
         return findings
-
-
-def _checksum(weight: mx.array) -> int:
-    """The sum of its bits as integers, which does not depend on their order in memory."""
-    bits = host_view(weight).ravel("K").view(f"u{min(weight.itemsize, 8)}")
-    return int(bits.sum(dtype=np.uint64))
 
 
 def _is_table(weight: mx.array, is_beside_layers: bool) -> bool:
@@ -205,6 +199,25 @@ class RoundedUpdates:
         with use_stream(streams.cpu):
             corners = {p: w[: self.ROWS].flatten(1)[:, : self.COLUMNS] for p, w in chosen}
         return {path: host_view(corner).copy() for path, corner in corners.items()}
+
+
+def in_no_phase(update: Update, layers: Layers) -> Finding | None:
+    """The finding for trainable weights that no phase's path covers."""
+    if not (left := update.in_no_phase()):
+        return None
+    # A shared layer is trained if any one of its paths is.
+    trained = {id(layers.by_path[layers.owner_of(path)]) for path in update.parameters}
+    left = [
+        path
+        for path in left
+        if len(layers.aliases(owner := layers.owner_of(path))) == 1
+        or id(layers.by_path[owner]) not in trained
+    ]
+    message = (
+        f"No phase trains {', '.join(map(repr, left[:4]))}{' and others' if left[4:] else ''}. Add "
+        "a phase for that layer. If it is meant to stay as it is, freeze it."
+    )
+    return Finding("no-phase", layers.owner_of(left[0]), 0, message) if left else None
 
 
 def tied_weights(model: nn.Module, layers: Layers) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.need import Sizes
 from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
-from workbench.engine.step.tasks import Tasks
+from workbench.engine.step.tasks import Figures, Tasks
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.trace import Trace
 
@@ -37,11 +37,11 @@ class InPlace:
         self._pieces_for: object = None
         self._on_cpu: Executor | None = None
 
-    def prove(self, work: Work) -> tuple[list[float], float | None, Trace]:
-        """The squared norm of each gradient, the learning rate and the trace. Nothing changes."""
+    def prove(self, work: Work) -> tuple[list[float], Figures, Trace]:
+        """The squared norm of each gradient, the learning rates and the trace. Nothing changes."""
         executor, identity = self._tasks.executor, self._tasks.state.identity
 
-        def see(graph: Graph) -> tuple[list[float], float | None, Trace]:
+        def see(graph: Graph) -> tuple[list[float], Figures, Trace]:
             if identity is not self._pieces_for:
                 self._pieces = list(pieces_of(graph, Sizes.of(self._tasks).piece))
                 self._pieces_for = identity
@@ -50,6 +50,7 @@ class InPlace:
             report, squares = graph.result[1], list[float]()
             arrays, checks = dict(enumerate(graph.arrays)), dict(enumerate(report.pop("checks")))
             graph.arrays.clear()
+            report.pop("averages", None)
             for piece in self._pieces:
                 report["checks"] = [checks.pop(n) for n in piece.parameters]
                 executor.compute(([arrays.pop(n) for n in piece.arrays], report))
@@ -102,7 +103,9 @@ class InPlace:
 
 def pieces_of(graph: Graph, piece_bytes: int) -> Iterator[Piece]:
     """Each parameter goes with the arrays of the state that are computed on the way to it."""
-    checks: list[list[mx.array]] = [arrays_in(check) for check in graph.result[1]["checks"]]
+    report = graph.result[1]
+    averages = report.get("averages") or [None] * len(report["checks"])
+    checks = list(map(arrays_in, zip(report["checks"], averages, strict=True)))
     nodes = read_graph([*graph.arrays, *arrays_in(checks)])
     positions: dict[Node, list[int]] = {}
     for position, array in enumerate(graph.arrays):

@@ -64,25 +64,29 @@ class Sizes(NamedTuple):
     """The bytes of a trainer's state.
 
     Attributes:
-        optimizer: Its state, and the master weights.
+        optimizer: Its state, the master weights and the averaged ones.
         trainable: The weights that an update replaces, as it does the optimizer's state.
         gradients: One copy, in the type in which they are added up.
+        has_phases: Whether a later part of a step may still undo an update, which therefore
+            cannot be made in place.
     """
 
     weights: int
     optimizer: int
     trainable: int
     gradients: int
+    has_phases: bool = False
 
     @classmethod
     def of(cls, tasks: Tasks) -> "Sizes":
-        optimizer = bytes_in((tasks.update.optimizer.state, tasks.update.masters))
+        optimizer = bytes_in(tasks.update.state)
         trainable = arrays_in(tasks.model.trainable_parameters())
         return cls(
             max(bytes_in(tasks.state.read()) - optimizer, 0),
             optimizer,
             sum(array.nbytes for array in trainable),
             sum(array.size * max(array.itemsize, 4) for array in trainable),
+            bool(tasks.phases),
         )
 
     @property
@@ -96,7 +100,7 @@ class Sizes(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether an update replaces so much that holding it twice may matter."""
-        return self.updated >= _LARGE_STATE
+        return self.updated >= _LARGE_STATE and not self.has_phases
 
     def can_be_held_twice(self, in_place: Need, room: int) -> bool:
         """Whether a large state is still a small share of a step that needs `in_place`."""

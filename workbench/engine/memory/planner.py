@@ -50,7 +50,7 @@ class Way:
         need: Once a pass was weighed, what the whole step needs.
         target: The bytes that MLX is made to stay under, where it would not by itself.
         notes: The rows for the cures, as a trace with no ops.
-        traces: The pass that was weighed, by its number of rows.
+        traces: The pass that was weighed, by its number of rows and its phase.
         plain_rows: Where there is a cure, about how many rows would fit with none.
         shown_for: The Python values under which the batch was shown to split.
         overlaps: Whether it pays for Python to work on the next step while this one runs.
@@ -64,7 +64,7 @@ class Way:
     need: Need | None = None
     target: int | None = None
     notes: Trace | None = None
-    traces: dict[int, Trace] = field(default_factory=dict)
+    traces: dict[tuple[int, int | None], Trace] = field(default_factory=dict)
     shown_for: object = None
     plain_rows: int | None = None
     overlaps: bool = True
@@ -90,6 +90,9 @@ class Planner:
         self._planned_for: tuple[object, ...] = ()
         self._surveyed_bytes = self._high_water = 0
         self.begin_run()
+
+    def fork(self, tasks: Tasks) -> "Planner":
+        return Planner(tasks, self._given, self._may_cure)
 
     def begin_run(self) -> None:
         self.limit: Limit = limit_for(self._tasks.executor.routing.devices, self._given)
@@ -144,15 +147,17 @@ class Planner:
             way = self._ways[key] = Way(batch.size, in_place=is_large)
         return way
 
-    def prepared(self, work: Work, purpose: Purpose, batch: Batch, way: Way, rows: int) -> Work:
+    def prepared(
+        self, work: Work, purpose: Purpose, batch: Batch, way: Way, rows: int, phase: Any = None
+    ) -> Work:
         """`work`, which is on so many `rows` of `batch`, with its graph weighed if that is new."""
         if not holds(GRAPH):
             return work
         is_new, active, limit = not way.traces, mx.get_active_memory(), self.limit
 
         def admit(work: Work, graph: Graph) -> None:
-            if way.traces.get(rows) is not graph.trace:
-                self._weigh(purpose, batch, way, rows, active, work, graph)
+            if way.traces.get((rows, phase)) is not graph.trace:
+                self._weigh(purpose, batch, way, (rows, phase), active, work, graph)
             blas.spare_a_core(way.spares_a_core)
 
         return replace(
@@ -209,26 +214,26 @@ class Planner:
         purpose: Purpose,
         batch: Batch,
         way: Way,
-        rows: int,
+        which: tuple[int, int | None],
         active: int,
         work: Work,
         graph: Graph,
     ) -> None:
-        known = way.traces.get(rows)
+        known, (rows, phase) = way.traces.get(which), which
         if known and way.shown_for is not None and _names(known) != _names(graph.trace):
             raise TooLarge(0)  # It is no longer the pass that was shown to split.
-        way.traces[rows] = graph.trace
+        way.traces[which] = graph.trace
         if work.surveys:
             self._surveyed_bytes = bytes_in(batch.parts)
         if (known and len(graph.trace.ops) <= len(known.ops)) or (way.notes and not known):
-            way.traces[rows] = known if known and way.shown_for is None else graph.trace
+            way.traces[which] = known if known and way.shown_for is None else graph.trace
             return
         scales = Scales(self._tasks, purpose, Step([]), batch, self.limit)
         # An uncompiled pass may have computed a part of its graph already.
         own = weigh(self._tasks, work, graph).plus(max(mx.get_active_memory() - active, 0))
         need = scales.total(own, rows, in_place=way.in_place)
         room = min(self._room(self._others(purpose, batch, active)), self._safe or self.limit.bytes)
-        way.need = need
+        way.need = need = way.need if phase and way.need and way.need.peak > need.peak else need
         if (need.least if way.notes else need.peak) > room:
             raise TooLarge(need.peak)
         self._settle(purpose, batch, way, scales.sizes, room)

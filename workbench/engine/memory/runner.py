@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ from workbench.engine.memory.need import Purpose
 from workbench.engine.memory.planner import Planner, Way
 from workbench.engine.memory.splitting import EmptyPart
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.means import Means
+from workbench.engine.step.means import Means, Weight
 from workbench.engine.step.tasks import Figures, Outcome, Step, Tasks
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.trace import Trace
@@ -35,12 +35,14 @@ class _Sum:
 
     Attributes:
         samples: How many the whole step has.
+        phase: The position of the one phase that they belong to, if the step has phases.
         done: How many of the present batch are in the sum.
     """
 
     means: Means
     samples: int
     meanwhile: Meanwhile
+    phase: int | None = None
     done: int = 0
     gradients: Any = None
     traces: list[Trace] = field(default_factory=list)
@@ -97,15 +99,18 @@ class Runner:
             self.tasks.executor.check_last(self._last_work)
             self._last_work = None
 
-    def evaluate(self, batch: Batch, step: int | None = None) -> tuple[Figures, float, Trace]:
-        """The values on `batch`, its weight in a mean, and the trace."""
+    def evaluate(
+        self, batch: Batch, step: int | None = None
+    ) -> tuple[Figures, Weight, Trace, list[tuple[Batch, Any]]]:
+        """The values on `batch`, its weight in a mean, the trace, and each part with its output."""
         means = self.tasks.objective.new_means()
-        results, way, trace = self._infer(Purpose.EVALUATION, batch, step, dict)
+        results, way, trace = self._infer(Purpose.EVALUATION, batch, step, tuple)
+        outputs = [(part, output) for part, (_, output) in results]
         if len(results) == 1:
-            return *self.tasks.figures(results[0][1], batch.size), trace
-        for part, values in results:
+            return *self.tasks.figures(results[0][1][0], batch.size), trace, outputs
+        for part, (values, _) in results:
             self._add_figures(means, values, part, batch, way)
-        return means.values(), means.weights["loss"], trace
+        return means.values(), means.weights["loss"], trace, outputs
 
     def predict(self, batch: Batch, read: Function) -> tuple[list[tuple[Batch, Any]], Trace]:
         """Each part of `batch` with what `read` makes of its output, and the trace."""
@@ -127,7 +132,7 @@ class Runner:
                 result, trace = tasks.executor.run(work)
                 tasks.schedules.remember()  # Every array of the state has a new handle now.
                 if purpose is Purpose.EVALUATION:
-                    self._require_a_weight(result, part, batch, way)
+                    self._require_a_weight(result[0], part, batch, way)
                 results.append((part, read(result)))
                 del result
             return results, way, Trace.joined([trace, way.notes]) if way.notes else trace
@@ -178,9 +183,17 @@ class Runner:
         return self._in_place_outcome(update, *tasks.figures(values, batch.size), total)
 
     def _in_shares(self, step: Step, ranks: Ranks, meanwhile: Meanwhile) -> Outcome:
+        """Each phase goes through all of the batches before the next one begins."""
         tasks = self.tasks
         samples = sum(batch.size if batch.parts else ranks.size for batch in step.batches)
-        total = _Sum(tasks.objective.new_means(), samples, meanwhile)
+        outcomes = [
+            self._pass(step, ranks, _Sum(tasks.objective.new_means(), samples, meanwhile, phase))
+            for phase in range(len(tasks.phases)) or [None]
+        ]
+        return tasks.joined(outcomes, samples) if tasks.phases else outcomes[0]
+
+    def _pass(self, step: Step, ranks: Ranks, total: _Sum) -> Outcome:
+        tasks = self.tasks
         for shard in map(ranks.shard, step.batches):
             if shard.size:
                 add = functools.partial(
@@ -190,7 +203,8 @@ class Runner:
                 self.planner.fitting(Purpose.SHARE, step, shard, add)
         gradients, total.gradients = total.gradients, None
         if gradients is None:
-            weights = tasks.model.trainable_parameters()
+            phase = tasks.update.phases[total.phase or 0]
+            weights = phase.select(tasks.model.trainable_parameters())
             with use_stream(streams.cpu):
                 gradients = map_arrays(mx.zeros_like, cast(weights, HALF_TYPES, mx.float32))
         means, gradients = total.means.over(ranks), ranks.mean(gradients)
@@ -205,14 +219,16 @@ class Runner:
             is_summed = way.split and "loss" in way.split.summed
             share = ranks * (batch if is_summed else part).size / total.samples
             work = tasks.work_for(step, part, None, tasks.segments(way.recomputed))
-            work = tasks.adding_work(work, total.gradients, share, ranks / total.samples)
+            work = tasks.adding_work(
+                work, total.gradients, share, ranks / total.samples, total.phase
+            )
             if not total.traces:  # The later ones hold a copy of the gradients.
                 self._last_work = work
-            work = self.planner.prepared(work, purpose, batch, way, part.size)
+            work = self.planner.prepared(work, purpose, batch, way, part.size, total.phase)
             (values, total.gradients), trace = self._run(work, way, total.meanwhile)
             del work
             self._require_a_weight(values, part, batch, way)
-            self._add_figures(total.means, values, part, batch, way)
+            self._add_figures(total.means, values, part, batch, way, total.phase)
             total.traces.append(trace)
             total.done += part.size
         total.ways.append(way)
@@ -225,10 +241,13 @@ class Runner:
     def _require_a_weight(self, values: Any, part: Batch, batch: Batch, way: Way) -> None:
         if way.split and part.size < batch.size:
             figures, count = self.tasks.figures(values, part.size)
+            assert not isinstance(count, Mapping)  # A step with phases is never split.
             way.split.require_a_weight(figures["loss"], count)
 
-    def _add_figures(self, means: Means, values: Any, part: Batch, batch: Batch, way: Way) -> None:
-        figures, count = self.tasks.figures(values, part.size)
+    def _add_figures(
+        self, means: Means, values: Any, part: Batch, batch: Batch, way: Way, phase: Any = None
+    ) -> None:
+        figures, count = self.tasks.figures(values, part.size, phase)
         for name in way.split.summed if way.split else ():
             figures[name] *= batch.size / part.size  # The mean of these is the batch's sum.
         means.add(figures, count, part.size)
@@ -237,7 +256,10 @@ class Runner:
         tasks, count, total.gradients = self.tasks, means.weights["loss"], None
         # The shares were of the samples, as the total of the counts was not known yet.
         scale = None if count in (total.samples, 0) else mx.array(total.samples / count)
-        work, figures = tasks.update_work(step, gradients, scale), means.values(empty=0.0)
+        work, figures = (
+            tasks.update_work(step, gradients, scale, total.phase),
+            means.values(empty=0.0),
+        )
         if any(way.in_place for way in total.ways):
             return self._in_place_outcome(work, figures, count, total)
         (_, report), trace = tasks.executor.run(work)
@@ -245,12 +267,12 @@ class Runner:
         return Outcome(figures, count, *read_report(report), traces, _peak(total))
 
     def _in_place_outcome(
-        self, work: Work, figures: Figures, weight: float, total: _Sum
+        self, work: Work, figures: Figures, weight: Weight, total: _Sum
     ) -> Outcome:
-        squares, rate, trace = self._in_place.prove(work)
+        squares, rates, trace = self._in_place.prove(work)
         traces = [*total.traces, *total.notes(), trace]
         return Outcome(
-            figures, weight, squares, rate, traces, _peak(total), self._in_place.stage(work)
+            figures, weight, squares, rates, traces, _peak(total), self._in_place.stage(work)
         )
 
 

@@ -96,7 +96,7 @@ class Scales:
     def search(self, room: int, obstacle: str = "") -> Search:
         """`obstacle` is one to splitting that is known already."""
         tasks, trains = self._tasks, self._purpose.trains
-        in_place = trains and self.sizes.updated - self.sizes.piece > room / 50
+        in_place = trains and not tasks.phases and self.sizes.updated - self.sizes.piece > room / 50
         batches = [self._batch, *filter(None, [self._smaller])]
         check = SplitCheck(
             tasks,
@@ -105,6 +105,8 @@ class Scales:
             lambda work: self._run(work, room),
             self._limit.impossible,
         )
+        if tasks.phases and self._purpose is not Purpose.PREDICTION:
+            obstacle = "its step has phases"
         if obstacle:
             check.verdict = Split(obstacle)
         return Search(

@@ -44,7 +44,7 @@ class Split:
         obstacle: Why the parts would give another result, as a clause. Empty if they would not.
         caveat: What keeps the parts from being provably the same, as a sentence.
         summed: The values that are sums over the rows, and not means.
-        inexact: The metrics that are no mean of the parts' own.
+        inexact: The metrics and figures that are no mean of the parts' own.
         count_is_guarded: Whether a part with nothing to count still gives a count above zero.
     """
 
@@ -184,7 +184,7 @@ class SplitCheck:
                 continue
             if growth == SUM and count is None:
                 summed.add(name)
-            elif metric:
+            elif name in objective.only_drawn:
                 inexact.append(name)
             else:
                 return Split(
@@ -235,7 +235,7 @@ class SplitCheck:
         summed, inexact, metrics = (
             set(split.summed),
             [*split.inexact],
-            self._tasks.objective.metrics,
+            self._tasks.objective.only_drawn,
         )
         for name in (name for name in parts[0] if name not in inexact):
             weights, power = (
@@ -254,7 +254,7 @@ class SplitCheck:
                 inexact.append(name)
             else:
                 return Split("its parts gave another result than the whole, on a few rows")
-        if summed - metrics.keys() and not summed >= whole.keys() & {"loss", _GRADIENT}:
+        if summed - metrics and not summed >= whole.keys() & {"loss", _GRADIENT}:
             return Split("its parts gave another gradient than the whole, on a few rows")
         split = replace(split, summed=frozenset(summed - {_GRADIENT}), inexact=tuple(inexact))
         is_zero = not whole.get(_GRADIENT, whole["loss"]).any()

@@ -24,8 +24,8 @@ class Ranks:
     roll call to say so, and so no other rank is left waiting for it.
     """
 
-    def __init__(self) -> None:
-        launched = any(name in os.environ for name in _LAUNCH_VARIABLES)
+    def __init__(self, *, alone: bool = False) -> None:
+        launched = not alone and any(name in os.environ for name in _LAUNCH_VARIABLES)
         self._group = mx.distributed.init() if launched else None
         self.rank = self._group.rank() if self._group else 0
         self.size = self._group.size() if self._group else 1

@@ -134,6 +134,8 @@ _LOSSES = {
     "mae": _mae,
 }
 _METRICS = {"accuracy": _accuracy, "mae": _mae, "rmse": _rmse}
+# These are no mean over batches, so NumPy computes them from all of the outputs.
+WHOLE_SET_METRICS = ("f1", "precision", "recall", "auc")
 _IGNORING: dict[Measure, str] = {_cross_entropy: "cross_entropy", _accuracy: "accuracy"}
 
 
@@ -193,7 +195,7 @@ def _resolve(kind: str, value: object, named: Mapping[str, Measure]) -> Measure:
         return functools.partial(_over_outputs, named[value], kind == "metric")
     raise WorkbenchError(
         f"{value!r} is not a {kind}. Give a name or a function fn(output, target). "
-        + suggest(value, named)
+        + suggest(value, [*named, *(WHOLE_SET_METRICS if kind == "metric" else ())])
     )
 
 

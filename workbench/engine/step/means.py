@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from workbench.engine.step.distributed import Ranks
 
+# That of a batch: one for all its values, or one for each.
+Weight = float | Mapping[str, float]
+
 
 @dataclass
 class Means:
@@ -21,9 +24,10 @@ class Means:
     sums: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
 
-    def add(self, values: Mapping[str, float], count: float, samples: float = 0) -> None:
+    def add(self, values: Mapping[str, float], count: Weight, samples: float = 0) -> None:
         for name, value in values.items():
-            weight = samples if name in self.by_samples else count
+            weight = count if isinstance(count, int | float) else count[name]
+            weight = samples if name in self.by_samples else weight
             # A batch with nothing to count has no mean, and its NaN must not spread.
             term = weight and weight * (value * value if name in self.roots else value)
             self.sums[name] = self.sums.get(name, 0.0) + term

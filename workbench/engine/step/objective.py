@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.internals import set_training
 from workbench.engine.backend.trees import cast
 from workbench.engine.step import losses
-from workbench.engine.step.means import Means
+from workbench.engine.step.means import Means, Weight
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.errors import DataError, WorkbenchError
 from workbench.records.plan import LOSS
@@ -33,6 +34,7 @@ class Objective:
 
     Attributes:
         code: The user's functions that it calls.
+        only_drawn: The names of the metrics, and of the figures that the objective has given.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Objective:
         self._loss = None if loss is None else losses.resolve_loss(loss)
         given = [loss, objective, *(metric.args[0] for metric in self.metrics.values())]  # type: ignore[attr-defined]
         self.code = tuple(function for function in given if callable(function))
+        self.only_drawn = set(self.metrics)
 
     def new_means(self) -> Means:
         """Empty means that know how each of its values is averaged."""
@@ -76,15 +79,43 @@ class Objective:
         return True
 
     def values(self, tracer: Tracer, parts: tuple[Any, ...]) -> Values:
-        """The "loss", each named term, each metric and any `COUNT`, as scalars."""
-        return tracer.call_layer(LayerCall(LOSS, functools.partial(self._values, tracer), parts))
+        """The "loss", each named term, each figure and metric, and any `COUNT`, as scalars."""
+        return self.values_and_output(tracer, parts)[0]
+
+    def values_and_output(self, tracer: Tracer, parts: tuple[Any, ...]) -> tuple[Values, Any]:
+        """The output is the model's first, or `None` if the objective never called it."""
+        values, output = self.measured(tracer, parts)
+        self.require_metrics(values)
+        return values, output
+
+    def measured(self, tracer: Tracer, parts: tuple[Any, ...]) -> tuple[Values, Any]:
+        """The same, but with no metrics where there is nothing to measure them on."""
+        outputs: list[Any] = []
+        function = functools.partial(self._values, tracer, outputs)
+        return tracer.call_layer(LayerCall(LOSS, function, parts)), next(iter(outputs), None)
+
+    def require_metrics(self, values: Mapping[str, Any]) -> None:
+        if self.metrics.keys() - values.keys():
+            raise no_output_error(self.metrics)
+
+    def weights(self, figures: dict[str, float], samples: float) -> Weight:
+        """The weight of the batch in a mean. Any count is taken out of `figures`."""
+        return self.checked_count(figures.pop(COUNT, samples))
+
+    def checked_count(self, count: float) -> float:
+        if not 0 <= count < math.inf:
+            raise WorkbenchError(
+                f"The objective gave (loss, count) with a count of {count}, which must be zero or "
+                "more. It weights the batch, as a number of tokens does."
+            )
+        return count
 
     def output(self, tracer: Tracer, x: Any) -> Any:
         """The model's output for `x`."""
         with self._in_working_precision(tracer):
             return _call_model(self.model, x)
 
-    def _values(self, tracer: Tracer, *parts: Any) -> Values:
+    def _values(self, tracer: Tracer, collected: list[Any], *parts: Any) -> Values:
         kept = count = None
         with self._in_working_precision(tracer) as outputs:
             if self._loss is None:
@@ -101,22 +132,26 @@ class Objective:
                     terms = self._loss(output, target)
                 else:
                     terms = losses.mean_where_kept("cross_entropy", kept, output, target)
-        if count is None:
-            terms, count = _split_off_count(terms)
-        values = _with_total(terms)
-        if self.metrics and (not outputs or len(parts) < 2):
-            raise WorkbenchError(
-                f"The metrics {list(self.metrics)} need the model's output and a target, so the "
-                "objective must call model(x) and the data must include y. Or leave them out."
-            )
-        for name, metric in self.metrics.items():
-            if name in values:
-                raise WorkbenchError(f"A term and a metric are both named {name!r}. Rename one.")
+        collected += outputs[:1]
+        terms, own_count, figures = _taken_apart(terms)
+        count, values = own_count if count is None else count, _with_total(terms)
+        for name, figure in figures.items():
+            self._require_a_new_name(str(name), values)
+            values[str(name)] = _scalar(f"The figure {name!r}", figure)
+            self.only_drawn.add(str(name))
+        for name in self.metrics.keys() & values.keys():
+            self._require_a_new_name(name, values)
+        for name, metric in self.metrics.items() if outputs and len(parts) > 1 else ():
             if kept is not None and losses.built_in_name(metric) == "accuracy":
                 values[name] = losses.mean_where_kept("accuracy", kept, output, target)
             else:
                 values[name] = _scalar(f"The metric {name!r}", metric(outputs[0], parts[-1]))
         return values if count is None else values | {COUNT: mx.array(count)}
+
+    def _require_a_new_name(self, name: str, values: Values) -> None:
+        if name in values:
+            other = "metric" if name in self.metrics else "figure"
+            raise WorkbenchError(f"A term and a {other} are both named {name!r}. Rename one.")
 
     @contextmanager
     def _in_working_precision(self, tracer: Tracer) -> Iterator[list[Any]]:
@@ -186,19 +221,34 @@ def _input_and_target(parts: tuple[Any, ...]) -> tuple[Any, Any]:
     return parts[0] if len(parts) == 2 else parts[:-1], parts[-1]
 
 
-def _split_off_count(result: Any) -> tuple[Any, Any]:
-    """The loss or the terms, and the count if there is one. `lora.objective` attaches its own."""
-    if not isinstance(result, tuple):
-        return result, getattr(result, "count", None) if isinstance(result, mx.array) else None
-    count = result[1] if len(result) == 2 else None
+def no_output_error(metrics: Iterable[str]) -> WorkbenchError:
+    return WorkbenchError(
+        f"The metrics {list(metrics)} need the model's output and a target, so the objective must "
+        "call model(x) and the data must include y. Or leave them out."
+    )
+
+
+def _taken_apart(result: Any) -> tuple[Any, Any, Mapping[Any, Any]]:
+    """The loss or the terms, any count, and the figures. `lora.objective` attaches its count."""
+    items = list(result) if isinstance(result, tuple) else [result]
+    figures = items.pop() if items[1:] and isinstance(items[-1], Mapping) else {}
+    if len(items) == 1:
+        (terms,) = items
+        return (
+            terms,
+            getattr(terms, "count", None) if isinstance(terms, mx.array) else None,
+            figures,
+        )
+    count = items[1] if len(items) == 2 else None
     if isinstance(count, numbers.Real):
-        return result[0], float(count)
+        return items[0], float(count), figures
     if not (isinstance(count, mx.array) and count.size == 1):
         raise WorkbenchError(
             f"The objective gave a tuple of {len(result)} that is not (loss, count), where the "
-            "count is one number, such as the tokens in the batch. Return several terms as a dict."
+            "count is one number, such as the tokens in the batch, or (loss, {name: figure}). "
+            "Return several terms as a dict."
         )
-    return result[0], mx.stop_gradient(count).reshape(())
+    return items[0], mx.stop_gradient(count).reshape(()), figures
 
 
 def _with_total(terms: Any) -> Values:
@@ -217,6 +267,11 @@ def _with_total(terms: Any) -> Values:
 def _scalar(what: str, value: Any) -> mx.array:
     if isinstance(value, numbers.Real) and what != "The loss":
         return mx.array(float(value))
+    if not isinstance(value, mx.array) and what.startswith("The figure"):
+        raise WorkbenchError(
+            f"{what} is a {type(value).__name__}, and must be a number or an MLX array. For text "
+            "and images, call trainer.log from a callback."
+        )
     if not isinstance(value, mx.array):
         raise WorkbenchError(
             f"{what} is a {type(value).__name__}, and must be an MLX array so that it has a "

@@ -1,7 +1,6 @@
-"""Learning rates: reading one, and letting the user's take over from a schedule."""
+"""Lets a learning rate that the user sets take over from a schedule."""
 
 import copy
-from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -9,19 +8,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import schedules_of
 from workbench.engine.devices.device import logger, streams, use_stream
-
-
-def parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers inside a `MultiOptimizer`, or else the optimizer itself."""
-    inner = getattr(optimizer, "optimizers", None)
-    return [part for other in inner for part in parts_of(other)] if inner else [optimizer]
-
-
-def learning_rate_of(optimizer: Optimizer) -> float | None:
-    """The rate, to the digits that float32 holds. Not every optimizer has one."""
-    with suppress(KeyError):
-        return float(f"{float(optimizer.learning_rate):.7g}")
-    return None
+from workbench.engine.step.rates import groups_of, keep_ratios, learning_rate_of, parts_of
 
 
 def _compute_first_values(optimizer: Optimizer) -> None:
@@ -39,7 +26,9 @@ class Schedules:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizers = parts_of(optimizer)
+        self._optimizer, self._ratios = optimizer, list[float]()
         self._ended: dict[int, Any] = {}
+        keep_ratios(optimizer)
         for part in self._optimizers:
             _compute_first_values(part)
         self.remember()
@@ -52,6 +41,15 @@ class Schedules:
     @property
     def active(self) -> bool:
         return bool(self._rates)
+
+    def set_rate(self, rate: float) -> None:
+        """Give the first group this rate. The others keep their ratios, through zero too."""
+        groups = list(groups_of(self._optimizer).values())
+        rates = [learning_rate_of(group) or 0.0 for group in groups]
+        if any(rates):  # There is no ratio to a first group that alone stands still.
+            self._ratios = [other / rates[0] for other in rates] if rates[0] else [1.0]
+        for group, ratio in zip(groups, self._ratios or [1.0] * len(groups), strict=False):
+            group.learning_rate = rate * ratio
 
     def remember(self) -> None:
         """Note the rates as the schedules, or a checkpoint, left them."""

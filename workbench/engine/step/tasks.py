@@ -1,5 +1,6 @@
 """The pieces of work that a trainer runs: a training step, an evaluation and a prediction."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,13 +22,15 @@ from workbench.engine.execution.executor import Executor
 from workbench.engine.execution.transaction import State
 from workbench.engine.execution.work import Work
 from workbench.engine.placement.routing import Routing
+from workbench.engine.step.means import Weight
 from workbench.engine.step.objective import COUNT, Objective, Values, in_mode
+from workbench.engine.step.phased_objective import PhasedObjective
+from workbench.engine.step.phases import Phase, flat, pruned
 from workbench.engine.step.schedules import Schedules
 from workbench.engine.step.update import Update
 from workbench.engine.tracing.recompute import Segment
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Observer, Tracer
-from workbench.errors import WorkbenchError
 from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import OPTIMIZER
 
@@ -46,17 +49,22 @@ class Outcome:
     Attributes:
         weight: That of the step in the epoch's means.
         gradient_squares: For each trainable parameter, as `read_report` gives them.
+        rates: The learning rate of each group, by the name of its curve.
         peak: The bytes that the step was estimated to need.
         commit: Where the update is in place, what computes it once the step cannot be undone.
     """
 
     values: Figures
-    weight: float
+    weight: Weight
     gradient_squares: list[float]
-    learning_rate: float | None
+    rates: Figures
     traces: list[Trace]
     peak: float = math.nan
     commit: Callable[[], object] | None = None
+
+    @property
+    def learning_rate(self) -> float | None:
+        return max(self.rates.values(), default=None)
 
     @property
     def is_finite(self) -> bool:
@@ -100,6 +108,8 @@ class Tasks:
         log_row: A function that receives each fallback that no trace holds, and its step.
 
     Attributes:
+        phases: Those of a step, or none if it is one pass over the whole model.
+        keeps_outputs: Whether an evaluation also gives the model's output.
         latest: The training step that was launched last.
         full_batch: The latest of that run's largest batches, and so never an epoch's remainder.
     """
@@ -118,7 +128,10 @@ class Tasks:
         self.model, self.objective, self.update = objective.model, objective, update
         self.schedules, self.accumulate = Schedules(update.optimizer), accumulate
         roots = {"model": self.model, "optimizer": update.optimizer, "masters": update.masters}
+        roots |= {"averages": update.average.weights, "averaged": update.average.twins}
         self.state = State(roots | {"objective": objective.code})
+        self.phases = update.phases if isinstance(objective, PhasedObjective) else []
+        self.keeps_outputs = False
         self.executor = Executor(routing, self.state, Compiler(routing, self.state, compile))
         self.latest: Step | None = None
         self.full_batch: Batch | None = None
@@ -126,6 +139,14 @@ class Tasks:
         self.approve, self.notify, self.log_row = approve, notify, log_row
         self._hooks: dict[str, Any] = {"approve": approve, "notify": notify, "log_row": log_row}
         self._prepared_for: object = None
+
+    def fork(self) -> "Tasks":
+        """The same on the same state, to try things in. It refuses, reports and teaches nothing."""
+        fork = copy.copy(self)
+        fork.executor, fork._prepared_for = self.executor.fork(), None
+        fork._hooks = {name: getattr(Work, name) for name in self._hooks}
+        vars(fork).update(fork._hooks)
+        return fork
 
     def refresh(self) -> None:
         """Take in whatever the user's code has changed since the last call."""
@@ -193,41 +214,76 @@ class Tasks:
             **self._hooks,
         )
 
-    def adding_work(self, work: Work, total: Any, share: float, unit: float) -> Work:
+    def adding_work(
+        self, work: Work, total: Any, share: float, unit: float, phase: int | None = None
+    ) -> Work:
         """In place of `work`, one that gives its values, and its gradients added to `total`.
 
         They are weighted by `share`, or where there is a count, by `unit` for each.
+
+        Args:
+            phase: The position of the one phase to run, here and below.
         """
-        args = (total, mx.array(share), mx.array(unit), *work.args)
+        args = (phase, total, mx.array(share), mx.array(unit), *work.args)
         return replace(work, task=self._accumulate, args=args)
 
-    def update_work(self, step: Step, gradients: Any, scale: mx.array | None = None) -> Work:
+    def update_work(
+        self, step: Step, gradients: Any, scale: mx.array | None = None, phase: int | None = None
+    ) -> Work:
         """The update alone. It gives no values, and the report."""
-        return Work(self._apply, (gradients, scale), step.number, True, **self._hooks)
+        return Work(self._apply, (phase, gradients, scale), step.number, True, **self._hooks)
 
     def segments(self, runs: Sequence[Sequence[str]] = ()) -> frozenset[Segment]:
         """What a step recomputes: these `runs` of layers, or else those that have such a rule."""
         runs = runs or list(zip(self.executor.routing.placement.recomputed))
         return frozenset(Segment(run[0], run[-1]) for run in runs if holds(GRAPH))
 
-    def figures(self, values: Values, samples: float) -> tuple[Figures, float]:
+    def figures(
+        self, values: Values, samples: float, phase: int | None = None
+    ) -> tuple[Figures, Weight]:
         """The values as numbers, and the weight of their batch."""
         figures = {name: float(value.item()) for name, value in values.items()}  # type: ignore[arg-type]
-        count = figures.pop(COUNT, samples)
-        if not 0 <= count < math.inf:
-            raise WorkbenchError(
-                f"The objective gave (loss, count) with a count of {count}, which must be zero or "
-                "more. It weights the batch, as a number of tokens does."
-            )
-        if 0 < count < 1:
+        objective = self.objective if phase is None else self._phased.parts[self.phases[phase].path]
+        count = objective.weights(figures, samples)
+        if isinstance(count, float) and 0 < count < 1:
             step = (self.latest.number if self.latest else None) or 0
             self.notify(Finding("fractional-count", "", step, _FRACTION.format(count)))
         return figures, count
 
+    def joined(self, outcomes: list[Outcome], samples: int) -> Outcome:
+        """A step's outcome, from those of its phases."""
+        values = self._phased.joined(
+            {
+                phase.path: outcome.values | {COUNT: outcome.weight}
+                for phase, outcome in zip(self.phases, outcomes, strict=True)
+            }
+        )
+        return Outcome(
+            values,
+            self.objective.weights(values, samples),
+            [square for outcome in outcomes for square in outcome.gradient_squares],
+            outcomes[-1].rates,
+            [trace for outcome in outcomes for trace in outcome.traces],
+            max(outcome.peak for outcome in outcomes),
+        )
+
+    @property
+    def _phased(self) -> PhasedObjective:
+        assert isinstance(self.objective, PhasedObjective)
+        return self.objective
+
     # The tasks, which run while a tracer observes.
 
     def differentiate(self, tracer: Tracer, *parts: Any) -> tuple[Values, Any]:
-        """The values on one batch in training mode, and the gradient of the loss."""
+        """The values on one batch in training mode, and the gradient of the loss.
+
+        With phases, each weight gets that of its own phase's loss, and none is updated between.
+        """
+        if self.phases:
+            passes = {p.path: self._differentiate_phase(tracer, p, parts) for p in self.phases}
+            by_path = flat(*(own for _, own in passes.values()))
+            gradients = pruned(self.model.trainable_parameters(), lambda path, _: by_path.get(path))
+            return self._phased.joined({path: own for path, (own, _) in passes.items()}), gradients
 
         def loss_and_values() -> tuple[mx.array, Values]:
             values = self.objective.values(tracer, parts)
@@ -237,22 +293,50 @@ class Tasks:
             (_, values), gradients = nn.value_and_grad(self.model, loss_and_values)()
         return values, gradients
 
-    def _train(self, tracer: Tracer, *parts: Any) -> tuple[Values, Values]:
-        values, gradients = self.differentiate(tracer, *parts)
-        return values, self.update.apply(tracer, gradients)
+    def _differentiate_phase(self, tracer: Tracer, phase: Phase, parts: Any) -> tuple[Values, Any]:
+        def loss_and_values(weights: Any) -> tuple[mx.array, Values]:
+            self.model.update(weights)
+            values, _ = self._phased.of_phase(phase.path, tracer, parts)
+            return values["loss"], values
+
+        with in_mode(self.model, training=True):
+            if not (weights := phase.select(self.model.trainable_parameters())):
+                return loss_and_values({})[1], {}
+            (_, values), gradients = mx.value_and_grad(loss_and_values)(weights)
+        return values, gradients
+
+    def _train(self, tracer: Tracer, *parts: Any) -> tuple[Values, Any]:
+        if not self.phases:
+            values, gradients = self.differentiate(tracer, *parts)
+            return values, self.update.apply(tracer, gradients)
+        by_phase, checks = {}, []
+        for phase in self.phases:
+            by_phase[phase.path], gradients = self._differentiate_phase(tracer, phase, parts)
+            checks += (report := self.update.apply(tracer, gradients, phase))["checks"]
+        return self._phased.joined(by_phase), report | {"checks": checks}
 
     def _apply(
-        self, tracer: Tracer, gradients: Any, scale: mx.array | None
+        self, tracer: Tracer, phase: int | None, gradients: Any, scale: mx.array | None
     ) -> tuple[Values, Values]:
         if scale is not None:
             with tracer.unobserved(OPTIMIZER, gradients):
                 gradients = map_arrays(lambda gradient: gradient * scale, gradients)
-        return {}, self.update.apply(tracer, gradients)
+        only = None if phase is None else self.phases[phase]
+        return {}, self.update.apply(tracer, gradients, only)
 
     def _accumulate(
-        self, tracer: Tracer, total: Any, share: mx.array, unit: mx.array, *parts: Any
+        self,
+        tracer: Tracer,
+        phase: int | None,
+        total: Any,
+        share: mx.array,
+        unit: mx.array,
+        *parts: Any,
     ) -> Any:
-        values, gradients = self.differentiate(tracer, *parts)
+        if phase is None:
+            values, gradients = self.differentiate(tracer, *parts)
+        else:
+            values, gradients = self._differentiate_phase(tracer, self.phases[phase], parts)
         with tracer.unobserved(OPTIMIZER, gradients):
             if (count := values.get(COUNT)) is None:
                 gradients = map_arrays(lambda gradient: gradient * share, gradients)
@@ -264,12 +348,17 @@ class Tasks:
                 gradients = tree_map(mx.add, gradients, total)
         return values, gradients
 
-    def evaluate(self, tracer: Tracer, *parts: Any) -> Values:
-        with in_mode(self.model, training=False):
-            return self.objective.values(tracer, parts)
+    def evaluate(self, tracer: Tracer, *parts: Any) -> tuple[Values, Any]:
+        with in_mode(self.model, training=False), self.update.average.in_model(tracer):
+            values, output = self.objective.values_and_output(tracer, parts)
+        return values, _for_numpy(tracer, output) if self.keeps_outputs else None
 
     def predict(self, tracer: Tracer, x: Any) -> Any:
-        with in_mode(self.model, training=False):
+        with in_mode(self.model, training=False), self.update.average.in_model(tracer):
             output = self.objective.output(tracer, x)
-        with tracer.unobserved("", output):
-            return cast(output, (mx.bfloat16,), mx.float32)  # NumPy has no bfloat16
+        return _for_numpy(tracer, output)
+
+
+def _for_numpy(tracer: Tracer, output: Any) -> Any:
+    with tracer.unobserved("", output):
+        return cast(output, (mx.bfloat16,), mx.float32)  # NumPy has no bfloat16

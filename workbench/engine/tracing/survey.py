@@ -15,6 +15,8 @@ from workbench.engine.tracing.trace import LayerCost
 from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.plan import LOSS, OPTIMIZER
 
+_NO_LAYER = "<backward>"
+
 
 class Survey(Observer):
     """Fills in the `costs` of a training pass's trace."""
@@ -24,20 +26,21 @@ class Survey(Observer):
         self._made: list[tuple[mx.array, str]] = []
         self._outputs: dict[str, int] = {}  # in the order in which the layers first ended
         self._values: list[mx.array] = []
-        self._gradients: list[mx.array] = []
+        self._passes: list[tuple[list[mx.array], list[mx.array]]] = []  # values, and gradients
 
     def run(self, proceed: Function, *args: Any) -> Any:
         result = proceed(*args)
-        self._survey([*self._values, *(self._gradients or arrays_in(result))])
-        self._made, self._values, self._gradients = [], [], []
+        self._survey(self._passes or [(self._values, arrays_in(result))])
+        self._made, self._values, self._passes = [], [], []
         return result
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         result = proceed(call)
         if call.path == OPTIMIZER:
-            self._gradients = arrays_in(call.args)
+            self._passes.append((self._values, arrays_in(call.args)))
+            self._values = []
         elif call.path == LOSS:
-            self._values = arrays_in(result)
+            self._values += arrays_in(result)
         size = sum(array.nbytes for array in arrays_in(result))
         self._outputs[call.path] = self._outputs.get(call.path, 0) + size
         return result
@@ -47,17 +50,24 @@ class Survey(Observer):
         self._made += [(array.__copy__(), call.layer) for array in arrays_in(result)]
         return result
 
-    def _survey(self, ends: list[mx.array]) -> None:
-        graph = read_graph(ends)
-        forward = ancestors(graph[address_of(value)] for value in self._values)
+    def _survey(self, passes: list[tuple[list[mx.array], list[mx.array]]]) -> None:
+        """Each phase is a pass of its own, and a layer keeps what it keeps in the worst of them."""
+        graph = read_graph(arrays_in(passes))
         layers: dict[Node, str] = {}
-        for array, layer in self._made:
-            if (node := graph.get(address_of(array))) in forward:
-                layers |= dict.fromkeys(ancestors([node], known=layers), layer)
-        read = (n for op in graph.values() if op not in forward for n in op.inputs if n in forward)
-        kept, ops = Counter[str](), dict[str, list[Node]]()
-        for node in _buffers(read):
-            kept[layers.get(node, LOSS)] += node.nbytes
+        kept, ops, earlier = Counter[str](), dict[str, list[Node]](), set[Node]()
+        for values, gradients in passes:
+            forward = ancestors((graph[address_of(value)] for value in values), earlier)
+            earlier |= forward
+            backward = ancestors((graph[address_of(array)] for array in gradients), earlier)
+            earlier |= backward
+            for array, layer in self._made:
+                if (node := graph.get(address_of(array))) in forward:
+                    layers |= dict.fromkeys(ancestors([node], known=layers) & forward, layer)
+            own = Counter[str]()
+            for node in _buffers(n for op in backward for n in op.inputs if n in forward):
+                own[layers.get(node, LOSS)] += node.nbytes
+            kept |= own
+            layers |= dict.fromkeys(backward, _NO_LAYER)
         for node, layer in layers.items():
             ops.setdefault(layer, []).append(node)
         self.tracer.trace.costs = {

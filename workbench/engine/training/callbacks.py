@@ -1,26 +1,33 @@
 """Callbacks that come with the workbench."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from workbench.engine.arguments import real_number, whole_number
-from workbench.errors import StopTraining, WorkbenchError, suggest
+from workbench.engine.checkpoints.monitor import Monitor
+from workbench.engine.training.direction import (
+    checked_mode,
+    checked_name,
+    monitor_for,
+    not_recorded,
+)
+from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.events import EpochFinished, StepFinished
-
-_MODES = ("auto", "min", "max")
 
 
 class EarlyStopping:
-    """Stops a run when a figure has not improved for `patience` epochs.
+    """Stops a run when a figure has not improved for `patience` rows of its history.
 
     Args:
         monitor: A name in the run's history. By default "val_loss", or "loss" with no validation.
-        patience: How many epochs in a row may fail to improve.
+        patience: How many epochs, or validations, in a row may fail to improve.
         min_delta: The least change that counts as an improvement.
-        mode: "min" or "max". With "auto", a name that contains "accuracy" is maximised.
+        mode: "min" or "max". "auto" knows the usual names, and warns if it has to guess.
+        restore_best: Whether the model gets its best weights back when the run finishes or stops.
 
     Example:
-        >>> trainer.fit(x, y, epochs=100, validation_split=0.1, callbacks=[wb.EarlyStopping()])
+        >>> stop = wb.EarlyStopping("val_f1", restore_best=True)
+        >>> trainer.fit(x, y, epochs=100, validation_split=0.1, callbacks=[stop])
     """
 
     def __init__(
@@ -30,47 +37,41 @@ class EarlyStopping:
         *,
         min_delta: float = 0.0,
         mode: str = "auto",
+        restore_best: bool = False,
     ) -> None:
-        if mode not in _MODES:
-            raise WorkbenchError(
-                f"mode={mode!r} is not 'min', 'max' or 'auto'. {suggest(mode, _MODES)}"
-            )
-        if not isinstance(monitor, str | None):
-            raise WorkbenchError(
-                f"monitor={monitor!r} is not a name. Try 'val_loss', with patience=."
-            )
-        self.monitor = monitor
+        self.mode, self.monitor = checked_mode(mode), checked_name(monitor)
         self.patience = whole_number("patience", patience, minimum=0)
+        self.restore_best = bool(restore_best)
         self._min_delta = real_number("min_delta", min_delta, minimum=0)
-        self._sign = (
-            -1 if mode == "max" or (mode == "auto" and "accuracy" in (monitor or "")) else 1
-        )
         self._best, self._waited = math.inf, 0
+        self._judge: Monitor | None = None
+        self._in_a_run = False
 
     def __call__(self, event: StepFinished | EpochFinished) -> None:
         if not isinstance(event, EpochFinished):
             return
         if event.epoch == 1:
             self._best, self._waited = math.inf, 0
-        name = self.monitor or ("val_loss" if "val_loss" in event.values else "loss")
-        if name not in event.values:
+        if self.restore_best and not self._in_a_run:
             raise WorkbenchError(
-                f"EarlyStopping watches {name!r}, which this run does not record. Names that start "
-                f"with 'val_' need validation data. {suggest(name, event.values)}"
+                "restore_best=True needs the trainer, which does not know of this EarlyStopping. "
+                "Put it in callbacks=[...] itself, and not inside another callback."
             )
-        value = self._sign * event.values[name]
-        if value < self._best - self._min_delta:
-            self._best, self._waited = value, 0
+        self._judge = judge = self._judge or monitor_for(self.monitor, self.mode, {})
+        if (score := judge.score(event.values)) is None:
+            if self._in_a_run:  # It is logged only now and then, or the run would have said so.
+                return
+            raise not_recorded("EarlyStopping", judge.name_among(event.values), event.values)
+        if score < self._best - self._min_delta:
+            self._best, self._waited = score, 0
             return
         self._waited += 1
         if self._waited >= self.patience:
             raise StopTraining
 
 
-def catch_up(callbacks: Sequence[object], history: Mapping[str, Sequence[float]]) -> None:
-    """Show each `EarlyStopping` the epochs of a resumed run, so that it counts on from there."""
-    for epoch, row in enumerate(zip(*history.values(), strict=True), 1):
-        for callback in callbacks:
-            # An epoch with no value at all was lost from a damaged file.
-            if isinstance(callback, EarlyStopping) and not all(map(math.isnan, row)):
-                callback(EpochFinished(epoch, dict(zip(history, row, strict=True))))
+def begin_run(stopper: EarlyStopping, modes: Mapping[str, str]) -> Monitor:
+    """Get `stopper` ready for a run that knows these `modes`, and give what it goes by."""
+    stopper._best, stopper._waited, stopper._in_a_run = math.inf, 0, True
+    stopper._judge = monitor_for(stopper.monitor, stopper.mode, modes)
+    return stopper._judge

@@ -1,52 +1,36 @@
 """Evaluation and prediction over all of some data."""
 
-import enum
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import mlx.core as mx
-import numpy as np
-from mlx.utils import tree_flatten
-
-from workbench.engine.backend.trees import fields_of, map_leaves
+from workbench.engine.backend.trees import map_leaves
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.memory.runner import Runner
 from workbench.engine.tracing.trace import Trace
-from workbench.errors import DataError
+from workbench.engine.training.epoch_metrics import EpochMetrics
+from workbench.engine.training.outputs import joined, on_host
 
-_PLAIN = (np.ndarray, numbers.Number, str, bytes, enum.Enum, type(None))
 
-
-def evaluate(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> dict[str, float]:
-    means = runner.tasks.objective.new_means()
+def evaluate(
+    runner: Runner, feed: Feed, epoch_metrics: EpochMetrics, note: Callable[[Trace], None]
+) -> dict[str, float]:
+    means, collection = runner.tasks.objective.new_means(), epoch_metrics.begin()
     for batch in _batches(runner, feed):
-        values, weight, trace = runner.evaluate(batch)
+        values, weight, trace, outputs = runner.evaluate(batch)
         note(trace)
         means.add(values, weight, batch.size)
-    return means.values()
+        collection.add(outputs)
+    return (values := means.values()) | collection.values(values)
 
 
 def predict(runner: Runner, feed: Feed, note: Callable[[Trace], None]) -> Any:
-    outputs, sizes = [], []
+    outputs = []
     for batch in _batches(runner, feed):
-        parts, trace = runner.predict(batch, lambda output: map_leaves(_on_host, output))
+        parts, trace = runner.predict(batch, lambda output: map_leaves(on_host, output))
         note(trace)
-        outputs += [output for _, output in parts]
-        sizes += [part.size for part, _ in parts]
-    forms = [
-        map_leaves(lambda leaf: None if isinstance(leaf, np.ndarray) else leaf, o) for o in outputs
-    ]
-    if len(set(map(repr, forms))) > 1 or (
-        outputs[1:] and _has_a_list_of_rows(outputs[0], sizes[0])
-    ):
-        raise DataError(
-            "The model's output holds lists or Python values that belong to one batch, so the "
-            "batches cannot be joined. Return arrays with one row for each sample, or call predict "
-            "on each batch."
-        )
-    return map_leaves(_joined, *outputs)
+        outputs += [(part.size, output) for part, output in parts]
+    return joined(outputs)
 
 
 def _batches(runner: Runner, feed: Feed) -> Iterator[Batch]:
@@ -57,38 +41,3 @@ def _batches(runner: Runner, feed: Feed) -> Iterator[Batch]:
             tasks.refresh()
         yield batch
         trim_cache(runner.planner.limit.bytes)
-
-
-def _on_host(leaf: Any) -> Any:
-    if isinstance(leaf, mx.array):
-        return np.array(leaf)
-    if not isinstance(leaf, (*_PLAIN, np.generic)):
-        raise DataError(
-            f"The model's output holds a {type(leaf).__name__}, which predict cannot take apart. "
-            "Return arrays, or a tuple, dict or dataclass of them."
-        )
-    return leaf
-
-
-def _has_a_list_of_rows(output: Any, samples: int) -> bool:
-    """Whether `output` has a list with one Python value for each sample, as `tolist` gives."""
-    fields = output if isinstance(output, dict) else fields_of(output)
-    items = list(fields.values()) if fields else output
-    if not isinstance(items, tuple | list):
-        return False
-    if isinstance(output, list) and len(output) == samples > 1:
-        return not any(isinstance(item[1], np.ndarray) for item in tree_flatten(output))
-    return any(_has_a_list_of_rows(item, samples) for item in items)
-
-
-def _joined(*outputs: Any) -> Any:
-    """One of the model's outputs from every batch, end to end."""
-    first = outputs[0]
-    if not isinstance(first, np.ndarray):
-        return first
-    if other := next((o.shape for o in outputs if o.shape[1:] != first.shape[1:]), None):
-        raise DataError(
-            f"One batch's output has shape {first.shape} and another's {other}, so they cannot be "
-            "joined. Pad the inputs to one length, or call predict on each batch."
-        )
-    return np.concatenate([np.atleast_1d(output) for output in outputs])

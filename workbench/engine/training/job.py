@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from workbench.engine.data.batch import Feed
 from workbench.engine.training.callbacks import EarlyStopping
+from workbench.engine.training.epoch_metrics import EpochMetrics
 from workbench.records.events import Callback
 
 
@@ -15,6 +16,7 @@ class Job:
     """What `fit` was asked for. `epochs` and `steps` are totals; at least one is set.
 
     Attributes:
+        callbacks: Each `EarlyStopping` comes last, so that it sees what the others log.
         is_over: Whether the run that it resumes has already reached that length.
     """
 
@@ -24,7 +26,13 @@ class Job:
     steps: int | None
     accumulate: int
     callbacks: Sequence[Callback]
+    epoch_metrics: EpochMetrics
+    validate_every: int | None = None
     is_over: bool = False
+
+    def closes_a_row(self, step: int) -> bool:
+        """Whether `validate_every` calls for a validation after this step."""
+        return self.validate_every is not None and step % self.validate_every == 0
 
     @functools.cached_property
     def has_users_callbacks(self) -> bool:

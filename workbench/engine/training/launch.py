@@ -1,26 +1,35 @@
 """From the arguments of `fit` to a run that has begun."""
 
+import copy
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.engine import data
 from workbench.engine.arguments import whole_number
+from workbench.engine.checkpoints.monitor import Monitor
+from workbench.engine.checkpoints.schedule import run_folder
 from workbench.engine.data.array_feed import ArrayFeed
 from workbench.engine.data.batch import Feed
 from workbench.engine.data.iterable_feed import IterableFeed, NoData
 from workbench.engine.devices.device import logger
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.losses import as_list
-from workbench.engine.step.schedules import learning_rate_of
+from workbench.engine.step.losses import as_list, built_in_name
+from workbench.engine.step.rates import learning_rate_of
+from workbench.engine.training import settings
+from workbench.engine.training.callbacks import EarlyStopping
 from workbench.engine.training.controls import LoopControls
+from workbench.engine.training.direction import checked_mode, checked_name
+from workbench.engine.training.epoch_metrics import EpochMetrics
 from workbench.engine.training.front import Front
 from workbench.engine.training.job import Job
+from workbench.engine.training.judging import Judge
 from workbench.engine.training.loop import Loop
 from workbench.engine.training.resume import Progress, Terms
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import DataError, WorkbenchError
+from workbench.records.figures import mode_of
 from workbench.records.record import RunRecord
 from workbench.records.store.reader import read_record
 
@@ -38,6 +47,9 @@ class Request:
     validation: tuple[Any, Any]  # The data, and the split.
     callbacks: Any
     resume: Any
+    validate_every: Any
+    monitor: Any
+    mode: Any
 
 
 class _OneStep(NoData):
@@ -47,19 +59,21 @@ class _OneStep(NoData):
 
 
 class Launcher:
-    """Starts one trainer's runs. `settings` are the trainer's own, which each run stores."""
+    """Starts one trainer's runs. Each stores the trainer's `own` settings."""
 
     def __init__(
         self,
         log: RunLog,
         runner: Runner,
+        epoch_metrics: EpochMetrics,
         name: str,
         runs_dir: str | os.PathLike[str] | None,
-        settings: dict[str, Any],
+        own: dict[str, Any],
     ) -> None:
-        self.progress = Progress(log.placed, runner.tasks, settings["seed"])
+        self.progress = Progress(log.placed, runner.tasks, own["seed"])
         self._log, self._runner, self._tasks = log, runner, runner.tasks
-        self._name, self._runs_dir, self._settings = name, runs_dir, settings
+        self._epoch_metrics = epoch_metrics
+        self._name, self._runs_dir, self._settings = name, runs_dir, own
 
     def launch(self, request: Request, front: Front, in_background: bool) -> LoopControls:
         """Check `request` and begin its run, which the returned controls then drive."""
@@ -80,7 +94,7 @@ class Launcher:
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
         batch_size = whole_number("batch_size", request.batch_size, error=DataError)
         given = {"x": request.x, "y": request.y, "validation_data": request.validation[0]}
-        settings = self._settings | {
+        own = copy.deepcopy(self._settings) | {
             "data": [name for name, value in given.items() if value is not None],
             "batch_size": batch_size if isinstance(job.train, ArrayFeed) else None,
             "shuffle": bool(request.shuffle) if isinstance(job.train, ArrayFeed) else None,
@@ -88,20 +102,20 @@ class Launcher:
             "processes": ranks.size,
         }
         rate = {"learning_rate": learning_rate_of(self._tasks.update.optimizer)}
-        record = self._log.new_record(self._name, settings | {"epochs": None, "steps": None} | rate)
+        record = self._log.new_record(self._name, own | {"epochs": None, "steps": None} | rate)
         fresh, fingerprint = record, job.train.fingerprint
         is_iterable = isinstance(job.train, IterableFeed) and not isinstance(request.x, list)
         progress.host_random.begin_run(request.x if is_iterable else None)
         if request.resume is None:
             progress.start_afresh(batch_size)
         else:
-            record, stored = progress.resume(request.resume, fresh, ranks), progress.terms
-            if request.epochs is None and request.steps is None:
-                request = replace(request, epochs=stored.epochs, steps=stored.steps)
+            record = progress.resume(request.resume, fresh, ranks)
+            request = _on_stored_terms(request, progress.terms)
         if ranks.size > 1:
             progress.join(ranks)
         if request.resume is not None or progress.shuffle_seed != seed:
             job = self._job(request)
+        judge = Judge(job.callbacks, request.monitor, request.mode, self._modes())
         if request.resume is not None:
             if ranks.from_leader(self._is_over(job, record)):
                 record = read_record(record.path, needs_curves=False) if record.path else record
@@ -114,12 +128,39 @@ class Launcher:
                         "figures and its best checkpoint up to date, pass that data again."
                     )
                 record.hardware = fresh.hardware
-                record.settings |= {k: v for k, v in fresh.settings.items() if k not in rate}
+            judge.take_over(record, run_folder(request.resume))
             record.status, record.error = "running", ""
         if not job.is_over:
-            record.settings |= {"epochs": job.epochs, "steps": job.steps}
-            progress.begin(Terms(job.epochs, job.steps, fingerprint))
-        return Loop(self._log, self._runner, progress, job, record, ranks)
+            self._note_settings(record, fresh, job, judge.monitor)
+            judging = (job.validate_every, request.monitor, request.mode)
+            progress.begin(Terms(job.epochs, job.steps, fingerprint, *judging))
+        return Loop(self._log, self._runner, progress, job, judge, record, ranks)
+
+    def _note_settings(
+        self, record: RunRecord, fresh: RunRecord, job: Job, monitor: Monitor
+    ) -> None:
+        """Give `record` the settings of this call. A resumed run notes those that differ."""
+        names = ["val_loss"] if job.validation else record.epochs.names
+        left = job.total_steps and job.total_steps - record.step
+        now = fresh.settings | settings.optimizer_settings(self._tasks, left)
+        now |= {"validate_every": job.validate_every}
+        now |= {"monitor": monitor.name_among(names), "mode": monitor.mode}
+        if record is not fresh:
+            now = settings.continued(now, record.settings)
+        record.settings |= {"epochs": job.epochs, "steps": job.steps}
+        settings.change(record, {k: v for k, v in now.items() if k not in ("epochs", "steps")})
+        if self._epoch_metrics.metrics and job.validation is None:
+            logger.warning(
+                "%s can be measured on validation data only, and this run has none. Pass "
+                "validation_data or validation_split, or call trainer.evaluate.",
+                ", ".join(map(repr, self._epoch_metrics.metrics)),
+            )
+
+    def _modes(self) -> dict[str, str]:
+        """Which way each built-in metric is better, under whatever name it was given."""
+        kinds = {n: built_in_name(metric) for n, metric in self._tasks.objective.metrics.items()}
+        kinds |= {n: m for n, m in self._epoch_metrics.metrics.items() if isinstance(m, str)}
+        return {name: mode for name, kind in kinds.items() if (mode := mode_of(kind))}
 
     def _is_over(self, job: Job, record: RunRecord) -> bool:
         """Whether a resumed run has nothing left to do. If so, the user is told."""
@@ -174,6 +215,9 @@ class Launcher:
                     f"{callback!r} is not a callback. Pass functions that take one event, or "
                     "instances such as wb.EarlyStopping()."
                 )
+        checked_name(request.monitor), checked_mode(request.mode)
+        every = request.validate_every
+        every = None if every is None else whole_number("validate_every", every)
         if request.x is None and not self._tasks.objective.takes(0):
             raise DataError("No x given, and this trainer's loss needs data. Call fit(x, y).")
         train: Feed
@@ -188,4 +232,17 @@ class Launcher:
         )
         if request.x is None and steps is None:
             train = _OneStep()
-        return Job(train, validation, epochs, steps, self._settings["accumulate"], callbacks)
+        callbacks.sort(key=lambda callback: isinstance(callback, EarlyStopping))
+        accumulate, metrics = self._settings["accumulate"], self._epoch_metrics
+        return Job(train, validation, epochs, steps, accumulate, callbacks, metrics, every)
+
+
+def _on_stored_terms(request: Request, stored: Terms) -> Request:
+    """What a resuming call leaves out is as the run had it."""
+    if request.epochs is None and request.steps is None:
+        request = replace(request, epochs=stored.epochs, steps=stored.steps)
+    if request.validate_every is None:
+        request = replace(request, validate_every=stored.validate_every)
+    if request.monitor in (None, stored.monitor) and request.mode == "auto":
+        request = replace(request, monitor=stored.monitor, mode=stored.mode)
+    return request

@@ -20,17 +20,18 @@ from workbench.engine.devices.device import logger
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
 from workbench.engine.findings.monitors import left_in_evaluation_mode
-from workbench.engine.findings.weights import IdleLayers, RoundedUpdates
+from workbench.engine.findings.weights import IdleLayers, RoundedUpdates, in_no_phase
 from workbench.engine.kernels import BufferCache
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
 from workbench.engine.step.tasks import Outcome, Step
 from workbench.engine.tracing.trace import Trace
-from workbench.engine.training.callbacks import catch_up
+from workbench.engine.training import settings
 from workbench.engine.training.groups import Groups, can_see_training
 from workbench.engine.training.interrupts import Interrupts
 from workbench.engine.training.job import Job
+from workbench.engine.training.judging import Judge
 from workbench.engine.training.looks import Looks
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
@@ -49,10 +50,11 @@ class Loop:
         runner: Runner,
         progress: Progress,
         job: Job,
+        judge: Judge,
         record: RunRecord,
         ranks: Ranks,
     ) -> None:
-        self.log, self.record, self.ranks = log, record, ranks
+        self.log, self.record, self.ranks, self._judge = log, record, ranks, judge
         self.interrupts = Interrupts()
         self._runner, self._planner, tasks = runner, runner.planner, runner.tasks
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
@@ -86,7 +88,9 @@ class Loop:
         if runs_dir is None:
             record.path = None
         else:
-            self._checkpointer = Checkpointer(record, runs_dir, progress.contents, progress.extras)
+            self._checkpointer = Checkpointer(
+                record, runs_dir, progress.contents, progress.extras, self._judge.monitor
+            )
 
     def run(self, should_yield: Callable[[], bool]) -> Iterator[None]:
         """Run the job. It yields between steps if asked to, so that other code can run."""
@@ -125,7 +129,9 @@ class Loop:
                 if self._checkpointer:
                     last_things.callback(self._checkpointer.close)
                 last_things.callback(self.log.end, cause)
+                last_things.callback(self._leave_weights, status in ("finished", "stopped"))
                 last_things.callback(self._progress.end)
+                last_things.callback(settings.note_peak, self.record)
                 self._checkpoint("end")
         if cause is not None and not isinstance(cause, StopTraining):
             raise cause
@@ -143,13 +149,23 @@ class Loop:
             state.write(self.ranks.leaders_arrays(state.read()))
             self._tasks.schedules.remember()
         self._checkpoint("start")
-        catch_up(self._job.callbacks, self.record.epochs.columns())  # type: ignore[arg-type]
-        while not self._done() or self._cursor.sums:
-            whole = yield from self._epoch()
-            if self._cursor.sums:
-                yield from self._end_epoch(whole)
-            if not whole:
+        self._judge.catch_up(self.record)
+        cursor, job = self._cursor, self._job
+        if cursor.sums and job.closes_a_row(cursor.step):  # The run was cut short just before it.
+            yield from self._close_row(whole=True)
+        while not self._done() or cursor.sums:
+            ran_out = yield from self._epoch()
+            if ran_out and job.validate_every:
+                cursor.epochs_done, cursor.batches = cursor.epochs_done + 1, 0
+            elif cursor.sums:
+                yield from self._close_row(ran_out, ends_epoch=ran_out)
+            if not ran_out:
                 break
+
+    def _leave_weights(self, has_ended_well: bool) -> None:
+        """After the last checkpoint, from which a resumed run goes on."""
+        self._judge.end(self._progress.contents, restores=has_ended_well)
+        self._tasks.update.average.remember_model()
 
     def _done(self) -> bool:
         job = self._job
@@ -175,6 +191,8 @@ class Loop:
             if not has_started_next:
                 self._checkpoint("step")
                 yield
+            if self._job.closes_a_row(cursor.step):
+                yield from self._close_row(whole=True)
         return True
 
     def _take(self, groups: Groups) -> list[Batch]:
@@ -193,6 +211,8 @@ class Loop:
         job, cursor, feed = self._job, self._cursor, self._job.train
         number, done = cursor.step + 2, cursor.batches + len(step.batches)
         if number > (job.steps or math.inf) or done >= (feed.length or math.inf) or self._stopping:
+            return None
+        if job.closes_a_row(number - 1):
             return None
         # If a step whose Python runs is undone, so are the draws from the host's generators.
         is_replayed = transaction.python is None and not self._ran_python
@@ -244,7 +264,11 @@ class Loop:
         tasks.prepare(lambda: self._planner.require_room_for_state(trains=True))
         if self._began_in_training_mode and not tasks.model.training:
             self.log.note_finding(left_in_evaluation_mode(self._cursor.step))
+        if self.record.settings.get("schedule") and 0 in tasks.schedules.dropped:
+            settings.note_peak(self.record)
+            settings.change(self.record, {"schedule": None})
         if (parameters := tasks.update.parameters) is not self._idle.parameters:
+            self.log.note_finding(in_no_phase(tasks.update, placed.routing.placement.layers))
             layers = placed.routing.placement.layers
             self._idle = IdleLayers(parameters, tasks.update.weights(), layers)
             self._rounded = RoundedUpdates(tasks.update, layers)
@@ -315,13 +339,13 @@ class Loop:
             self._traces = outcome.traces
             self.log.note_trace(Trace.joined(outcome.traces), cursor.step)
         if batches[0].rows is None and batches[0].parts:  # An iterable sets its own batch size.
-            settings = self.record.settings
-            settings["batch_size"] = max(settings["batch_size"] or 0, batches[0].size)
+            stored = self.record.settings
+            stored["batch_size"] = max(stored["batch_size"] or 0, batches[0].size)
         self._buffers.fit()
         values = dict(outcome.values)
         values.setdefault("grad_norm", math.sqrt(sum(outcome.gradient_squares)))
-        if outcome.learning_rate is not None:
-            values.setdefault("learning_rate", outcome.learning_rate)
+        for name, rate in outcome.rates.items():
+            values.setdefault(name, rate)
         known, self._programs_made = self._programs_made, self._compiler.programs_made
         compiled = self._programs_made > known
         self.log.add_step(values, samples, bool(batches[0].parts), compiled, outcome.peak, memory)
@@ -331,8 +355,8 @@ class Loop:
         self._epoch_means.sums, self._epoch_means.weights = self._cursor.sums, self._cursor.weights
         return self._epoch_means
 
-    def _end_epoch(self, whole: bool) -> Iterator[None]:
-        """Record an epoch. If `steps` cut it short, a resumed run finishes and records it anew."""
+    def _close_row(self, whole: bool, ends_epoch: bool = False) -> Iterator[None]:
+        """Add to the history. A resumed run finishes and replaces a row that is not `whole`."""
         cursor, values = self._cursor, self._means().values()
         if not whole:  # That run must not see what the validation and the callbacks below change.
             self._checkpoint("end")
@@ -340,40 +364,53 @@ class Loop:
             validation = yield from self._validate(self._job.validation)
             values |= {f"val_{name}": value for name, value in validation.items()}
             self.log.note_finding(non_finite.in_validation(validation, cursor.step))
-        epoch = cursor.epochs_done + 1
+        event = EpochFinished(cursor.rows_done + 1, MappingProxyType(values))
+        weights = self._judge.candidate(self._progress.contents)
         self.interrupts.hold(briefly=True)
         try:
             with self.interrupts:
+                if ends_epoch:
+                    cursor.epochs_done, cursor.batches = cursor.epochs_done + 1, 0
                 if whole:
-                    cursor.epochs_done, cursor.batches = epoch, 0
-                    cursor.sums, cursor.weights = {}, {}
+                    cursor.rows_done, cursor.sums, cursor.weights = event.epoch, {}, {}
                 with self.record.closing_epoch(values):
-                    self._call_back(EpochFinished(epoch, MappingProxyType(values)))
+                    self._call_back(event, then=lambda: self._judge.see(values, weights))
         finally:
             if whole:
                 self._checkpoint("epoch")
+            elif self._checkpointer:
+                self._checkpointer.judge_last_row()
 
     def _validate(self, feed: Feed) -> Any:
         # A model that samples in evaluation must not shift the draws of the training after it.
         random = RandomStream(current_key())
-        means = self._tasks.objective.new_means()
+        means, collection = self._tasks.objective.new_means(), self._job.epoch_metrics.begin()
+        # An epoch metric needs every output in one place, so then each rank takes all the data.
+        shares = not self._job.epoch_metrics.metrics
         if self._looks.may_have_changed():
             self._compiler.look_again()
-        for batch in map(self.ranks.shard, feed.batches(1)):
+        for batch in map(self.ranks.shard, feed.batches(1)) if shares else feed.batches(1):
             if self._stopping:
                 raise StopTraining
             self._user_code_ran |= batch.rows is None
             self._refresh()
             if batch.size:
                 with random.in_use(privately=True):
-                    values, weight, trace = self._runner.evaluate(batch, self._cursor.step)
+                    values, weight, trace, outputs = self._runner.evaluate(batch, self._cursor.step)
                 means.add(values, weight, batch.size)
+                collection.add(outputs)
                 self.log.note_inference(trace)
                 self._buffers.fit()
             yield
-        return means.over(self.ranks).values()
+        if shares:
+            return means.over(self.ranks).values()
+        self._user_code_ran = True
+        with random.in_use(privately=True):
+            return self.ranks.from_leader((values := means.values()) | collection.values(values))
 
-    def _call_back(self, event: StepFinished | EpochFinished) -> None:
+    def _call_back(
+        self, event: StepFinished | EpochFinished, then: Callable[[], object] = lambda: None
+    ) -> None:
         """Every callback sees the event, even after one of them has asked to stop."""
         stop = None
         for callback in self._job.callbacks:
@@ -390,6 +427,7 @@ class Loop:
                         f"Raised by the callback {name}, after step {self._cursor.step}."
                     )
                 raise
+        then()
         if stop:
             raise stop
 

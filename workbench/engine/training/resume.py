@@ -15,13 +15,13 @@ from workbench.engine.backend.trees import arrays_in
 from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.checkpoints.layout import Count
-from workbench.engine.checkpoints.schedule import reopen
+from workbench.engine.checkpoints.schedule import reopen, rows_done
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
 from workbench.engine.execution.transaction import refill
 from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.step.distributed import Ranks
-from workbench.engine.step.schedules import learning_rate_of
+from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.errors import CheckpointError, PlacementError
@@ -37,8 +37,9 @@ class Cursor:
     Attributes:
         epochs_before: The epochs of this trainer's earlier runs, so that this one shuffles anew.
         batches: How many batches of the present epoch are done.
-        sums: With `weights`, what the present epoch's means are made from.
+        sums: With `weights`, what the means of the history's next row are made from.
         has_cut_a_callback: Whether an error or an interrupt ended the run inside a callback.
+        rows_done: How many rows the history has. With `validate_every`, those are not epochs.
         checksum: That of the latest batch of an iterable, as of the latest checkpoint.
     """
 
@@ -51,15 +52,19 @@ class Cursor:
     weights: dict[str, float] = field(default_factory=dict)
     has_cut_a_callback: bool = False
     checksum: int | None = None
+    rows_done: Count = 0
 
 
 @dataclass
 class Terms:
-    """The length that a run was asked for, and the fingerprint of its data."""
+    """How long a run was asked to be and how to be judged, and the fingerprint of its data."""
 
     epochs: int | None = None
     steps: int | None = None
     data: str | None = None
+    validate_every: int | None = None
+    monitor: str | None = None
+    mode: str = "auto"
 
 
 @dataclass
@@ -95,13 +100,17 @@ class Progress:
     def __init__(self, placed: PlacedModel, tasks: Tasks, seed: int | None) -> None:
         self._carried, update = Carried(tasks.state), tasks.update
         self.contents = checkpoints.Contents(
-            tasks.model, update.optimizer, update.masters, carried=self._carried
+            tasks.model,
+            update.optimizer,
+            update.masters,
+            carried=self._carried,
+            averages=update.average.weights,
         )
         self.cursor, self.terms = Cursor(0, 0, 0, 0, 1, {}), Terms()
         self.random = RandomStream(None if seed is None else key_of_seed(seed))
         self.latest_batch: Batch | None = None
         self.host_random, self._compiler = HostRandom(), tasks.executor.compiler
-        self._placed, self._schedules = placed, tasks.schedules
+        self._placed, self._schedules, self._average = placed, tasks.schedules, update.average
         self._shuffle_seed = seed
         self._frozen_at_first: dict[str, list[str]] | None = None
         self._frozen_at_end: dict[str, list[str]] | None = None
@@ -184,6 +193,8 @@ class Progress:
                 self._carried.restore({"values": python, "lost": []}, everything=True)
         stored = self._restore(extras, placement)
         self.host_random.restore(stored.host_random)
+        if self._average.decay and self.cursor.step and not (self._average.weights or ranks.rank):
+            logger.warning("The checkpoint has no averaged weights, so their average starts here.")
         if stored.unseen_change:
             logger.warning(
                 "The checkpoint may not restore what %s reads, which the run changed in a place "
@@ -205,7 +216,7 @@ class Progress:
             self._warn_of_ignored_rate(fresh.settings.get("learning_rate"), record)
             return record
         # There are no stored curves here, so the earlier steps have no values.
-        step, epochs = self.cursor.step, self.cursor.epochs_done
+        step, epochs = self.cursor.step, self.cursor.rows_done
         Steps(fresh).pad(step)
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
@@ -239,7 +250,9 @@ class Progress:
     def _parse(self, extras: dict[str, Any]) -> tuple[Cursor, _Stored, Placement]:
         """The parts of `extras`. If they do not fit, this raises before anything has changed."""
         try:
-            cursor = msgspec.convert(extras, Cursor, strict=False)
+            cursor = msgspec.convert(
+                extras | {"rows_done": rows_done(extras)}, Cursor, strict=False
+            )
             stored = msgspec.convert(extras, _Stored, strict=False)
             return cursor, stored, self._placed.routing.placement.from_json(stored.placement)
         except PlacementError as error:
@@ -258,6 +271,9 @@ class Progress:
             weight = self.cursor.sums.pop("", 0.0)
             self.cursor.weights = dict.fromkeys(self.cursor.sums, weight)
         self.terms = stored.terms
+        if self._average.decay is None:
+            self._average.weights.clear()
+        self._average.remember_model()
         if stored.shuffle_seed is not None:
             self._shuffle_seed = stored.shuffle_seed
         self.random.key = list(stored.random_key)
