@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 import workbench as wb
-from tests.engine.plain import X, Y, arrays, fit, masked, network, trainer_for
+from tests.engine.plain import X, Y, arrays, fit, masked, mse, network, trainer_for
 
 RANK = int(os.environ.get("MLX_RANK", 0))
 
@@ -31,6 +31,12 @@ def train(scenario, folder):
         x[9] = np.nan
     gpu = wb.SimulatedGPU(refuse={"tanh": "eval"} if RANK == 1 else {})
     options = {"objective": masked, "accumulate": 2} if scenario == "count" else {}
+    if scenario == "phases":
+        options = {
+            "objective": {"layers.2": masked, "layers.0": mse},
+            "epoch_metrics": {"median": lambda outputs, y: np.median(abs(outputs - y))},
+            "ema": 0.5,
+        }
     trainer = trainer_for(model, gpu=gpu, runs_dir=folder / "runs", metrics=["rmse"], **options)
     # 17 rows in eights leave one, so one rank has no share of the last batch.
     options = {"epochs": 2, "shuffle": scenario == "train", "validation_data": (X[:9], Y[:9])}

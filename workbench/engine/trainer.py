@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -17,16 +16,14 @@ from workbench.engine.arguments import byte_size, one_of, real_number, whole_num
 from workbench.engine.backend.observer import current
 from workbench.engine.backend.random_state import Key, checked_seed
 from workbench.engine.checkpoints.contents import optimizer_name
-from workbench.engine.devices.device import Device, logger
-from workbench.engine.memory.limit import limit_for
+from workbench.engine.devices.device import Device
 from workbench.engine.memory.planner import Planner
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.dry_run import DryRun
 from workbench.engine.step.phased_objective import objective_for
 from workbench.engine.step.phases import Phases, phases_of
-from workbench.engine.step.tasks import Step, Tasks
+from workbench.engine.step.tasks import Tasks
 from workbench.engine.step.update import Update
-from workbench.engine.tracing.ceiling import TooLarge
 from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.tracing.plan import plan_of
 from workbench.engine.training import inference
@@ -39,10 +36,10 @@ from workbench.engine.training.logged import log_between_steps
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.progress_bar import ProgressBar
 from workbench.engine.training.run_log import RunLog
-from workbench.errors import DeviceError, WorkbenchError
+from workbench.engine.training.trial_step import trial_step
+from workbench.errors import WorkbenchError
 from workbench.records.events import Callback
 from workbench.records.plan import Plan
-from workbench.records.profile import size
 from workbench.records.run import Run, record_of
 
 PathLike = str | os.PathLike[str]
@@ -405,32 +402,5 @@ def dry_run(trainer: Trainer, x: Any, y: Any, *, only_to_weigh: bool = False) ->
     Args:
         only_to_weigh: The step will not be computed, so it may be of any size.
     """
-    with aside(trainer):
-        yield from _dry_run(trainer, x, y, only_to_weigh)
-
-
-def _dry_run(trainer: Trainer, x: Any, y: Any, only_to_weigh: bool) -> Iterator[DryRun]:
-    tasks = trainer._tasks
-    step = tasks.latest or Step([])
-    if x is None and y is None and tasks.full_batch:
-        batch = tasks.full_batch
-        batch = batch if only_to_weigh else next(trainer._planner.in_trial_parts(batch))
-    elif x is None and not tasks.objective.takes(0):
-        raise WorkbenchError(
-            "There is no batch to run: no x was given, and this trainer has not trained yet. "
-            "Pass one, as in x[:32], y[:32]."
-        )
-    else:
-        batch = data.single_batch(x, y, tasks.objective.takes)
-    for node in tasks.state.captured.iterators[:1]:
-        logger.warning("A dry run advances %r, which cannot be put back.", node.attribute.key)
-    work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
-    work = replace(work, ceiling=limit_for(tasks.executor.routing.devices).impossible)
-    try:
-        with tasks.borrowed(lazily=only_to_weigh):
-            yield DryRun(tasks, tasks.executor.fork(), batch, work.quietly())
-    except TooLarge as error:
-        raise DeviceError(
-            f"A step on these {batch.size:,} samples needs at least {size(error.peak)}, and the "
-            "machine has less. This tool runs it in one piece, so pass fewer samples."
-        ) from None
+    with aside(trainer), trial_step(trainer._runner, x, y, only_to_weigh) as step:
+        yield step

@@ -35,7 +35,9 @@ def job(tmp_path_factory):
     launch += ["--hosts", "127.0.0.1", "--starting-port", str(free_ports()[0])]
     launch += ["--env", f"PYTHONPATH={ROOT}", "--python", sys.executable]
     subprocess.run(
-        [*launch, rank.__file__, "train,count,stop,raise,nan", folder], check=True, timeout=120
+        [*launch, rank.__file__, "train,count,phases,stop,raise,nan", folder],
+        check=True,
+        timeout=120,
     )
     return folder, [json.loads((folder / f"{number}.json").read_text()) for number in (0, 1)]
 
@@ -53,10 +55,11 @@ def test_two_processes_give_the_weights_and_figures_of_one(job, tmp_path):
     assert wb.load_run(stored).history == ranks[0]["train"]["history"]
 
 
-def test_a_count_weights_each_ranks_share(job, tmp_path):
-    alone = rank.train("count", tmp_path)
-    for result in (each["count"] for each in job[1]):
-        assert (result["error"], result["step"]) == ("", 4)
+@pytest.mark.parametrize(("scenario", "steps"), [("count", 4), ("phases", 6)])
+def test_counts_phases_and_epoch_metrics_are_as_in_one_process(job, tmp_path, scenario, steps):
+    alone = rank.train(scenario, tmp_path)
+    for result in (each[scenario] for each in job[1]):
+        assert (result["error"], result["step"]) == ("", steps)
         for part in ("weights", "history"):
             for name, expected in alone[part].items():
                 np.testing.assert_allclose(result[part][name], expected, atol=1e-5, rtol=1e-5)

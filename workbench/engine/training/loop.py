@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from time import perf_counter
 from types import MappingProxyType
@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.backend.random_state import RandomStream, current_key, key_arrays
+from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.iterable_feed import IterableFeed
@@ -35,6 +35,7 @@ from workbench.engine.training.judging import Judge
 from workbench.engine.training.looks import Looks
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
+from workbench.engine.training.validation import Validation, require_distinct_names
 from workbench.errors import NonFiniteError, StopTraining, WorkbenchError
 from workbench.records.events import EpochFinished, StepFinished
 from workbench.records.record import RunRecord
@@ -310,7 +311,7 @@ class Loop:
             outcome = self._runner.train(step, self.ranks, meanwhile)
             self._ran_python = transaction.python is not None
             if self._job.validation is not None:
-                _require_distinct_names(outcome.values)
+                require_distinct_names(outcome.values)
             if outcome.is_finite:
                 self.interrupts.hold(briefly=not outcome.commit)
                 transaction.keep()
@@ -382,31 +383,20 @@ class Loop:
                 self._checkpointer.judge_last_row()
 
     def _validate(self, feed: Feed) -> Any:
-        # A model that samples in evaluation must not shift the draws of the training after it.
-        random = RandomStream(current_key())
-        means, collection = self._tasks.objective.new_means(), self._job.epoch_metrics.begin()
-        # An epoch metric needs every output in one place, so then each rank takes all the data.
-        shares = not self._job.epoch_metrics.metrics
+        validation = Validation(self._runner, self._job.epoch_metrics, self.ranks)
         if self._looks.may_have_changed():
             self._compiler.look_again()
-        for batch in map(self.ranks.shard, feed.batches(1)) if shares else feed.batches(1):
+        for batch in validation.batches(feed):
             if self._stopping:
                 raise StopTraining
             self._user_code_ran |= batch.rows is None
             self._refresh()
             if batch.size:
-                with random.in_use(privately=True):
-                    values, weight, trace, outputs = self._runner.evaluate(batch, self._cursor.step)
-                means.add(values, weight, batch.size)
-                collection.add(outputs)
-                self.log.note_inference(trace)
+                self.log.note_inference(validation.add(batch, self._cursor.step))
                 self._buffers.fit()
             yield
-        if shares:
-            return means.over(self.ranks).values()
-        self._user_code_ran = True
-        with random.in_use(privately=True):
-            return self.ranks.from_leader((values := means.values()) | collection.values(values))
+        self._user_code_ran |= bool(self._job.epoch_metrics.metrics)
+        return validation.values()
 
     def _call_back(
         self, event: StepFinished | EpochFinished, then: Callable[[], object] = lambda: None
@@ -435,12 +425,3 @@ class Loop:
         if self._checkpointer and not self._has_last_checkpoint:
             self._checkpointer.checkpoint(moment)
             self._has_last_checkpoint = moment == "end"
-
-
-def _require_distinct_names(values: Mapping[str, float]) -> None:
-    for name in values:
-        if f"val_{name}" in values:
-            raise WorkbenchError(
-                f"A term or a metric is named 'val_{name}', which is also the name of {name!r} on "
-                "the validation data. Rename it."
-            )
