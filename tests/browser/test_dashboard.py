@@ -189,16 +189,21 @@ def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
 
     notebook.execute("make_trainer(name='here', runs_dir='runs').fit(X, Y, verbose=False)")
     output = notebook.run("wb.compare('runs')")
-    expect(output.get_by_role("row", name="status")).to_contain_text(
-        re.compile("finished.*crashed")
-    )
+    for name, status in {"here": "finished", "script": "crashed"}.items():
+        expect(output.locator(".wb-runs").get_by_role("row", name=name)).to_contain_text(status)
     here = "plot.data.find(line => line.name?.startsWith('here'))"
     assert drawn(output, "loss", f"{here}.x") == list(range(1, 9))
     button(output, "By time").click()
     seconds = notebook.value("wb.compare('runs').columns['seconds'][0]")
     wait_for_plot(output, "loss", f"Math.abs({here}.x.at(-1) - {seconds}) < 1e-4")
-    output.locator(".wb-legend").first.click()
+    output.get_by_role("checkbox", name="here").click()
     wait_for_plot(output, "loss", f"!{here}")
+
+    # The curves of a run beyond the leading ones come from the kernel when it is picked.
+    notebook.execute("from tests.widgets.records import make_record")
+    output = notebook.run("wb.compare(wb.Run(make_record(f'of {n}', n)) for n in range(1, 10))")
+    output.get_by_role("checkbox", name="of 1").click()
+    wait_for_plot(output, "loss", "plot.data.find(line => line.name == 'of 1')?.x.length == 100")
 
 
 def test_profile_and_autoplace_during_a_run(notebook):

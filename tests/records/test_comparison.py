@@ -1,4 +1,12 @@
+import csv
+import itertools
+import json
 import math
+import os
+import shutil
+import time
+import tracemalloc
+from pathlib import Path
 
 import mlx.nn as nn
 import numpy as np
@@ -6,8 +14,9 @@ import pytest
 
 import workbench as wb
 from tests.widgets.models import X, Y, make_trainer
-from tests.widgets.records import add_steps, make_record
+from tests.widgets.records import add_steps, make_record, make_scored
 from workbench.errors import WorkbenchError
+from workbench.records import sources
 from workbench.records.comparison import MAX_RUNS, compare
 from workbench.records.events import PlacementChanged
 from workbench.records.plan import Hardware
@@ -95,6 +104,7 @@ def test_bad_input_names_its_cause(tmp_path):
         (tmp_path, "not a stored run"),
         (tmp_path / "absent", "does not exist"),
         ([run_of()] * (MAX_RUNS + 1), f"limit is {MAX_RUNS}"),
+        (itertools.repeat(run_of()), f"limit is {MAX_RUNS}"),
     ]
     for runs, message in cases:
         with pytest.raises(WorkbenchError, match=message):
@@ -123,3 +133,85 @@ def test_a_figure_that_ended_as_nan_says_so_and_a_gap_is_no_nan(tmp_path):
         columns = compare([run]).columns
         assert [math.isnan(columns[name][0]) for name in ("ratio", "rare")] == [True, False]
         assert run_summary(run._record)[0].count("nan") == 3  # ratio has both columns
+
+
+def store(record, folder):
+    RunWriter(record, folder).close()
+    return record.path
+
+
+def test_new_columns_give_way_to_a_figure_of_the_same_name():
+    record = make_scored("a", 0.5)
+    add_steps(record, **{"date": [7.0], "best val_loss": [8.0]})
+    columns = compare([Run(record)]).columns
+    assert (columns["date"], columns["run date"]) == ([7], [record.began])
+    assert (columns["best val_loss"], columns["best val_loss (2)"]) == ([8], [0.5])
+
+
+def test_the_date_is_when_the_run_began(tmp_path):
+    record = make_scored("a", 0.5)
+    record.began = "2021-02-03 04:05:06"
+    paths = [store(record, tmp_path), tmp_path / "old-20200102-030405-2", tmp_path / "renamed"]
+    for path in paths[1:]:
+        shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", path)
+    os.utime(paths[2] / "plan.json", (0, time.mktime((2019, 5, 6, 7, 8, 9, 0, 0, -1))))
+    columns = compare(paths).columns
+    assert columns["date"] == ["2021-02-03 04:05:06", "2020-01-02 03:04:05", "2019-05-06 07:08:09"]
+    assert columns["folder"] == list(map(str, paths))
+
+
+def test_damaged_runs_are_skipped_with_a_notice(tmp_path):
+    names = ("sound", "torn", "headless", "odd", "scratched")
+    paths = {name: store(make_scored(name, 0.5), tmp_path) for name in names}
+    (paths["torn"] / "run.json").write_text('{"format": "mlx-w')
+    (paths["headless"] / "run.json").unlink()
+    content = json.loads((paths["odd"] / "run.json").read_text())
+    (paths["odd"] / "run.json").write_text(json.dumps(content | {"settings": {"changes": [3]}}))
+    (paths["scratched"] / "log.json").write_text("?")
+    with pytest.warns(RuntimeWarning, match="Skipped torn") as caught:
+        comparison = compare(tmp_path)
+    assert (len(caught), comparison.labels) == (1, ("scratched", "sound"))
+    for name, notice in zip(sorted(names[1:]), comparison.notices, strict=True):
+        assert paths[name].name in notice
+        assert notice in str(comparison)
+    with pytest.raises(wb.CheckpointError, match="damaged"):
+        compare(paths["torn"])
+
+
+def test_runs_past_the_budget_are_let_go_and_read_again_when_they_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "KEPT_BYTES", 0)
+    records = [make_record(f"run{n}", epochs=0) for n in range(4)]
+    for n, record in enumerate(records):
+        add_steps(record, loss=np.full(10_000, 4.0 - n))
+        store(record, tmp_path)
+    tracemalloc.start()
+    comparison = compare(tmp_path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 10_000 * 3 * 8  # The columns of one run.
+    assert (comparison.best.name, comparison.best.path) == ("run3", records[3].path)
+    assert comparison.best.steps["loss"].tolist() == [1.0] * 10_000
+    assert repr(comparison.best) == repr(Run(records[3]))
+
+    add_steps(records[0], loss=np.zeros(50))
+    store(records[0], tmp_path)
+    assert compare(tmp_path).best.name == "run0"
+
+
+def test_many_runs_with_long_names_print_briefly_with_the_best_first():
+    name = "a long name " * 30
+    runs = [Run(make_scored(name, 1 / n, config={"note": name * n})) for n in range(1, 101)]
+    lines = str(compare(runs)).splitlines()
+    assert "(100)" in lines[2]
+    assert len(lines) < 80
+    assert max(map(len, lines[1:-3])) <= 120
+    assert "to_pandas() has 80 more runs." in lines
+
+
+def test_a_frame_keeps_a_formula_as_it_is_and_exports_it_as_text():
+    runs = [run_of("=1+1", config={"note": "@A1", "shift": -1}), run_of("b", config={"shift": 2})]
+    frame = compare(runs).to_pandas()
+    assert frame.loc["=1+1", "config.note"] == "@A1"
+    assert frame.attrs["note"]
+    row, _ = csv.DictReader(frame.sort_values("config.shift").to_csv().splitlines())
+    assert (row["run"], row["config.note"], row["config.shift"]) == ("'=1+1", "'@A1", "-1")

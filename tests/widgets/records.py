@@ -101,3 +101,13 @@ def make_estimate(names=("encoder", "head")):
         verdict="The batch would be split in two.",
         hardware=SIMULATED,
     )
+
+
+def make_scored(name, *val_losses, status="finished", **settings):
+    """A run with one step an epoch, and these validation losses."""
+    record = make_record(name, epochs=0, **settings)
+    for val_loss in val_losses:
+        add_steps(record, loss=[1.0])
+        record.add_epoch({"loss": 1.0, "val_loss": val_loss})
+    record.status = status
+    return record

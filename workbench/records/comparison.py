@@ -1,30 +1,60 @@
-"""Several runs side by side: their final figures, their speed, and what was set differently."""
+"""Several runs side by side: their figures, their speed, what was set differently, and who won."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench.display import HasPanel, data_frame
+from workbench.display import HasPanel, data_frame, panels
 from workbench.errors import WorkbenchError
+from workbench.records.conditions import differences, unused
 from workbench.records.plan import SIMULATED_NOTE
-from workbench.records.profile import size
-from workbench.records.record import FINAL_STEPS, RunRecord
-from workbench.records.rows import cell_text, text_table
-from workbench.records.run import Run, record_of
-from workbench.records.store.files import as_path
-from workbench.records.store.reader import is_run, load_run
+from workbench.records.ranking import EXTREME, Ranking, direction, rank
+from workbench.records.record import FINAL_STEPS
+from workbench.records.rows import cell_text, counted
+from workbench.records.run import Run
+from workbench.records.sources import Found, Source, read_runs
+from workbench.records.summary import Summary
+from workbench.records.text import runs_table
 
-MAX_RUNS = 200
-MAX_PRINTED_ACROSS = 4
+MAX_RUNS = 5_000
+PRINTED_RUNS = 20
+PRINTED_COLUMNS = 40
+LISTED_NOTICES = 5
 
 BASIS = (
-    f"Training figures are means of the last {FINAL_STEPS} steps, or of the last fifth of a "
-    "shorter run. Validation figures are the last epoch's, and speeds the median step's."
+    f"A last training figure is the mean of the last {FINAL_STEPS} steps, or of the last fifth of "
+    "a shorter run. A last validation figure is the last epoch's. Speeds are the median step's."
 )
 
-Source = Run | str | os.PathLike[str]
+
+@dataclass(frozen=True)
+class Column:
+    """How a column is shown.
+
+    Attributes:
+        name: Its key in `Comparison.columns`.
+        kind: "run", "last", "best", "setting", "folder" or "date".
+        subject: The figure or setting that it is about, whatever a clash has made of its name.
+    """
+
+    name: str
+    kind: str
+    subject: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What every view of a comparison shows: the columns and runs in order, and its remarks."""
+
+    columns: list[Column]
+    order: list[int]
+    ranking: Ranking
+    notices: list[str]
+    footnotes: list[str]
 
 
 class Comparison(HasPanel):
@@ -35,89 +65,146 @@ class Comparison(HasPanel):
         labels: A different name for each run.
         columns: For each figure, and each setting that differs, one value for each run.
         note: That a GPU was simulated, if one was.
+        notices: Each run that was skipped or is partly damaged, and why.
     """
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = tuple(runs)
-        records = [record_of(run) for run in runs]
-        for record in records:
-            record.refresh()
-        self.labels = _labels(records)
-        self.note = SIMULATED_NOTE if any(record.hardware.simulated for record in records) else ""
-        self.columns = _by_name([_progress(run) for run in runs])
-        self.columns |= _by_name([_memory(record) for record in records])
-        for name, values in _by_name([record.final_values() for record in records]).items():
-            self.columns[f"final {name}" if name in self.columns else name] = values
-        for name, values in _by_name([_conditions(record) for record in records]).items():
-            if any(value != values[0] for value in values):
-                self.columns[f"setting {name}" if name in self.columns else name] = values
+    def __init__(self, found: Found, monitor: str | None, mode: str) -> None:
+        rows = found.summaries
+        self.runs, self.notices = tuple(found.runs), tuple(found.notices)
+        self.labels = _labels([row.name for row in rows])
+        self.note = SIMULATED_NOTE if any(row.simulated for row in rows) else ""
+        ranking = rank(rows, self.labels, monitor, mode)
+        columns = _columns(rows, ranking)
+        self.columns = {column.name: values for column, values in columns.items()}
+        self._layout = Layout(
+            columns=_in_reading_order(list(columns), ranking.monitor),
+            order=list(dict.fromkeys([*ranking.ranked, *range(len(rows))])),
+            ranking=ranking,
+            notices=_first_notices(self.notices),
+            footnotes=list(filter(None, [BASIS, _unrecorded(rows), self.note])),
+        )
+
+    @property
+    def best(self) -> Run:
+        """The run that won. It warns if runs were left out, and raises if none could win."""
+        ranking = self._layout.ranking
+        message = " ".join([ranking.verdict, *ranking.caveats])
+        if not ranking.ranked:
+            raise WorkbenchError(message)
+        if ranking.caveats:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return self.runs[ranking.ranked[0]]
 
     def to_pandas(self) -> Any:
         """A `pandas.DataFrame` with one row for each run."""
         frame = data_frame(self.columns)
+        from workbench.records.spreadsheet import guarded  # It needs pandas, which is optional.
+
         frame.index = list(self.labels)
         frame.index.name = "run"
+        frame = guarded(frame)
         frame.attrs["note"] = self.note
         return frame
 
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a self-contained page that opens with no network or kernel."""
+        return panels().write_comparison(self, Path(path))
+
     def __repr__(self) -> str:
-        grid = [["run", *map(cell_text, self.labels)]]
-        grid += [[name, *map(cell_text, values)] for name, values in self.columns.items()]
-        longest = max(len(cell) for row in grid for cell in row)
-        if len(self.runs) > MAX_PRINTED_ACROSS or longest > 60:
-            grid = [list(row) for row in zip(*grid, strict=True)]
-        return f"{text_table(grid[0], grid[1:])}\n{BASIS}\n{self.note}".rstrip()
+        above, labels, cells, below = excerpt(self)
+        return "\n".join([*above, runs_table(labels, cells), *below])
 
 
-def compare(runs: Source | Iterable[Source]) -> Comparison:
-    """Overlay the curves of several runs, and tabulate their results and what differs.
+def compare(
+    runs: Source | Iterable[Source], *, monitor: str | None = None, mode: str = "auto"
+) -> Comparison:
+    """Tabulate several runs' results and what differs, overlay their curves, and name the winner.
 
     Args:
         runs: Runs, the folders of stored runs, or a folder that holds stored runs.
+        monitor: The figure whose best value wins. By default, the one that the runs monitored.
+        mode: "min" or "max". "auto" takes it from the runs, or else from the figure's name.
 
     Example:
         >>> wb.compare([cpu_run, gpu_run])
-        >>> wb.compare("runs").to_pandas().sort_values("val_loss")
+        >>> wb.compare("runs", monitor="val_accuracy").best.settings["config"]
+        >>> wb.compare("runs").to_pandas().sort_values("best val_loss")
     """
-    single = isinstance(runs, Run | str | os.PathLike) or not isinstance(runs, Iterable)
-    sources: list[Any] = [runs] if single else list(runs)  # type: ignore[arg-type]
-    found = [run for source in sources for run in _find(source)]
-    if not found:
-        raise WorkbenchError("There are no runs to compare. Give runs, their folders, or 'runs'.")
-    if len(found) > MAX_RUNS:
-        raise WorkbenchError(
-            f"Cannot compare {len(found)} runs: the limit is {MAX_RUNS}. Give a list of some."
-        )
-    return Comparison([run if isinstance(run, Run) else load_run(run) for run in found])
+    if not isinstance(monitor, str | None):
+        raise WorkbenchError(f"monitor={monitor!r} is not a figure's name. Try 'val_loss'.")
+    if mode not in ("auto", "min", "max"):
+        raise WorkbenchError(f"mode={mode!r} is not a direction. Pass 'min', 'max' or 'auto'.")
+    found = read_runs(runs, MAX_RUNS)
+    if found.notices:
+        warnings.warn("\n".join(_first_notices(found.notices)), RuntimeWarning, stacklevel=2)
+    return Comparison(found, monitor, mode)
 
 
-def _find(source: object) -> Sequence[Run | Path]:
-    if isinstance(source, Run):
-        return [source]
-    if not isinstance(source, str | os.PathLike):
-        raise WorkbenchError(
-            f"Cannot compare an object of type {type(source).__name__}: each item must be a Run "
-            "or a folder. Give what `fit` or `start` returned, or its `path`."
-        )
-    path = as_path(source)
-    try:
-        inside = [] if is_run(path) else sorted(filter(is_run, path.iterdir()))
-    except OSError:
-        inside = []
-    return inside or [path]  # `load_run` says best what is wrong with a path that holds no run.
+def layout_of(comparison: Comparison) -> Layout:
+    return comparison._layout
 
 
-def _labels(records: Sequence[RunRecord]) -> tuple[str, ...]:
+def excerpt(comparison: Comparison) -> tuple[list[str], list[str], dict[str, list[str]], list[str]]:
+    """For the plain views: the lines above, the leading runs' labels and cells, and those below."""
+    layout = layout_of(comparison)
+    shown = layout.order[:PRINTED_RUNS]
+    cells = {
+        column.name: [_text(comparison.columns[column.name][index], column) for index in shown]
+        for column in layout.columns[:PRINTED_COLUMNS]
+    }
+    more = {"run": len(layout.order) - len(shown), "column": len(layout.columns) - len(cells)}
+    rest = " and ".join(counted(count, f"more {noun}") for noun, count in more.items() if count)
+    return (
+        [layout.ranking.verdict, *layout.ranking.caveats, *layout.notices],
+        [comparison.labels[index] for index in shown],
+        cells,
+        [*([f"to_pandas() has {rest}."] if rest else []), *layout.footnotes],
+    )
+
+
+def _text(value: Any, column: Column) -> str:
+    if column.kind == "folder" and value:
+        return Path(value).name
+    # Four digits could make two settings that differ look alike.
+    return f"{value:.7g}" if column.kind == "setting" and type(value) is float else cell_text(value)
+
+
+def _labels(names: Sequence[str]) -> tuple[str, ...]:
     """Each run's name, numbered where runs share one."""
-    totals = Counter(record.name for record in records)
-    labels: list[str] = []
-    for record in records:
-        label, number = record.name, 0
-        while label in labels or (label in totals and (number or totals[label] > 1)):
-            number += 1
-            label = f"{record.name} ({number})"
+    totals, numbers = Counter(names), Counter[str]()
+    labels = []
+    for name in names:
+        label = name
+        while totals[name] > 1 and label in totals:
+            numbers[name] += 1
+            label = f"{name} ({numbers[name]})"
         labels.append(label)
     return tuple(labels)
+
+
+def _columns(rows: Sequence[Summary], ranking: Ranking) -> dict[Column, list[Any]]:
+    """Of two columns with one name the earlier keeps it, so new kinds of column go last."""
+    columns: dict[Column, list[Any]] = {}
+    taken: set[str] = set()
+
+    def add(kind: str, table: Mapping[str, list[Any]], prefix: str, subject: str = "") -> None:
+        for name, values in table.items():
+            free = unused(f"{prefix}{name}" if name in taken else name, taken)
+            taken.add(free)
+            columns[Column(free, kind, subject or name)] = values
+
+    add("run", _by_name([row.progress for row in rows]), "")
+    add("run", _by_name([row.memory for row in rows]), "")
+    add("last", _by_name([row.final for row in rows]), "final ")
+    add("setting", differences([row.conditions for row in rows]), "setting ")
+    for name in dict.fromkeys(name for row in rows for name in (*row.final, *row.extremes)):
+        mode = ranking.mode if name == ranking.monitor else direction(name, rows)
+        # With no direction there is no best, and the reader gets both ends.
+        for end, word in ({mode: "best"} if mode else EXTREME).items():
+            add("best", {f"{word} {name}": [row.best(name, end) for row in rows]}, "", name)
+    add("date", {"date": [row.began for row in rows]}, "run ")
+    add("folder", {"folder": [row.folder for row in rows]}, "run ")
+    return columns
 
 
 def _by_name(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -125,69 +212,32 @@ def _by_name(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _progress(run: Run) -> dict[str, Any]:
-    record = record_of(run)
-    # Both speeds are those of the median step, which leaves compilation and validation out.
-    _, samples = record.timed_steps()
-    return {
-        "status": record.status,
-        "steps": record.step,
-        "seconds": record.seconds,
-        "step_ms": run.step_ms if len(samples) else None,
-        "samples_per_second": 1000 * float(samples.mean()) / run.step_ms if samples.any() else None,
-        "fallbacks": len(record.fallbacks.rows()),
-        "findings": len(record.findings),
-    }
+def _in_reading_order(columns: Sequence[Column], monitor: str) -> list[Column]:
+    """The status and the result, what was set, the other figures, and then the rest."""
+    figures = {column.subject: place for place, column in enumerate(columns)}
+
+    def place(column: Column) -> tuple[int, ...]:
+        if column.kind in ("best", "last"):
+            group = 1 if column.subject == monitor else 3
+            return group, figures[column.subject], column.kind == "last"
+        if column.kind == "setting":
+            return 2, not column.subject.startswith("config.")
+        return (0 if column.name == "status" else 4,)
+
+    return sorted(columns, key=place)
 
 
-def _memory(record: RunRecord) -> dict[str, Any]:
-    """Only what the run has, so that a figure which no run has takes no column."""
-    peak = record.highest_peak()
-    cures = ", ".join(row.cure for row in record.fallbacks.rows() if row.cure)
-    figures = {"peak_mb": peak and peak / 1e6, "to_fit_memory": cures}
-    return {name: value for name, value in figures.items() if value}
+def _first_notices(notices: Sequence[str]) -> list[str]:
+    more = len(notices) - LISTED_NOTICES
+    rest = [f"The comparison's `notices` has {more} more."] if more > 0 else []
+    return [*notices[:LISTED_NOTICES], *rest]
 
 
-def _conditions(record: RunRecord) -> dict[str, Any]:
-    """Everything that could explain a difference, with nested settings under dotted names."""
-    hardware = record.hardware
-    conditions = _flatten(record.settings)
-    conditions["gpu"] = "simulated" if hardware.simulated else hardware.gpu
-    conditions["cpu"] = hardware.cpu
-    conditions["memory_limit"] = record.memory_limit and size(record.memory_limit)
-    conditions["placement"] = _placement(record)
-    return conditions
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
-def placement_history(record: RunRecord) -> list[tuple[int, str]]:
-    """The rules at the first step, then each change, with the step from which it applied."""
-    history = [(change.step, change.summary) for change in record.placements]
-    if history:
-        first = record.placements[0].placement
-        rules = [
-            (f"{rule['op']} in " if rule.get("op") else "")
-            + f"{rule['layers'] or 'the model'} on {rule['device']}"
-            for rule in first.get("rules", ())
-        ]
-        rules += [
-            f"{'' if rule['enabled'] else 'never '}recompute {rule['layers'] or 'the model'}"
-            for rule in first.get("recompute", ())
-        ]
-        history[0] = history[0][0], ", ".join(rules) or "no rules"
-    return history
-
-
-def _placement(record: RunRecord) -> str:
-    first, *changes = placement_history(record) or [(1, "no rules")]
-    latest = [f"{summary} from step {step}" for step, summary in changes[-3:]]
-    return "; ".join([first[1], *(["..."] if len(changes) > 3 else []), *latest])
+def _unrecorded(rows: Sequence[Summary]) -> str:
+    older = sum("config" in row.conditions.unrecorded for row in rows)
+    if older in (0, len(rows)):
+        return ""
+    return (
+        f"An earlier release stored {counted(older, 'run')}, without settings such as the config "
+        "and the optimizer's. Those are compared among the other runs only."
+    )

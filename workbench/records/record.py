@@ -28,7 +28,7 @@ class RunRecord:
 
     Attributes:
         id: Tells this run from others of the same name. A resumed run gets a new one.
-        began: The local time at which this process began it.
+        began: The local time at which it began, which a resume in its own folder keeps.
         settings: Plain JSON: the trainer's and the run's arguments, and `versions`.
         total_steps: How many steps the run will take, where that is known.
         values: The loss, the terms, the metrics and the monitors, one value a step.

@@ -24,7 +24,8 @@ class Envelope:
     Values that are not finite count as absent.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, buckets: int = MAX_BUCKETS) -> None:
+        self._most = buckets
         self.width = 1
         self.length = 0
         self._buckets = np.empty((4, 0))
@@ -32,7 +33,7 @@ class Envelope:
     def extend(self, values: np.ndarray) -> None:
         if not len(values):
             return
-        while self.length + len(values) > self.width * MAX_BUCKETS:
+        while self.length + len(values) > self.width * self._most:
             self._buckets = _merge(self._buckets, np.arange(0, self._buckets.shape[1], 2))
             self.width *= 2
         unfilled = -self.length % self.width
@@ -77,14 +78,14 @@ def _merge(buckets: Any, starts: np.ndarray) -> np.ndarray:
 class Curves:
     """Keeps an `Envelope` of each of a record's step and epoch values up to date."""
 
-    def __init__(self, record: RunRecord) -> None:
-        self._record = record
+    def __init__(self, record: RunRecord, buckets: int = MAX_BUCKETS) -> None:
+        self._record, self._envelope = record, lambda: Envelope(buckets)
         self._forget()
 
     def _forget(self) -> None:
         self._steps: dict[str, Envelope] = {}
         self._epochs: dict[str, Envelope] = {}
-        self._seconds, self._peaks, self._id = Envelope(), Envelope(), self._record.id
+        self._seconds, self._peaks, self._id = self._envelope(), self._envelope(), self._record.id
 
     def state(self) -> dict[str, Any]:
         """The curves as static/curves.js reads them."""
@@ -121,7 +122,7 @@ class Curves:
     def _line(self, name: str, per_epoch: bool) -> dict[str, Any]:
         record = self._record
         series = record.epochs if per_epoch else record.values
-        envelope = (self._epochs if per_epoch else self._steps).setdefault(name, Envelope())
+        envelope = (self._epochs if per_epoch else self._steps).setdefault(name, self._envelope())
         envelope.extend(_new_values(series, name, envelope))
         line: dict[str, Any] = {"name": name, "width": envelope.width, "mean": _pack(envelope.mean)}
         line["last"] = plain(series.latest.get(name), str)

@@ -1,4 +1,4 @@
-"""A run as one page that opens with no network or kernel, drawn by the dashboard's own code."""
+"""A run or a comparison as one page that needs no network or kernel, drawn by the panels' code."""
 
 import base64
 import hashlib
@@ -8,11 +8,14 @@ from html import escape
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
+from workbench.records.comparison import Comparison
 from workbench.records.record import RunRecord
+from workbench.records.rows import counted
 from workbench.records.store.reader import is_run
 from workbench.widgets import assets
+from workbench.widgets.comparison import comparison_html, page_state
 from workbench.widgets.saved import run_summary
-from workbench.widgets.state import report_state
+from workbench.widgets.state import State, report_state
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -24,7 +27,7 @@ _PAGE = """<!doctype html>
 <style>{styles}</style>
 </head>
 <body>
-<main><noscript>{summary}</noscript></main>
+<main data-view="{view}"><noscript>{summary}</noscript></main>
 <script type="application/json" id="state">{state}</script>
 <!-- plotly.js, gzipped. Copyright Plotly, Inc., under the MIT license. -->
 <script type="application/gzip" id="plotly">{plotly}</script>
@@ -36,9 +39,18 @@ _PAGE = """<!doctype html>
 
 def write_report(record: RunRecord, path: Path) -> Path:
     """Write the report of `record` to the file `path`, making its folder if need be."""
+    return _write(path, _page("report", record.name, report_state(record), run_summary(record)[1]))
+
+
+def write_comparison(comparison: Comparison, path: Path) -> Path:
+    title = f"Comparison of {counted(len(comparison.runs), 'run')}"
+    state = {"comparison": page_state(comparison)}
+    return _write(path, _page("comparison", title, state, comparison_html(comparison)))
+
+
+def _write(path: Path, page: str) -> Path:
     path = path.expanduser()
     _refuse_a_runs_own_files(path)
-    page = _page(record)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A name read from a file system may hold a lone surrogate, which UTF-8 cannot encode.
@@ -61,7 +73,8 @@ def _refuse_a_runs_own_files(path: Path) -> None:
         )
 
 
-def _page(record: RunRecord) -> str:
+def _page(view: str, title: str, state: State, summary: str) -> str:
+    """`view` is from static/views.js, and `summary` is HTML for a reader without JavaScript."""
     script = f"{assets.script('page.js')}.start();"
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return _PAGE.format(
@@ -70,10 +83,11 @@ def _page(record: RunRecord) -> str:
             f"default-src 'none'; script-src 'sha256-{digest}' 'unsafe-eval'; "
             "style-src 'unsafe-inline'; img-src data: blob:"
         ),
-        title=escape(record.name),
+        view=view,
+        title=escape(title),
         styles=assets.styles("page.css"),
-        summary=run_summary(record)[1],
-        state=json.dumps(report_state(record), allow_nan=False).replace("<", "\\u003c"),
+        summary=summary,
+        state=json.dumps(state, allow_nan=False).replace("<", "\\u003c"),
         plotly=base64.b64encode(assets.plotly_gzip()).decode(),
         script=script,
     )

@@ -8,7 +8,7 @@ from html import escape
 
 import numpy as np
 
-from workbench.records.comparison import placement_history
+from workbench.records.conditions import placement_history
 from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback
 from workbench.records.profile import size

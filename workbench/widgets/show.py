@@ -15,14 +15,15 @@ from workbench.records.profile import Profile, ProfilePair
 from workbench.records.rows import Rows
 from workbench.records.run import Run, controls_of
 from workbench.widgets import state
+from workbench.widgets.comparison import comparison_html, comparison_panel
 from workbench.widgets.dashboard import Dashboard
 from workbench.widgets.live import RunPanel
 from workbench.widgets.panel import Panel
-from workbench.widgets.report import write_report
+from workbench.widgets.report import write_comparison, write_report
 from workbench.widgets.results import AutoplacePanel, CheckPanel, ProfilePanel
 from workbench.widgets.saved import rows_html, text_html
 
-__all__ = ["follow", "show", "write_report"]
+__all__ = ["follow", "show", "write_comparison", "write_report"]
 
 # Each panel of a run, with the execution of the cell that last showed it.
 _shown: "weakref.WeakKeyDictionary[RunPanel, str]" = weakref.WeakKeyDictionary()
@@ -36,6 +37,8 @@ def show(thing: object) -> None:
         _show_run(thing)
     elif isinstance(thing, Rows):
         display({"text/plain": repr(thing), "text/html": rows_html(thing)}, raw=True)
+    elif isinstance(thing, Comparison):
+        comparison_panel(thing).show(repr(thing), comparison_html(thing))
     else:
         text = repr(thing)
         html = rows_html(thing.ops) if isinstance(thing, Plan) else text_html(text)
@@ -50,8 +53,6 @@ def _widget_of(result: object) -> Panel:
         case MemoryEstimate():
             hardware = state.hardware_state(result.hardware)
             return Panel("estimate", estimate=state.estimate_state(result), hardware=hardware)
-        case Comparison():
-            return Panel("comparison", comparison=state.comparison_state(result))
         case Profile() | ProfilePair():
             return ProfilePanel(result).widget
         case Check():

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.records.autoplacement import stored_autoplacement_under
 from workbench.records.check import stored_check_under, why_outdated
-from workbench.records.comparison import BASIS, Comparison, placement_history
+from workbench.records.conditions import placement_history
 from workbench.records.logs import Fallback, Finding
 from workbench.records.memory import MemoryEstimate
 from workbench.records.plain import plain
@@ -222,16 +222,3 @@ def report_state(record: RunRecord) -> State:
     sections |= results_state(record.attachments, present_of(record))
     sections["progress"] |= {"left": None, "taken": now()}
     return sections | {"plan": record.plan and plan_state(record.plan)}
-
-
-def comparison_state(comparison: Comparison) -> State:
-    runs = zip(comparison.labels, comparison.runs, strict=True)
-    return {
-        "runs": [{"label": label, "curves": Curves(record_of(run)).state()} for label, run in runs],
-        "columns": [
-            {"name": name, "cells": [cell_text(value) for value in values]}
-            for name, values in comparison.columns.items()
-        ],
-        "basis": BASIS,
-        "note": comparison.note,
-    }

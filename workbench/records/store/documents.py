@@ -3,6 +3,9 @@
 Unknown fields are skipped, so that a later release can add some within one format.
 """
 
+import re
+import time
+from pathlib import Path
 from typing import Any
 
 from msgspec import convert
@@ -21,6 +24,7 @@ def run_document(record: RunRecord) -> dict[str, Any]:
     return {
         **header("run"),
         "name": record.name,
+        "began": record.began,
         "status": record.status,
         "error": record.error,
         "total_steps": record.total_steps,
@@ -37,6 +41,16 @@ def read_run(record: RunRecord, content: dict[str, Any]) -> None:
     record.total_steps = content["total_steps"]
     record.hardware = convert(content["hardware"], Hardware)
     record.settings = dict(content["settings"])
+    if record.path:
+        record.began = str(content.get("began") or _began(record.path))
+
+
+def _began(folder: Path) -> str:
+    """When a run that did not store it began: by its folder's name, or else its oldest file."""
+    if stamp := re.search(r"-(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)(-\d+)?$", folder.name):
+        return "{}-{}-{} {}:{}:{}".format(*stamp.groups())
+    oldest = min(path.lstat().st_mtime for path in folder.glob("[!.]*"))
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(oldest))
 
 
 def log_document(record: RunRecord) -> dict[str, Any]:

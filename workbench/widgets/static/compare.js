@@ -1,41 +1,91 @@
-// Several runs: their curves laid over each other, and a table of what differs.
+// Several runs: the winner, a table of them all, the curves of those picked, and a sweep's plots.
+import { downloadCsv } from "./compare_csv.js";
+import { filtered, readTable, shortened, sorted } from "./compare_rows.js";
+import { sweepView } from "./compare_sweep.js";
+import { runsTable } from "./compare_table.js";
 import { charts, curveControls, readLines } from "./curves.js";
 import { h } from "./dom.js";
-import { choice, empty, heading, swatch } from "./parts.js";
+import { plural, whole } from "./format.js";
+import { banner, button, choice, empty, heading, swatch } from "./parts.js";
 import { PALETTE } from "./plots.js";
 
-const colorOf = (index) => PALETTE[index % PALETTE.length];
+const FILTER_HINT = "Every word must be in the row, or be a test such as width>=64 or status=finished";
 
-// One seed on two devices gives the same curve twice, so the one underneath is drawn wider.
-const thicknessOf = (index, total) => (total === 2 ? [3.6, 1.4][index] : 1.8);
+/** The picked runs, each with a colour that it keeps while others come and go. */
+function pickedWith(picked, run) {
+  const uses = (color) => [...picked.values()].filter((other) => other === color).length;
+  return new Map(picked).set(run, PALETTE.reduce((rarest, color) => (uses(color) < uses(rarest) ? color : rarest)));
+}
 
-function runToggle(panel, { label }, index) {
-  const onclick = () => {
-    const hidden = new Set(panel.ui.hidden);
-    if (!hidden.delete(index)) hidden.add(index);
-    panel.set({ hidden });
-  };
-  const props = { type: "button", title: "Show or hide this run", "aria-pressed": !panel.ui.hidden.has(index), onclick };
-  return h("button.wb-legend", props, swatch(colorOf(index), label));
+const pickedOf = (runs) => runs.reduce(pickedWith, new Map());
+
+function toggle(panel, run) {
+  const picked = new Map(panel.ui.picked);
+  const refused = !picked.has(run) && picked.size >= panel.state.comparison.max_drawn;
+  panel.set({ refused, picked: refused || picked.delete(run) ? picked : pickedWith(picked, run) });
+}
+
+/** The curves that have arrived so far. The kernel is asked for those that are picked and have not. */
+function curvesOf(panel) {
+  const { comparison, curves: reply, link = "live" } = panel.state;
+  const { picked, curves: earlier = comparison.curves } = panel.ui;
+  const curves = (panel.ui.curves = panel.memo("curves", [reply], () => ({ ...earlier, ...reply })));
+  const runs = [...picked.keys()].filter((run) => !curves[run]);
+  panel.memo("request", [picked, link], () => runs.length && link === "live" && panel.send?.({ action: "curves", runs }));
+  return curves;
+}
+
+function whyAbsent(panel) {
+  if (!panel.send) return "This page had no room for the curves of";
+  return (panel.state.link ?? "live") === "live" ? "Waiting for the kernel to send the curves of" : "There is no kernel to send the curves of";
+}
+
+function pickedCurves(panel, { labels }) {
+  const { picked } = panel.ui;
+  const curves = curvesOf(panel);
+  const name = (run) => shortened(labels[run]);
+  // One seed on two devices gives the same curve twice, so the one underneath is drawn wider.
+  const thickness = (place) => (picked.size === 2 ? [3.6, 1.4][place] : 1.8);
+  const lines = panel.memo("lines", [curves, picked], () => [...picked].flatMap(([run, color], place) =>
+    (curves[run]?.lines ? readLines(curves[run]) : []).map((line) =>
+      ({ ...line, color, thickness: thickness(place), label: line.validation ? `${name(run)} (validation)` : name(run) }))));
+  const absent = [...picked.keys()].filter((run) => !curves[run]);
+  const problems = [...picked.keys()].map((run) => curves[run]?.problem).filter(Boolean);
+  if (absent.length) problems.unshift(`${whyAbsent(panel)} ${absent.map(name).join(", ")}.`);
+  return h("section.wb-picked", null,
+    heading("Curves", curveControls(panel), choice(panel, "axis", { step: "By step", time: "By time" })),
+    h("div.wb-line", null,
+      h("span.wb-line", null, [...picked].map(([run, color]) => h("span", { title: labels[run] }, swatch(color, name(run))))),
+      lines.some((line) => line.validation) && h("span.wb-muted", null, "Dotted lines are validation.")),
+    problems.length > 0 && h("div.wb-note", { role: "status" }, problems.join(" ")),
+    lines.length ? charts(panel, lines) : empty(picked.size ? "There is no curve to show." : "Select rows to draw their curves."));
 }
 
 export function comparisonView(panel) {
-  const { runs, columns, basis, note } = panel.state.comparison;
-  const { hidden } = panel.ui;
-  const lines = panel.memo("lines", [runs, hidden], () => runs.flatMap((run, index) =>
-    (hidden.has(index) ? [] : readLines(run.curves)).map((line) =>
-      ({ ...line, color: colorOf(index), thickness: thicknessOf(index, runs.length), label: line.validation ? `${run.label} (validation)` : run.label }))));
-  const table = h("table.wb-table.wb-comparison", null,
-    h("thead", null, h("tr", null, h("th"), runs.map((run, index) => h("th", null, swatch(colorOf(index), run.label))))),
-    h("tbody", null, columns.map(({ name, cells }) =>
-      h("tr", null, h("th", { scope: "row" }, name), cells.map((cell) => h("td", null, cell))))));
-  return h("div.wb-body", null,
-    heading("Comparison", curveControls(panel), choice(panel, "axis", { step: "By step", time: "By time" })),
-    h("div.wb-line", null,
-      runs.map((run, index) => runToggle(panel, run, index)),
-      lines.some((line) => line.validation) && h("span.wb-muted", null, "Dotted lines are validation.")),
-    lines.length ? charts(panel, lines) : empty("There is no curve to show."),
-    h("div.wb-scroll", null, table),
-    h("div.wb-note", null, basis),
-    note && h("div.wb-note", null, note));
+  const { ui, state: { comparison } } = panel;
+  const { verdict, notices, footnotes, ranked, order, first_drawn, max_drawn } = comparison;
+  const table = panel.memo("table", [comparison], () => readTable(comparison));
+  ui.picked ??= pickedOf(order.slice(0, first_drawn));
+  const { runs: matching, problem } = panel.memo("filtered", [table, ui.filter], () => filtered(table, ui.filter));
+  const runs = panel.memo("sorted", [matching, ui.sort, ui.descending], () => sorted(matching, ui.sort, ui.descending));
+  const pick = (some) => () => panel.set({ picked: pickedOf(some), refused: false });
+  const count = runs.length < order.length ? `${whole(runs.length)} of ${plural(order.length, "run")}` : plural(order.length, "run");
+  return h("div.wb-body.wb-comparison", null,
+    heading(["Comparison ", h("span.wb-muted.wb-total", { role: "status" }, count)],
+      h("input.wb-filter", {
+        type: "search", placeholder: "Filter: adam width>=64", "aria-label": "Filter runs", title: FILTER_HINT, value: ui.filter,
+        oninput: (event) => panel.set({ filter: event.target.value, pages: 1 }),
+      }),
+      h("span.wb-buttons", null,
+        button(order.length > first_drawn ? `Select first ${first_drawn}` : "Select all", pick(runs.slice(0, first_drawn))),
+        button("Select none", pick([])),
+        button("CSV", () => downloadCsv(table, runs), { title: "Download the rows that match, in this order" }))),
+    banner(ranked ? "good" : "warn", verdict),
+    notices.length > 0 && banner("warn", notices.join("\n")),
+    panel.memo("rows", [runs, ui.picked, ui.pages], () => runsTable(panel, table, runs, (run) => toggle(panel, run))),
+    !runs.length && empty(problem ?? "No run matches the filter."),
+    ui.refused && banner("warn", `At most ${max_drawn} runs are drawn at once. Deselect one first.`),
+    pickedCurves(panel, table),
+    sweepView(panel, table, matching),
+    h("div.wb-note", null, footnotes.map((line) => h("div", null, line))));
 }

@@ -6,5 +6,6 @@ import { VIEWS } from "./views.js";
 export function start() {
   const embedded = (id) => document.getElementById(id).textContent;
   const plotly = () => loadPlotly(() => Uint8Array.from(atob(embedded("plotly")), (letter) => letter.charCodeAt(0)));
-  new Panel(document.querySelector("main"), VIEWS.report, JSON.parse(embedded("state")), { plotly });
+  const main = document.querySelector("main");
+  new Panel(main, VIEWS[main.dataset.view], JSON.parse(embedded("state")), { plotly });
 }

@@ -14,7 +14,7 @@ export class Panel {
   constructor(parent, view, state, { send, plotly, alone = false }) {
     Object.assign(this, { view, state, send, plotly, alone });
     this.ui = {
-      tab: "training", smoothing: 0.6, scale: "linear", axis: "step", hidden: new Set(),
+      tab: "training", smoothing: 0.6, scale: "linear", axis: "step",
       filter: "", opened: new Map(), selected: null,
       rows: alone && state.summary ? "pair" : "layers", sort: null, descending: true, checkRows: "layers", busy: null,
     };

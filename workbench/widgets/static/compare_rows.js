@@ -1,0 +1,75 @@
+// A comparison's rows: their text, which of them a filter keeps, and their order. A run is its index.
+import { number, whole } from "./format.js";
+
+const TEST = /^(.+?)(<=|>=|!=|=|<|>)(.+)$/;
+const collator = new Intl.Collator("en", { numeric: true });
+
+/** Python's state, with NaN and the infinities as numbers and the names as the first column. */
+export function readTable({ labels, columns: sent, result, order, ranked }) {
+  const revived = (column) => (column.numeric ? { ...column, cells: column.cells.map((cell) => (cell == null ? null : Number(cell))) } : column);
+  const columns = [{ name: "run", title: "run", kind: "name", cells: labels }, ...sent.map(revived)];
+  return {
+    labels, columns, order,
+    result: columns.findLast((column) => column.name === result),
+    winner: ranked ? order[0] : null,
+    unranked: new Set(ranked ? order.slice(ranked) : []),
+  };
+}
+
+/** The middle goes, as names often differ at the end. */
+export function shortened(text, width = 40) {
+  const letters = [...text];
+  const tail = Math.floor((width - 1) / 2);
+  return letters.length <= width ? text : `${letters.slice(0, width - 1 - tail).join("")}…${letters.slice(-tail).join("")}`;
+}
+
+export function cellText({ kind }, cell) {
+  if (typeof cell === "string") return kind === "folder" ? cell.split("/").at(-1) : cell;
+  // Few digits could make two settings that differ look alike.
+  if (kind === "setting" && cell != null) return String(Number.isInteger(cell) ? cell : Number(cell.toPrecision(7)));
+  return kind === "run" && cell >= 1000 ? whole(cell) : number(cell);
+}
+
+/** Numbers, then texts, then NaN, then what is missing. Only the first two turn round. */
+export function compareCells(one, other, descending = false) {
+  const group = (cell) => (cell == null ? 3 : typeof cell === "string" ? 1 : Number.isNaN(cell) ? 2 : 0);
+  if (group(one) !== group(other) || group(one) > 1) return group(one) - group(other);
+  const order = group(one) ? collator.compare(one, other) : (one > other) - (one < other);
+  return descending ? -order : order;
+}
+
+export function sorted(runs, column, descending) {
+  return column ? [...runs].sort((one, other) => compareCells(column.cells[one], column.cells[other], descending)) : runs;
+}
+
+/** By its name or title with "_" for a space, or else by the end of a dotted name. */
+function columnCalled({ columns }, word) {
+  const spelled = (name) => name.toLowerCase().replaceAll(" ", "_");
+  const exact = columns.filter(({ name, title }) => [name, title].map(spelled).includes(word));
+  return exact[0] ?? columns.find(({ name }) => spelled(name).endsWith(`.${word}`));
+}
+
+function passes(column, cell, sign, wanted) {
+  const isNumber = typeof cell === "number";
+  if (cell == null || (isNumber && Number.isNaN(Number(wanted)))) return sign === "!=";
+  const order = isNumber ? compareCells(cell, Number(wanted)) : compareCells(cell.toLowerCase(), wanted);
+  // A number also equals what its cell shows.
+  const equal = order === 0 || (isNumber && Number(cellText(column, cell).replaceAll(",", "")) === Number(wanted));
+  if (Number.isNaN(cell) || sign === "!=") return sign === "!=" && !equal;
+  return sign === "=" ? equal : { "<": order < 0, "<=": order <= 0, ">": order > 0, ">=": order >= 0 }[sign];
+}
+
+/** The `runs` that every word of `filter` holds for, and any `problem` with it. */
+export function filtered(table, filter) {
+  // A figure's digits would match any short number by chance.
+  const searched = table.columns.filter(({ kind, numeric }) => kind === "setting" || !numeric);
+  let [runs, problem] = [table.order, null];
+  for (const word of filter.toLowerCase().replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean)) {
+    const [, name, sign, wanted] = TEST.exec(word) ?? [];
+    const column = name && columnCalled(table, name);
+    const holds = (run) => searched.some((one) => one.cells[run] != null && cellText(one, one.cells[run]).toLowerCase().includes(word));
+    runs = runs.filter(column ? (run) => passes(column, column.cells[run], sign, wanted) : holds);
+    if (name && !column && !runs.length) problem ??= `No column is called "${name}". Write a space in a name as "_".`;
+  }
+  return { runs, problem };
+}
