@@ -25,6 +25,8 @@ PRINTED_RUNS = 20
 PRINTED_COLUMNS = 40
 LISTED_NOTICES = 5
 
+_DERIVED = ("parameters", "trainable_parameters", "effective_batch_size")
+
 BASIS = (
     f"A last training figure is the mean of the last {FINAL_STEPS} steps, or of the last fifth of "
     "a shorter run. A last validation figure is the last epoch's. Speeds are the median step's."
@@ -221,7 +223,7 @@ def _in_reading_order(columns: Sequence[Column], monitor: str) -> list[Column]:
             group = 1 if column.subject == monitor else 3
             return group, figures[column.subject], column.kind == "last"
         if column.kind == "setting":
-            return 2, not column.subject.startswith("config.")
+            return 2, not column.subject.startswith("config."), column.subject in _DERIVED
         return (0 if column.name == "status" else 4,)
 
     return sorted(columns, key=place)

@@ -31,7 +31,7 @@ class Conditions:
     unrecorded: frozenset[str]
 
     def knows(self, name: str) -> bool:
-        return name.partition(".")[0] not in self.unrecorded
+        return name in self.values or name.partition(".")[0] not in self.unrecorded
 
 
 def conditions_of(record: RunRecord) -> Conditions:

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.records.conditions import Conditions, conditions_of
 from workbench.records.figures import is_monitor
 from workbench.records.record import FINAL_STEPS, RunRecord
+from workbench.records.run import Run
 
 
 @dataclass(frozen=True)
@@ -85,19 +86,19 @@ def _memory(record: RunRecord) -> dict[str, Any]:
 
 
 def _extremes(record: RunRecord, final: dict[str, float]) -> dict[str, dict[str, float]]:
-    extremes = {}
-    for name in dict.fromkeys([*record.values.names, *record.epochs.names]):
+    extremes, none = {}, np.empty(0)
+    by_step, by_epoch = Run(record).steps, record.epochs.columns()
+    for name in by_step | by_epoch:
         if not is_monitor(name):
-            values = np.append(_readings(record, name), final.get(name, np.nan))
+            readings = _readings(by_step.get(name, none), by_epoch.get(name, none))
+            values = np.append(readings, final.get(name, np.nan))
             if len(values := values[np.isfinite(values)]):
                 extremes[name] = {"min": float(values.min()), "max": float(values.max())}
     return extremes
 
 
-def _readings(record: RunRecord, name: str) -> np.ndarray:
+def _readings(by_step: np.ndarray, by_epoch: np.ndarray) -> np.ndarray:
     """The values that a figure's best is taken from. One lucky batch is not among them."""
-    by_epoch = record.epochs.column(name) if name in record.epochs.names else np.empty(0)
-    by_step = record.values.column(name) if name in record.values.names else np.empty(0)
     present = np.flatnonzero(~np.isnan(by_step))
     if not len(present):
         return by_epoch

@@ -120,8 +120,8 @@ def _cell(value: Any) -> float | str | None:
         return None
     if _is_number(value):
         return value if math.isfinite(value) else json.dumps(value)  # As Number() reads them.
-    text = str(value)
-    return text if len(text) <= MAX_TEXT else f"{shortened(text, MAX_TEXT)} {checksum(text)}"
+    text, half = str(value), MAX_TEXT // 2
+    return text if len(text) <= MAX_TEXT else f"{text[:half]}…{checksum(text)}…{text[-half:]}"
 
 
 def _source(run: Run) -> RunRecord | Path:

@@ -9,12 +9,13 @@ import { plural, whole } from "./format.js";
 import { banner, button, choice, empty, heading, swatch } from "./parts.js";
 import { PALETTE } from "./plots.js";
 
+const RUN_COLORS = [...PALETTE, "#a0693c", "#c4bb1f", "#3f9be8", "#f09a80", "#2e7d5b", "#d04fd8", "#8ccf9f", "#56708f"];
 const FILTER_HINT = "Every word must be in the row, or be a test such as width>=64 or status=finished";
 
 /** The picked runs, each with a colour that it keeps while others come and go. */
 function pickedWith(picked, run) {
   const uses = (color) => [...picked.values()].filter((other) => other === color).length;
-  return new Map(picked).set(run, PALETTE.reduce((rarest, color) => (uses(color) < uses(rarest) ? color : rarest)));
+  return new Map(picked).set(run, RUN_COLORS.reduce((rarest, color) => (uses(color) < uses(rarest) ? color : rarest)));
 }
 
 const pickedOf = (runs) => runs.reduce(pickedWith, new Map());
@@ -44,10 +45,11 @@ function pickedCurves(panel, { labels }) {
   const { picked } = panel.ui;
   const curves = curvesOf(panel);
   const name = (run) => shortened(labels[run]);
+  const drawn = [...picked].filter(([run]) => curves[run]?.lines);
   // One seed on two devices gives the same curve twice, so the one underneath is drawn wider.
-  const thickness = (place) => (picked.size === 2 ? [3.6, 1.4][place] : 1.8);
-  const lines = panel.memo("lines", [curves, picked], () => [...picked].flatMap(([run, color], place) =>
-    (curves[run]?.lines ? readLines(curves[run]) : []).map((line) =>
+  const thickness = (place) => (drawn.length === 2 ? [3.6, 1.4][place] : 1.8);
+  const lines = panel.memo("lines", drawn.flat(), () => drawn.flatMap(([run, color], place) =>
+    readLines(curves[run]).map((line) =>
       ({ ...line, color, thickness: thickness(place), label: line.validation ? `${name(run)} (validation)` : name(run) }))));
   const absent = [...picked.keys()].filter((run) => !curves[run]);
   const problems = [...picked.keys()].map((run) => curves[run]?.problem).filter(Boolean);

@@ -4,9 +4,19 @@ import { number, whole } from "./format.js";
 const TEST = /^(.+?)(<=|>=|!=|=|<|>)(.+)$/;
 const collator = new Intl.Collator("en", { numeric: true });
 
+/** The fewest digits with which settings that differ do not look alike. */
+function digitsFor(cells) {
+  const numbers = [...new Set(cells.filter(Number.isFinite))];
+  return [4, 5, 6, 7].find((digits) => new Set(numbers.map((cell) => cell.toPrecision(digits))).size === numbers.length) ?? 8;
+}
+
 /** Python's state, with NaN and the infinities as numbers and the names as the first column. */
 export function readTable({ labels, columns: sent, result, order, ranked }) {
-  const revived = (column) => (column.numeric ? { ...column, cells: column.cells.map((cell) => (cell == null ? null : Number(cell))) } : column);
+  const revived = ({ cells, ...column }) => ({
+    ...column,
+    cells: column.numeric ? cells.map((cell) => (cell == null ? null : Number(cell))) : cells,
+    digits: column.kind === "setting" && digitsFor(cells),
+  });
   const columns = [{ name: "run", title: "run", kind: "name", cells: labels }, ...sent.map(revived)];
   return {
     labels, columns, order,
@@ -23,10 +33,9 @@ export function shortened(text, width = 40) {
   return letters.length <= width ? text : `${letters.slice(0, width - 1 - tail).join("")}…${letters.slice(-tail).join("")}`;
 }
 
-export function cellText({ kind }, cell) {
+export function cellText({ kind, digits }, cell) {
   if (typeof cell === "string") return kind === "folder" ? cell.split("/").at(-1) : cell;
-  // Few digits could make two settings that differ look alike.
-  if (kind === "setting" && cell != null) return String(Number.isInteger(cell) ? cell : Number(cell.toPrecision(7)));
+  if (kind === "setting" && cell != null) return String(Number.isInteger(cell) ? cell : Number(cell.toPrecision(digits)));
   return kind === "run" && cell >= 1000 ? whole(cell) : number(cell);
 }
 

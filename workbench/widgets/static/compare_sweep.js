@@ -9,10 +9,11 @@ const LEAST_RUNS = 3;
 const PAGE_PLOTS = 12;
 const MOST_TICKS = 12;
 
-/** From 50-fold on, as a sample from a range of two decades never quite spans it. */
+/** Logarithmic from 50-fold on, as a sample of two decades never quite spans them, unless evenly spread. */
 function scaleOf(values) {
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  if (!(low > 0 && high >= 50 * low)) return { type: "linear" };
+  const rising = [...new Set(values)].sort(compareCells);
+  const [low, median, high] = [rising[0], rising[(rising.length - 1) >> 1], rising.at(-1)];
+  if (!(low > 0 && high >= 50 * low && median < high / 3)) return { type: "linear" };
   return { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) };
 }
 
@@ -22,10 +23,7 @@ function across(column, runs) {
   const numbers = values.filter(Number.isFinite);
   const few = values.length <= MOST_TICKS;
   const labels = (cells) => cells.map((cell) => literal(shortened(cellText(column, cell), cells.length > 4 ? 12 : 20)));
-  if (column.numeric && (numbers.length === values.length || !few)) {
-    const ticks = values.length <= 5 ? { tickvals: numbers, ticktext: labels(numbers) } : {};
-    return { place: (cell) => cell, axis: { ...scaleOf(numbers), ...ticks } };
-  }
+  if (column.numeric && (numbers.length === values.length || !few)) return { place: (cell) => cell, axis: scaleOf(numbers) };
   const places = new Map(values.map((cell, index) => [cell, index]));
   const ticked = values.filter((_, index) => index % Math.ceil(values.length / MOST_TICKS) === 0);
   const axis = { type: "linear", range: [-0.5, values.length - 0.5], tickvals: ticked.map((cell) => places.get(cell)), ticktext: labels(ticked) };
@@ -51,7 +49,7 @@ function figure({ labels, result, winner, unranked }, column, runs, { place, axi
       points("winner", (run) => run === winner, { size: 13, color: COLORS.validation, symbol: "star" }),
     ],
     layout: layout({
-      xaxis: { nticks: 5, showgrid: false, ...axis },
+      xaxis: { nticks: 5, showgrid: false, ticklabeloverflow: "allow", ...axis },
       yaxis: { nticks: 5, ...scaleOf(runs.map((run) => result.cells[run])) },
       hovermode: "closest",
     }),
