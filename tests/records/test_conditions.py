@@ -42,7 +42,8 @@ def test_a_setting_that_changed_in_mid_run():
         {"step": 101, "name": "batch_size", "before": 32, "after": 64},
         {"step": 101, "name": "config", "before": {"a": 1, "b": 5}, "after": {"a": 2, "b": 5}},
     ]
-    assert differing(make_record(batch_size=64), make_record(batch_size=64, changes=changes)) == {
+    latest = {"batch_size": 64, "config": {"a": 2, "b": 5}}
+    assert differing(make_record(**latest), make_record(**latest, changes=changes)) == {
         "batch_size changes": [None, "32; 64 from step 101"],
         "config.a changes": [None, "1; 2 from step 101"],
     }
@@ -58,6 +59,32 @@ def test_a_rate_that_a_callback_changed():
         trainer = make_trainer(optim.SGD(0.1), compile=False)
         runs.append(trainer.fit(X, Y, steps=4, callbacks=callbacks, verbose=False))
     assert differing(*runs) == {"learning_rate changes": [None, "0.1; 0.05 from step 3"]}
+
+
+def test_a_group_that_changed_beside_one_with_a_schedule():
+    def halve(event):
+        if isinstance(event, wb.StepFinished) and event.step == 2:
+            groups[1].learning_rate = 0.05
+
+    runs = []
+    for callbacks in ([], [halve]):
+        groups = [optim.SGD(optim.cosine_decay(0.2, 9)), optim.SGD(0.1)]
+        optimizer = optim.MultiOptimizer(groups, [lambda path, _: "head" in path])
+        trainer = make_trainer(optimizer, compile=False)
+        runs.append(trainer.fit(X, Y, steps=4 + len(runs), callbacks=callbacks, verbose=False))
+    assert differing(*runs) == {
+        "setting steps": [4, 5],
+        "learning_rate_2 changes": [None, "0.1; 0.05 from step 3"],
+    }
+
+
+def test_a_run_that_was_resumed_with_another_setting(tmp_path):
+    def fit(steps, clip_norm, **options):
+        trainer = make_trainer(compile=False, runs_dir=tmp_path, clip_norm=clip_norm)
+        return trainer.fit(X, Y, steps=steps, verbose=False, **options)
+
+    runs = fit(2, 2.0), fit(2, 2.0, resume=fit(1, 1.0).path)
+    assert differing(*runs) == {"clip_norm changes": [None, "1.0; 2.0 from step 2"]}
 
 
 def test_rates_of_other_groups_and_before_the_first_step():

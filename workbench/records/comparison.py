@@ -22,7 +22,7 @@ from workbench.records.text import runs_table
 
 MAX_RUNS = 5_000
 PRINTED_RUNS = 20
-PRINTED_COLUMNS = 40
+PRINTED_COLUMNS = 50  # Of settings, and again of figures.
 LISTED_NOTICES = 5
 
 _DERIVED = ("parameters", "trainable_parameters", "effective_batch_size")
@@ -57,6 +57,13 @@ class Layout:
     ranking: Ranking
     notices: list[str]
     footnotes: list[str]
+
+    def columns_within(self, most: int) -> list[Column]:
+        """The columns, with no more than `most` of settings and as many of figures."""
+        settings = [column for column in self.columns if column.kind == "setting"]
+        figures = [column for column in self.columns if column.kind in ("best", "last")]
+        omitted = {*settings[most:], *figures[most:]}
+        return [column for column in self.columns if column not in omitted]
 
 
 class Comparison(HasPanel):
@@ -152,7 +159,7 @@ def excerpt(comparison: Comparison) -> tuple[list[str], list[str], dict[str, lis
     shown = layout.order[:PRINTED_RUNS]
     cells = {
         column.name: [_text(comparison.columns[column.name][index], column) for index in shown]
-        for column in layout.columns[:PRINTED_COLUMNS]
+        for column in layout.columns_within(PRINTED_COLUMNS)
     }
     more = {"run": len(layout.order) - len(shown), "column": len(layout.columns) - len(cells)}
     rest = " and ".join(counted(count, f"more {noun}") for noun, count in more.items() if count)
@@ -199,7 +206,7 @@ def _columns(rows: Sequence[Summary], ranking: Ranking) -> dict[Column, list[Any
     add("run", _by_name([row.memory for row in rows]), "")
     add("last", _by_name([row.final for row in rows]), "final ")
     add("setting", differences([row.conditions for row in rows]), "setting ")
-    for name in dict.fromkeys(name for row in rows for name in (*row.final, *row.extremes)):
+    for name in dict.fromkeys(name for row in rows for name in row.extremes):
         mode = ranking.mode if name == ranking.monitor else direction(name, rows)
         # With no direction there is no best, and the reader gets both ends.
         for end, word in ({mode: "best"} if mode else EXTREME).items():

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +43,7 @@ def conditions_of(record: RunRecord) -> Conditions:
     values["memory_limit"] = record.memory_limit and size(record.memory_limit)
     values["placement"] = _placement(record)
     values |= _setting_changes(changes)
-    for name, first, text in _rates(record, changes):
-        values.setdefault(name, first)
-        if text:
-            values[f"{name} changes"] = text
+    values |= _rates(record, values, changes)
     return Conditions(values, frozenset(_LATER_SETTINGS).difference(settings))
 
 
@@ -128,29 +125,39 @@ def _setting_changes(changes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def _rates(
-    record: RunRecord, changes: Sequence[Mapping[str, Any]]
-) -> Iterator[tuple[str, float, str]]:
-    """Each rate curve's name, its first rate, and the changes that no schedule accounts for."""
-    names = [name for name in record.values.names if is_monitor(name) and "learning_rate" in name]
-    scheduled = np.full(record.step + 1, bool(record.settings.get("schedule")))
+    record: RunRecord, settings: Mapping[str, Any], changes: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The changes of each rate that no schedule accounts for, and first rates not in `settings`."""
+    scheduled = np.full(record.step + 1, bool(settings.get("schedule")))
     for change in reversed(changes):
         if change["name"] == "schedule":
             scheduled[: change["step"]] = bool(change["before"])
+    names = [name for name in record.values.names if is_monitor(name) and "learning_rate" in name]
+    found: dict[str, Any] = {}
     for name in names:
         curve = record.values.column(name)
         steps = np.flatnonzero(~np.isnan(curve)) + 1
         if not len(steps):
             continue
-        rates, first = curve[steps - 1], record.settings.get(name)
-        moved = np.flatnonzero(rates[1:] != rates[:-1]) + 1
-        # The settings do not say which group has the schedule, but a schedule moves most steps.
-        if len(names) == 1 or 2 * len(moved) >= len(rates):
-            moved = moved[~scheduled[steps[moved]]]
-        if not isinstance(first, float) or scheduled[steps[0]]:
-            first = float(f"{rates[0]:.7g}")
-        elif not math.isclose(first, rates[0], rel_tol=1e-5):  # It was set before the first step.
-            moved = np.append(0, moved)
-        yield name, first, _rate_history(first, steps[moved], rates[moved])
+        rates, group = curve[steps - 1], _group_of(name, settings)
+        # Among several groups, the run's schedule stands only for those that have one.
+        by_hand = ~scheduled[steps] | (len(names) > 1 and f"{group}.schedule" not in settings)
+        first = settings.get(f"{group}.learning_rate", settings.get(name))
+        if not isinstance(first, float):
+            first = found[name] = float(f"{rates[0]:.7g}")
+        set_at_once = not math.isclose(first, rates[0], rel_tol=1e-5)
+        moved = np.append(set_at_once, rates[1:] != rates[:-1]) & by_hand
+        if moved.any():
+            found[f"{name} changes"] = _rate_history(first, steps[moved], rates[moved])
+    return found
+
+
+def _group_of(curve: str, settings: Mapping[str, Any]) -> str:
+    """The dotted name of the settings behind a rate curve, such as "critic/learning_rate_2"."""
+    phase, _, name = curve.rpartition("/")
+    optimizer = f"optimizer_settings.{phase}" if phase else "optimizer_settings"
+    group = f"{optimizer}.group_{name.removeprefix('learning_rate').lstrip('_') or 1}"
+    return group if f"{group}.optimizer" in settings else optimizer
 
 
 def _rate_history(first: float, steps: np.ndarray, rates: np.ndarray) -> str:
@@ -159,4 +166,4 @@ def _rate_history(first: float, steps: np.ndarray, rates: np.ndarray) -> str:
     if len(steps) > _LISTED_CHANGES:
         whole = zlib.crc32(steps.tobytes() + rates.tobytes())
         listed.insert(0, f"... {len(steps) - _LISTED_CHANGES} more {checksum(whole)}")
-    return "; ".join([f"{first:.6g}", *listed]) if listed else ""
+    return "; ".join([f"{first:.6g}", *listed])

@@ -89,7 +89,8 @@ def _extremes(record: RunRecord, final: dict[str, float]) -> dict[str, dict[str,
     extremes, none = {}, np.empty(0)
     by_step, by_epoch = Run(record).steps, record.epochs.columns()
     for name in by_step | by_epoch:
-        if not is_monitor(name):
+        is_axis = name == "step" and record.settings.get("loop") == "watch"
+        if not (is_axis or is_monitor(name)):
             readings = _readings(by_step.get(name, none), by_epoch.get(name, none))
             values = np.append(readings, final.get(name, np.nan))
             if len(values := values[np.isfinite(values)]):

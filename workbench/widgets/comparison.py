@@ -11,6 +11,7 @@ from workbench.errors import CheckpointError
 from workbench.records.comparison import Column, Comparison, excerpt, layout_of
 from workbench.records.conditions import checksum
 from workbench.records.record import RunRecord
+from workbench.records.rows import counted
 from workbench.records.run import Run, record_of
 from workbench.records.sources import UnopenedRun
 from workbench.records.store.reader import read_record
@@ -77,13 +78,11 @@ def comparison_html(comparison: Comparison) -> str:
 def _state(comparison: Comparison, curves: dict[int, State]) -> State:
     layout = layout_of(comparison)
     ranking = layout.ranking
-    settings = [column for column in layout.columns if column.kind == "setting"]
-    figures = [column for column in layout.columns if column.kind in ("best", "last")]
-    omitted = {*settings[MAX_COLUMNS:], *figures[MAX_COLUMNS:]}
-    columns = [column for column in layout.columns if column not in omitted]
+    columns = layout.columns_within(MAX_COLUMNS)
+    omitted = len(layout.columns) - len(columns)
     # With no direction there is no best value, and the last one stands for the result.
     result = ("best" if ranking.mode else "last", ranking.monitor)
-    more = [f"to_pandas() has {len(omitted)} more columns."] if omitted else []
+    more = [f"to_pandas() has {counted(omitted, 'more column')}."] if omitted else []
     return {
         "labels": [_cell(label) for label in comparison.labels],
         "columns": [_column(column, comparison.columns[column.name]) for column in columns],

@@ -128,6 +128,7 @@ class Launcher:
                         "figures and its best checkpoint up to date, pass that data again."
                     )
                 record.hardware = fresh.hardware
+                record.began = record.began if record.path else fresh.began
             judge.take_over(record, run_folder(request.resume))
             record.status, record.error = "running", ""
         if not job.is_over:
