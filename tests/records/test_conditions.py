@@ -14,7 +14,7 @@ from workbench.records.comparison import layout_of
 def differing(*runs):
     comparison = wb.compare(run if isinstance(run, wb.Run) else wb.Run(run) for run in runs)
     names = [column.name for column in layout_of(comparison).columns if column.kind == "setting"]
-    return {name: comparison.columns[name] for name in names}
+    return {name: comparison.columns[name] for name in names if not name.startswith("git_")}
 
 
 def with_rates(rates, name="learning_rate", **settings):

@@ -329,7 +329,8 @@ def test_an_old_validation_figure_is_not_final_after_a_resume_without_that_data(
     assert "val_loss" in repr(wb.load_run(path))
     run = trainer.fit(X, Y, epochs=2, resume=path, verbose=False)
     assert "goes on without" in caplog.text
-    assert "val_loss" not in f"{run} {wb.load_run(path)} {wb.compare([run]).columns}"
+    assert "val_loss" not in f"{run} {wb.load_run(path)}"
+    assert "val_loss" not in wb.compare([run]).columns
 
 
 def test_an_unused_rule_is_reported_once_after_a_resume_and_only_while_it_exists(tmp_path):

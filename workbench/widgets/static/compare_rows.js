@@ -22,7 +22,7 @@ export function readTable({ labels, columns: sent, result, order, ranked }) {
     labels, columns, order,
     result: columns.findLast((column) => column.name === result),
     winner: ranked ? order[0] : null,
-    unranked: new Set(ranked ? order.slice(ranked) : []),
+    unranked: new Set(order.slice(ranked)),
   };
 }
 

@@ -22,7 +22,7 @@ function across(column, runs) {
   const values = [...new Set(runs.map((run) => column.cells[run]))].sort(compareCells);
   const numbers = values.filter(Number.isFinite);
   const few = values.length <= MOST_TICKS;
-  const labels = (cells) => cells.map((cell) => literal(shortened(cellText(column, cell), cells.length > 4 ? 12 : 20)));
+  const labels = (cells) => cells.map((cell) => literal(shortened(cellText(column, cell), cells.length > 2 ? 13 : 17)));
   if (column.numeric && (numbers.length === values.length || !few)) return { place: (cell) => cell, axis: scaleOf(numbers) };
   const places = new Map(values.map((cell, index) => [cell, index]));
   const ticked = values.filter((_, index) => index % Math.ceil(values.length / MOST_TICKS) === 0);
