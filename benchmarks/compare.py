@@ -50,8 +50,8 @@ def timed(what: str, work: Callable[[], object]) -> None:
 def draw(path: Path) -> None:
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 1600})
-        timed("page to its table", lambda: (page.goto(path.as_uri()), page.evaluate(PAINTED)))
-        timed("then to its plots", page.locator(".wb-sweep .js-plotly-plot").last.wait_for)
+        last_plot = page.locator(".wb-sweep .js-plotly-plot").nth(3)
+        timed("opening the page", lambda: (page.goto(path.as_uri()), last_plot.wait_for()))
         for what, action in {
             "sorting": "document.querySelector('th:nth-child(5) button').click()",
             "picking a run": "document.querySelectorAll('.wb-pick')[50].click()",

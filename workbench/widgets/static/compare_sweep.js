@@ -13,7 +13,7 @@ const MOST_TICKS = 12;
 function scaleOf(values) {
   const rising = [...new Set(values)].sort(compareCells);
   const [low, median, high] = [rising[0], rising[(rising.length - 1) >> 1], rising.at(-1)];
-  if (!(low > 0 && high >= 50 * low && median < high / 3)) return { type: "linear" };
+  if (!(low > 0 && high >= 50 * low && median < high / 3)) return { type: "linear", exponentformat: high >= 1000 ? "SI" : "e" };
   return { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) };
 }
 
