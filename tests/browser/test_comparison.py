@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import math
-import re
 
 import pytest
 from playwright.sync_api import expect
@@ -101,7 +100,7 @@ def test_each_setting_is_plotted_against_the_result_with_texts_as_text(sweep):
     assert drawn(sweep, "setting config.rate", points) == ["log", ranked, unranked, winner]
     assert drawn(sweep, "setting config.width", points)[0] == "linear"
     ticks = sweep.locator('[data-chart="setting config.kind"] .xtick')
-    expect(ticks).to_have_text([re.compile("^</script>"), "1e-3", "relu"])
+    expect(ticks).to_have_text(["</scri…a$</a>", "1e-3", "relu"])
     assert drawn(sweep, "setting config.kind", "plot.data[0].x") == [2, 1]
     assert sweep.page.locator("img, a").count() == 0
 

@@ -190,7 +190,7 @@ def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
     notebook.execute("make_trainer(name='here', runs_dir='runs').fit(X, Y, verbose=False)")
     output = notebook.run("wb.compare('runs')")
     for name, status in {"here": "finished", "script": "crashed"}.items():
-        expect(output.locator(".wb-runs").get_by_role("row", name=name)).to_contain_text(status)
+        expect(output.locator(".wb-runs tbody tr", has_text=name)).to_contain_text(status)
     here = "plot.data.find(line => line.name?.startsWith('here'))"
     assert drawn(output, "loss", f"{here}.x") == list(range(1, 9))
     button(output, "By time").click()
