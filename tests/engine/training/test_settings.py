@@ -47,7 +47,8 @@ def test_a_config_is_copied_and_stored_with_what_was_not_asked_for(tmp_path):
         | {"inner": {"3": 0.5, "p": "a"}},
         "optimizer_settings": {"betas": [0.8, 0.9], "eps": 1e-8, "weight_decay": 0.1}
         | {"bias_correction": False},
-        "schedule": "join_schedules",
+        "schedule": "join_schedules(boundaries=[4], schedules=[linear_schedule(end=0.02, init=0, "
+        "steps=4), cosine_decay(decay_steps=20, end=0.0, init=0.02)])",
         "peak_learning_rate": 0.02,
         "parameters": 35,
         "trainable_parameters": 15,
@@ -77,6 +78,21 @@ def test_a_schedule_of_plain_python_is_not_disturbed_and_its_end_is_noted():
     assert [(c["step"], c["name"], c["after"]) for c in settings["changes"]] == [
         (5, "schedule", None)
     ]
+
+
+def test_a_comparison_shows_the_end_of_a_later_groups_schedule():
+    def train(last):
+        def take_over(step):
+            if step == last:
+                groups[1].learning_rate = 0.5
+
+        groups = [optim.SGD(optim.cosine_decay(0.01, 9)) for _ in range(2)]
+        optimizer = optim.MultiOptimizer(groups, [lambda path, weight: weight.ndim == 1])
+        trainer = trainer_for(network(), optimizer, compile=False)
+        return fit(trainer, callbacks=[after_step(take_over)])
+
+    columns = wb.compare([train(1), train(None)]).columns
+    assert "from step 2" in columns["optimizer_settings.group_2.schedule changes"][0]
 
 
 def test_a_resume_notes_only_what_it_changes(tmp_path):

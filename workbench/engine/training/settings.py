@@ -1,5 +1,6 @@
 """What a run stores unasked about its optimizer, and about the settings that it changes."""
 
+import inspect
 import numbers
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,7 +31,7 @@ def optimizer_settings(tasks: Tasks, steps: int | None) -> dict[str, Any]:
     schedule = schedules_of(first).get("learning_rate")
     return {
         "optimizer_settings": _hyperparameters(optimizer),
-        "schedule": schedule and _name_of(schedule),
+        "schedule": schedule and _described(schedule),
         "peak_learning_rate": schedule and _peak(tasks, first, min(steps or _HORIZON, _HORIZON)),
     }
 
@@ -45,7 +46,7 @@ def _hyperparameters(optimizer: Optimizer, is_inner: bool = False) -> dict[str, 
     if is_inner:
         found = {"optimizer": type(optimizer).__name__}
         if schedule := schedules_of(optimizer).get("learning_rate"):
-            found["schedule"] = _name_of(schedule)
+            found["schedule"] = _described(schedule)
         found["learning_rate"] = learning_rate_of(optimizer)
     for name, value in vars(optimizer).items():
         items = value if isinstance(value, list | tuple) else [value]
@@ -56,11 +57,20 @@ def _hyperparameters(optimizer: Optimizer, is_inner: bool = False) -> dict[str, 
     return found
 
 
-def _name_of(schedule: Any) -> str:
-    """MLX's schedules are closures, which are known by the function that made them."""
+def _described(schedule: Any, depth: int = 3) -> str:
+    """MLX's schedules are closures: the function that made one, with the numbers that it got."""
     name = getattr(schedule, "__qualname__", type(schedule).__name__)
     outer, _, own = name.rpartition(".<locals>.")
-    return outer.rpartition(".")[2] if own == "schedule" and outer else own
+    if not (inspect.isfunction(schedule) and schedule.__module__.startswith("mlx.") and depth):
+        return own
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        return _described(value, depth - 1) if callable(value) else str(value)
+
+    given = inspect.getclosurevars(schedule).nonlocals
+    return f"{outer}({', '.join(f'{key}={text(value)}' for key, value in given.items())})"
 
 
 def peak_rates(tasks: Tasks, groups: list[Optimizer]) -> list[float]:
@@ -90,6 +100,14 @@ def note_peak(record: RunRecord) -> None:
         highest = float(f"{rates[rates >= 0].max(initial=0):.7g}")
         known = record.settings.get("peak_learning_rate") or 0.0
         record.settings["peak_learning_rate"] = max(known, highest)
+
+
+def note_ended_schedule(record: RunRecord, tasks: Tasks) -> None:
+    note_peak(record)
+    optimizer = tasks.update.optimizer
+    now = _with_rates_of(record.settings.get("optimizer_settings"), _hyperparameters(optimizer))
+    is_scheduled = "learning_rate" in schedules_of(parts_of(optimizer)[0])
+    change(record, {"optimizer_settings": now} | ({} if is_scheduled else {"schedule": None}))
 
 
 def continued(now: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
