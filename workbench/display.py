@@ -27,6 +27,11 @@ class HasPanel:
             print(self)
 
 
+def plotly_figure(text: bytes) -> Any:
+    """The figure that `to_json` described. What another release of plotly lacks is left out."""
+    return importlib.import_module("plotly.io").from_json(text.decode(), skip_invalid=True)
+
+
 def data_frame(columns: dict[str, Any]) -> Any:
     """A pandas frame of `columns`. pandas is optional, so it too loads on first use."""
     try:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
@@ -24,11 +24,13 @@ from workbench.engine.tracing.watch_tracer import WatchedLoop
 from workbench.engine.training.config import checked_config
 from workbench.engine.training.front import Front
 from workbench.engine.training.interrupts import process_end
+from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback, Finding
+from workbench.records.media.content import Content
 from workbench.records.plan import LOSS, OPTIMIZER
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
@@ -115,6 +117,7 @@ class Session(Front):
         self._controls, self._rules = _Controls(self, record), routing.placement.rules
         self._loop = Tracer(routing).attach(lambda tracer: WatchedLoop(tracer, self._on_fallback))
         self._means, self._last_tick = Means(), perf_counter()
+        self._label: float | None = None  # The latest `step=`.
         with ExitStack() as stack:
             if self._runs_dir is not None:
                 stack.callback(RunWriter(record, as_path(self._runs_dir, "runs_dir")).close)
@@ -136,18 +139,30 @@ class Session(Front):
     def __exit__(self, *exception: Any) -> bool:
         return bool(self._open.__exit__(*exception))
 
-    def log(self, **values: Any) -> None:
-        """Record one step's numbers, such as `loss=loss`.
+    def log(self, /, **values: Any) -> None:
+        """Record one step's numbers, such as `loss=loss`, and any text, image, audio or figure.
 
         Names that start with `val_` close an epoch of the history instead, with the means of the
         steps before. After the Stop button, this call leaves the `with` block.
+
+        `step=` is a number like any other, and also labels the plots and the samples. A call with
+        no other number than that beside its samples adds no step.
         """
         record = self._open_record("log")
         with observed_by(None):
-            numbers = {name: _number(name, value) for name, value in values.items()}
-            held_out = {name: numbers.pop(name) for name in values if name.startswith("val_")}
+            numbers, samples = converted(values)
+            if samples:
+                _refuse_for_curves(record, samples)
+            label = numbers.get("step", math.nan)
+            if samples and numbers.keys() == {"step"}:
+                numbers = {}
+            held_out = {n: numbers.pop(n) for n in list(numbers) if n.startswith("val_")}
             if numbers:
                 self._add_step(numbers)
+            if math.isfinite(label):
+                self._label = int(label) if label.is_integer() else label
+            if samples:
+                record.log({}, samples, self._label)
             if held_out:
                 record.add_epoch(self._means.values() | held_out)
                 self._means = Means()
@@ -249,16 +264,11 @@ def _defaults_restored() -> Iterator[None]:
         mx.set_default_device(device)
 
 
-def _number(name: str, value: Any) -> float:
-    try:
-        if isinstance(value, str | bytes):
-            raise TypeError
-        return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError) as error:
-        if is_refusal(error):
-            raise
-        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+def _refuse_for_curves(record: RunRecord, samples: Mapping[str, Content]) -> None:
+    """A batch of losses whose mean was forgotten must not pass for an image."""
+    curves = {"loss", "val_loss", "step", *record.values.names, *record.epochs.names}
+    for name in curves.intersection(samples):
         raise WorkbenchError(
-            f"{name} is a {type(value).__name__}{shape}, and log takes one number for each name. "
-            "Pass its mean, and call log outside any compiled function."
-        ) from error
+            f"{name} is the name of a number, and was given {samples[name].kind} "
+            f"({samples[name].about}). Pass one number, such as its mean, or use another name."
+        )

@@ -12,7 +12,10 @@ import numpy as np
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.figures import is_monitor
 from workbench.records.logs import FallbackLog, Finding
+from workbench.records.media.content import Content
+from workbench.records.media.log import MediaLog
 from workbench.records.plan import Hardware, Plan
+from workbench.records.points import Points
 from workbench.records.series import Series
 from workbench.records.stamp import now
 
@@ -35,6 +38,9 @@ class RunRecord:
         clock: For each step, `seconds` of training so far, the `samples` that it took, and its
             `peak` in bytes. A watched loop, and a run of an early release, has no such column.
         epochs: One value an epoch. `epoch_ends` has the step at which each ended.
+        own_epoch_names: Those that the trainer itself has put into an epoch, in this process.
+        logged: The numbers given to `Trainer.log`, by name.
+        media: The texts, images, sounds and figures that were logged.
         placements: The placement at the first step, then each change.
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held after the latest step.
@@ -43,6 +49,7 @@ class RunRecord:
         changed: Sent after every step and every other change. Listeners must be quick.
         is_on_show: Whether a cell has shown it since it began, so its error need not be printed.
         refresh: Reads what is new in the folder of a run that another process is writing.
+        owns_folder: Whether changes are still stored in `path`, once the run has ended.
     """
 
     def __init__(self, name: str, hardware: Hardware, settings: Mapping[str, Any]) -> None:
@@ -56,6 +63,9 @@ class RunRecord:
         self.clock = Series()
         self.epochs = Series()
         self.epoch_ends: list[int] = []
+        self.own_epoch_names: set[str] = set()
+        self.logged: dict[str, Points] = {}
+        self.media = MediaLog()
         self.placements: list[PlacementChanged] = []
         self.fallbacks = FallbackLog()
         self.findings: list[Finding] = []
@@ -67,6 +77,8 @@ class RunRecord:
         self.is_on_show = False
         self.changed = Signal()
         self.refresh: Callable[[], object] = lambda: None
+        self.owns_folder: Callable[[], bool] = lambda: False
+        self._open_epoch: dict[str, float] | None = None
 
     @property
     def step(self) -> int:
@@ -84,6 +96,16 @@ class RunRecord:
     def last_epoch(self) -> dict[str, float]:
         """Its figures. A watched loop logs each at its own pace, so there each one's latest."""
         return self.epochs.latest if self.settings.get("loop") == "watch" else self.epochs.last
+
+    @property
+    def closed_epochs(self) -> int:
+        """How many epochs can no longer change. A signal can end a run inside `closing_epoch`."""
+        return len(self.epoch_ends) - (self._open_epoch is not None and self.live)
+
+    def logged_curves(self) -> dict[str, Points]:
+        """`logged`, where a name that a later step has taken for itself is told apart."""
+        taken = set(self.values.names) | self.own_epoch_names
+        return {f"{n} (logged)" if n in taken else n: points for n, points in self.logged.items()}
 
     def timed_steps(self, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The seconds and the samples of each step from index `start` on, where they are known.
@@ -103,7 +125,7 @@ class RunRecord:
         return float(np.nanmax(self.clock.column("peak")))
 
     def final_values(self) -> dict[str, float]:
-        """Where each figure ended: a mean of the last steps, or else the last epoch's value.
+        """Where each figure ended: a mean of the last steps, or else its latest value.
 
         An epoch's mean would not do for the former, as it may cover the whole of a short run.
         """
@@ -115,8 +137,8 @@ class RunRecord:
                 weights = np.maximum(self.clock.column("samples", start), 1)
                 with np.errstate(invalid="ignore"):
                     final[name] = float(np.average(values[present], weights=weights[present]))
-        by_epoch = self.last_epoch.items()
-        return final | {n: v for n, v in by_epoch if n not in final and not is_monitor(n)}
+        others = self.last_epoch | {n: points.latest for n, points in self.logged_curves().items()}
+        return final | {n: v for n, v in others.items() if n not in final and not is_monitor(n)}
 
     def add_step(
         self, values: Mapping[str, float], seconds: float, samples: int, peak: float = math.nan
@@ -136,8 +158,44 @@ class RunRecord:
     @contextmanager
     def closing_epoch(self, values: dict[str, float]) -> Iterator[None]:
         """Add an epoch. What is logged inside the block joins it, and `values` too."""
-        self.add_epoch(values)
-        yield
+        self.own_epoch_names.update(values)
+        self._open_epoch = values
+        try:
+            self.add_epoch(values)
+            yield
+        finally:
+            self._open_epoch = None
+            self.changed.send()
+
+    def log(
+        self,
+        numbers: Mapping[str, float],
+        samples: Mapping[str, Content],
+        label: float | None = None,
+    ) -> None:
+        """Add the user's values at the present step. `label` is a watched loop's own step."""
+        epoch = 0
+        if self._open_epoch is not None:
+            epoch = len(self.epoch_ends)
+            self._open_epoch.update(numbers)
+            self.epochs.add_to_last(numbers)
+        for name, value in numbers.items():
+            if name not in self.logged:
+                self.logged[name] = Points()
+            self.logged[name].add(self.step, epoch, value)
+        for name, content in samples.items():
+            self.media.add(name, content, self.step, epoch, label)
+        self.changed.send()
+        # Only now, since the writer has taken out of memory what it could.
+        if samples and self.media.keep_within_limits():
+            self.changed.send()
+
+    def forget_logged_after(self, step: int, epochs: int) -> None:
+        """Drop what was logged after `step`, or during an epoch after the first `epochs`."""
+        kept = {name: points.up_to(step, epochs) for name, points in self.logged.items()}
+        self.logged = {name: points for name, points in kept.items() if points}
+        entries = self.media.entries.values()
+        self.media.drop(entry for entry in entries if entry.step > step or entry.epoch > epochs)
 
     def attach(self, name: str, content: dict[str, Any]) -> None:
         self.attachments[name] = content

@@ -1,5 +1,6 @@
 """A table of immutable rows that prints as text, shows as a panel and converts to pandas."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, overload
@@ -21,7 +22,6 @@ class Rows(HasPanel, Sequence[Row], Generic[Row]):
     def __init__(self, row_type: type[Row], rows: Iterable[Row] = (), note: str = "") -> None:
         self.columns = tuple(field.name for field in dataclasses.fields(row_type))  # type: ignore[arg-type]
         self.note = note
-        self._row_type = row_type
         self._rows = tuple(rows)
 
     @overload
@@ -30,7 +30,9 @@ class Rows(HasPanel, Sequence[Row], Generic[Row]):
     def __getitem__(self, index: slice) -> "Rows[Row]": ...
     def __getitem__(self, index: int | slice) -> "Row | Rows[Row]":
         if isinstance(index, slice):
-            return Rows(self._row_type, self._rows[index], self.note)
+            part = copy.copy(self)
+            part._rows = self._rows[index]
+            return part
         return self._rows[index]
 
     def __iter__(self) -> Iterator[Row]:
@@ -48,8 +50,12 @@ class Rows(HasPanel, Sequence[Row], Generic[Row]):
         frame.attrs["note"] = self.note
         return frame
 
+    def cells(self) -> list[list[str]]:
+        """Each row as short texts."""
+        return [[cell_text(getattr(row, name)) for name in self.columns] for row in self]
+
     def __repr__(self) -> str:
-        cells = [[cell_text(getattr(row, name)) for name in self.columns] for row in self]
+        cells = self.cells()
         table = text_table(self.columns, cells) if cells else "(no rows)"
         return f"{table}\n{self.note}" if self.note else table
 

@@ -12,6 +12,7 @@ import numpy as np
 from workbench.display import HasPanel, data_frame, panels
 from workbench.errors import WorkbenchError
 from workbench.records.logs import Fallback, Finding
+from workbench.records.media.rows import Sample, Samples
 from workbench.records.record import RunRecord
 from workbench.records.rows import Rows, counted
 
@@ -93,8 +94,19 @@ class Run(HasPanel):
 
     @property
     def steps(self) -> dict[str, np.ndarray]:
-        """One value for each step, by name."""
-        return self._latest().values.columns()
+        """One value for each step, by name. What `log` was given has NaN at the other steps."""
+        record = self._latest()
+        logged = {n: points.column(record.step) for n, points in record.logged_curves().items()}
+        return record.values.columns() | logged
+
+    @property
+    def media(self) -> Rows[Sample]:
+        """The texts, images, audio and figures that were logged: `name`, `step`, `kind`, `value`.
+
+        Example:
+            >>> answers = [row.value for row in run.media if row.name == "answer"]
+        """
+        return Samples(self._latest().media)
 
     @property
     def fallbacks(self) -> Rows[Fallback]:

@@ -46,6 +46,14 @@ class Series:
         for column in self._columns.values():
             column.extend([math.nan] * (self._length - len(column)))
 
+    def add_to_last(self, values: Mapping[str, float]) -> None:
+        """Set these values in the last step."""
+        for name, value in values.items():
+            if name not in self._columns:
+                self._columns[name] = array("d", [math.nan]) * self._length
+            self._columns[name][-1] = value
+        self.latest.update(values)
+
     def truncate(self, length: int) -> None:
         """Forget every step after the first `length`."""
         for column in self._columns.values():

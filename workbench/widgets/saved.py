@@ -45,7 +45,7 @@ def table_html(header: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
 
 
 def rows_html(rows: Rows) -> str:
-    cells = [[cell_text(getattr(row, name)) for name in rows.columns] for row in rows[:MAX_ROWS]]
+    cells = rows[:MAX_ROWS].cells()
     notes = [rows.note] if rows.note else []
     if len(rows) > MAX_ROWS:
         notes.insert(0, f"{len(rows) - MAX_ROWS} more rows. print() or to_pandas() gives them all.")

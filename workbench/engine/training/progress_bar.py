@@ -1,5 +1,6 @@
 """The progress bar of a run in a terminal."""
 
+from itertools import islice
 from time import monotonic
 
 from tqdm import tqdm
@@ -8,6 +9,7 @@ from workbench.records.figures import is_monitor
 from workbench.records.record import RunRecord
 
 _REFRESH_SECONDS = 0.2
+_MOST_LOGGED = 4
 
 
 class ProgressBar:
@@ -32,6 +34,7 @@ class ProgressBar:
             return
         self._due = monotonic() + _REFRESH_SECONDS
         figures = {k: v for k, v in record.values.latest.items() if not is_monitor(k)}
+        figures |= {k: points.latest for k, points in islice(record.logged.items(), _MOST_LOGGED)}
         figures |= {k: v for k, v in record.last_epoch.items() if k.startswith("val_")}
         self._bar.set_postfix_str(
             ", ".join(f"{k} {v:.4g}" for k, v in figures.items()), refresh=False

@@ -18,7 +18,7 @@ from workbench.records.store.files import replace_file
 _ROWS_PER_LINE = 10_000
 _MOST_MISSING_ROWS = 10_000_000
 _NON_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
-_BAD_LINE = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
+BAD_LINE = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 Columns = dict[str, Any]
 
@@ -65,7 +65,7 @@ class Epochs:
         self._record = record
 
     def __len__(self) -> int:
-        return len(self._record.epoch_ends)
+        return self._record.closed_epochs
 
     def columns(self, start: int) -> list[Columns]:
         ends = np.array(self._record.epoch_ends[start:], np.float64)
@@ -122,14 +122,14 @@ def _lines(table: Table, start: int) -> Iterator[str]:
         fields = [f'"first":{start + at + 1}', f'"count":{count}']
         for group, columns in zip(table.groups, groups, strict=True):
             cells = (
-                f"{json.dumps(name)}:{_column_text(values[at : at + count])}"
+                f"{json.dumps(name)}:{column_text(values[at : at + count])}"
                 for name, values in columns.items()
             )
             fields.append(f'"{group}":{{{",".join(cells)}}}')
         yield f"{{{','.join(fields)}}}\n"
 
 
-def _column_text(values: np.ndarray) -> str:
+def column_text(values: np.ndarray) -> str:
     """A column as JSON. Float32 values take nine digits, which restore them exactly."""
     with np.errstate(over="ignore"):
         single = np.array_equal(values.astype(np.float32), values, equal_nan=True)
@@ -177,7 +177,7 @@ class CurveReader:
             content = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8))
             count, missing = content["count"], content["first"] - 1 - len(self.table)
             groups = [
-                {name: _column(stored, count) for name, stored in content[group].items()}
+                {name: column_from(stored, count) for name, stored in content[group].items()}
                 for group in self.table.groups
             ]
             if not 0 <= missing <= _MOST_MISSING_ROWS:
@@ -185,12 +185,12 @@ class CurveReader:
             if missing:
                 self.table.pad(missing)
             self.table.extend(groups, count)
-        except _BAD_LINE:
+        except BAD_LINE:
             return False
         return True
 
 
-def _column(stored: dict[str, list[Any]], count: int) -> "array[float]":
+def column_from(stored: dict[str, list[Any]], count: int) -> "array[float]":
     ((kind, numbers),) = stored.items()
     if type(count) is not int or len(numbers) != count:
         raise ValueError("a column has the wrong length")

@@ -12,10 +12,12 @@ from workbench.errors import CheckpointError, suggest
 from workbench.records.plan import Hardware
 from workbench.records.record import LIVE_STATUSES, RunRecord
 from workbench.records.run import Run
-from workbench.records.store import documents
+from workbench.records.store import documents, media
 from workbench.records.store.curves import CurveReader, Epochs, Steps
 from workbench.records.store.files import Damaged, as_path, read_json, read_versioned, reading
+from workbench.records.store.journal import JournalReader
 from workbench.records.store.lock import is_held
+from workbench.records.store.points import points_reader
 
 _Endings: TypeAlias = dict[str, list[str]] | None
 _SIDE_FILES = {
@@ -84,11 +86,18 @@ class _Reader:
         self.record = RunRecord("", Hardware(""), {})
         self.record.path = self._folder = folder
         self._curves = [CurveReader(kind(self.record), folder) for kind in (Steps, Epochs)]
+        self._journals = (
+            points_reader(self.record.logged, folder),
+            media.media_reader(self.record.media, folder),
+        )
         self._stamps: dict[str, object] = {}
         self._logged_step = 0
         self._reading = False
         self._endings: _Endings = None
         self._read()
+        has_no_list = (folder / media.FOLDER).is_dir() and not (folder / media.FILE).exists()
+        if has_no_list and not self.record.live:
+            _warn(f"{folder / media.FILE} is missing. The run opens without its samples.")
 
     def refresh(self) -> None:
         record = self.record
@@ -107,8 +116,11 @@ class _Reader:
             self._reading = False
 
     def _was_rewritten(self) -> bool:
+        """Whether a run that has ended was resumed, or something was logged to it."""
+        journals = [journal.path for journal in self._journals if os.path.exists(journal.path)]
         try:
-            return _stamp(self._folder / documents.RUN) != self._stamps[documents.RUN]
+            paths = [self._folder / documents.RUN, *journals]
+            return any(_stamp(path) != self._stamps.get(path.name) for path in paths)
         except OSError:  # What was read of a run that has ended is still true.
             return False
 
@@ -128,6 +140,8 @@ class _Reader:
             documents.read_run(record, content)
         for name in _SIDE_FILES:
             self._read_side_file(name)
+        for journal in self._journals:  # First, so that they are not ahead of the steps.
+            self._read_journal(journal)
         for curve in self._curves:
             try:
                 with reading(self._folder / curve.table.file):
@@ -158,6 +172,16 @@ class _Reader:
                 if name == documents.LOG:
                     self._logged_step = int(content["step"])
                     self._endings = convert(content.get("ended_as_nan"), _Endings)
+        except Damaged as problem:
+            _warn(f"{problem} The run opens without it.")
+
+    def _read_journal(self, journal: JournalReader) -> None:
+        path = journal.path
+        try:
+            with reading(path):
+                if path.exists() and (stamp := _stamp(path)) != self._stamps.get(path.name):
+                    self._stamps[path.name] = stamp
+                    journal.read()
         except Damaged as problem:
             _warn(f"{problem} The run opens without it.")
 

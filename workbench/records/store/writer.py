@@ -19,6 +19,8 @@ from workbench.records.store import documents
 from workbench.records.store.curves import CurveWriter, Epochs, Steps
 from workbench.records.store.files import read_versioned, replace_file, sync, to_json
 from workbench.records.store.lock import RunLock
+from workbench.records.store.media import FOLDER, MediaWriter
+from workbench.records.store.points import PointsWriter
 
 FLUSH_SECONDS = 0.5
 _MOST_APPENDS = 2_000  # A file of more lines is packed at the end, to load quickly.
@@ -43,6 +45,7 @@ class RunWriter:
         self._record = record
         self._where = record.path or runs_dir
         self._curves = CurveWriter(Steps(record)), CurveWriter(Epochs(record))
+        self._points, self._media = PointsWriter(record.logged), MediaWriter(record.media)
         self._texts: dict[str, str] = {}
         self._plan: Plan | None = None
         self._attachments: dict[str, Any] = {}
@@ -53,6 +56,7 @@ class RunWriter:
         folder, record.path = record.path, None
         with self.surviving_faults():
             record.path = self._take_over(folder, prepare) if folder else self._create(prepare)
+            record.media.folders.insert(0, record.path / FOLDER)
             record.changed.connect(self._on_change)
 
     @contextmanager
@@ -79,9 +83,12 @@ class RunWriter:
                 self._write(folder)
                 for curve in self._curves if durable else ():
                     sync(folder / curve.table.file)
+                for journal in self._points.journal, self._media.journal:
+                    if durable and journal.has_begun:
+                        sync(folder / journal.file)
 
     def close(self) -> None:
-        """Store the final state and free the folder. Later attachments are still stored."""
+        """Store the final state and free the folder. What is attached or logged later is too."""
         folder = self._record.path
         if folder is None or self._lock is None:
             return
@@ -91,24 +98,35 @@ class RunWriter:
                 for curve in self._curves:
                     if curve.appends > _MOST_APPENDS:
                         curve.rewrite(folder)
+                self._points.write(folder, anew=self._points.journal.appends > _MOST_APPENDS)
             self.flush()
         finally:
             self._lock.release()
             self._lock = None
+        self._record.owns_folder = self._owns_folder
         self._record.changed.connect(self._on_late_change)
 
     def _on_change(self) -> None:
         # Only a running run has a next step to trigger a later flush, so others flush at once.
         if monotonic() >= self._due or not self._status == self._record.status == "running":
             self.flush()
+        elif self._record.media.held and self._media.has_new_files and self._record.path:
+            with self.surviving_faults():  # They may be large, so they leave memory at once.
+                self._media.write_files(self._record.path)
 
     def _on_late_change(self) -> None:
-        folder = self._record.path
+        if self._owns_folder() and (folder := self._record.path):
+            self._write_logged(folder)
+            with self.surviving_faults():
+                self._write_attachments(folder)
+
+    def _owns_folder(self) -> bool:
+        """Once the run has been resumed, its folder belongs to another record."""
+        folder, edition = self._record.path, None
         if folder and folder.exists():
             with self.surviving_faults((OSError, CheckpointError)):
-                # Once the run has been resumed, its folder belongs to another record.
-                if read_versioned(folder / documents.RUN, "run").get("edition") == self._record.id:
-                    self._write_attachments(folder)
+                edition = read_versioned(folder / documents.RUN, "run").get("edition")
+        return edition == self._record.id
 
     def _take_over(self, folder: Path, prepare: Callable[[Path], object]) -> Path:
         self._lock = RunLock(folder)
@@ -134,6 +152,7 @@ class RunWriter:
         record = self._record
         for curve in self._curves:
             curve.write(folder)
+        self._write_logged(folder)
         self._put(folder / documents.LOG, documents.log_document(record))
         if record.plan is not None and record.plan is not self._plan:
             self._put(folder / documents.PLAN, documents.plan_document(record.plan))
@@ -142,6 +161,12 @@ class RunWriter:
         # Last, so that whoever reads a final status finds everything else in place.
         run = documents.run_document(record)
         self._put(folder / documents.RUN, run, durable=True)
+
+    def _write_logged(self, folder: Path) -> None:
+        """An image that finds no room must not keep the small files from being written."""
+        for writer in self._points, self._media:
+            with self.surviving_faults():
+                writer.write(folder)
 
     def _write_attachments(self, folder: Path) -> None:
         attachments = self._record.attachments

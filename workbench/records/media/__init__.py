@@ -1,0 +1,1 @@
+"""The texts, images, sounds and figures that a user logs. See docs/logging.md."""

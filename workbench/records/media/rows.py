@@ -1,0 +1,52 @@
+"""`run.media`: a table of samples, whose values are read only when they are asked for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.display import plotly_figure
+from workbench.records.media import images, sounds
+from workbench.records.media.log import Entry, MediaLog
+from workbench.records.rows import Rows, cell_text
+
+_DECODERS: dict[str, Any] = {
+    "text": lambda data: data.decode(errors="surrogatepass"),
+    "image": images.decode,
+    "audio": sounds.decode,
+    "figure": plotly_figure,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Sample:
+    """One logged value. `kind` is "text", "image", "audio" or "figure"."""
+
+    name: str
+    step: int | float
+    kind: str
+    _entry: Entry
+    _log: MediaLog = field(compare=False)
+
+    @property
+    def value(self) -> Any:
+        """A str, an array of bytes, `(samples, rate)` or a plotly figure. It is read each time.
+
+        Raises:
+            CheckpointError: Its file is missing or damaged.
+        """
+        return _DECODERS[self.kind](self._log.read(self._entry))
+
+    def __repr__(self) -> str:
+        return f"Sample({self.name!r}, step {self.step}, {self.kind}: {self._entry.about})"
+
+
+class Samples(Rows[Sample]):
+    """Prints a few words in place of each value, so that showing the table reads no file."""
+
+    def __init__(self, log: MediaLog) -> None:
+        rows = [Sample(e.name, e.shown_step, e.kind, e, log) for e in log.visible()]
+        super().__init__(Sample, rows)
+        self.columns = ("name", "step", "kind", "value")
+
+    def cells(self) -> list[list[str]]:
+        rows = [(row.name, row.step, row.kind, row._entry.about) for row in self]
+        return [list(map(cell_text, row)) for row in rows]
