@@ -31,6 +31,9 @@ class Controller(ABC):
         def receive(widget: Panel, command: dict[str, Any], buffers: object) -> None:
             if command.get("action") == "attach":  # A new view may have missed an update.
                 widget.send_state()
+            elif command.get("action") == "samples":  # It only reads, so any thread may.
+                moment = command["moment"]
+                widget.send({"samples": widget.samples_at(moment) or {"moment": moment}})
             elif controller := link():
                 controller._receive(command)
             else:

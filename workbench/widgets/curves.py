@@ -1,18 +1,22 @@
 """A run's curves at a bounded size, however long the run, with every spike kept."""
 
 import base64
+import re
 from typing import Any
 
 import numpy as np
 
 from workbench.records.figures import is_monitor
 from workbench.records.plain import plain
+from workbench.records.points import Points
 from workbench.records.record import RunRecord
 from workbench.records.series import Series
+from workbench.widgets.step_axis import StepAxis
 
 MAX_BUCKETS = 512
 MAX_NAMES = 48
 MAX_MARKERS = 40
+_SHORTEST_DENSE_RUN = 20
 
 _LOW, _HIGH, _SUM, _COUNT = range(4)
 
@@ -76,7 +80,7 @@ def _merge(buckets: Any, starts: np.ndarray) -> np.ndarray:
 
 
 class Curves:
-    """Keeps an `Envelope` of each of a record's step and epoch values up to date."""
+    """Keeps an `Envelope` of each of a record's step, epoch and logged values up to date."""
 
     def __init__(self, record: RunRecord, buckets: int = MAX_BUCKETS) -> None:
         self._record, self._envelope = record, lambda: Envelope(buckets)
@@ -85,6 +89,7 @@ class Curves:
     def _forget(self) -> None:
         self._steps: dict[str, Envelope] = {}
         self._epochs: dict[str, Envelope] = {}
+        self._logged: dict[str, tuple[Points, Envelope]] = {}
         self._seconds, self._peaks, self._id = self._envelope(), self._envelope(), self._record.id
 
     def state(self) -> dict[str, Any]:
@@ -94,19 +99,25 @@ class Curves:
         if record.id != self._id or record.step < self._seconds.length:
             self._forget()
         self._seconds.extend(_new_values(record.clock, "seconds", self._seconds))
+        axis, logged = StepAxis(record), record.logged_curves()
         # An epoch's mean of a step value would only repeat that value's curve.
         step_names = sorted(record.values.names, key=_rank)
-        epoch_names = [name for name in record.epochs.names if name not in step_names]
-        lines = [self._line(name, per_epoch=False) for name in step_names[:MAX_NAMES]]
-        lines += [self._line(name, per_epoch=True) for name in epoch_names[:MAX_NAMES]]
+        epoch_names = [n for n in record.epochs.names if n not in step_names and n not in logged]
+        if axis.is_own:
+            step_names.remove("step")
+        lines = [self._step_line(name) for name in step_names[:MAX_NAMES]]
+        lines += [self._epoch_line(name, axis) for name in epoch_names[:MAX_NAMES]]
+        lines += [self._logged_line(name, logged[name]) for name in list(logged)[:MAX_NAMES]]
         return {
             "lines": lines,
-            "omitted": len(step_names) + len(epoch_names) - len(lines),
+            "omitted": len(step_names) + len(epoch_names) + len(logged) - len(lines),
+            "note": axis.note,
+            "labels": _pack(axis.of(self._seconds.ends), "<f8") if axis.is_own else None,
             "steps": _pack(self._seconds.ends, "<f8"),
             "seconds": _pack(self._seconds.high),
             "memory": self._memory(),
             "markers": [
-                {"step": change.step, "text": change.summary}
+                {"step": float(axis.of(change.step)), "text": change.summary}
                 for change in record.placements[1:][-MAX_MARKERS:]
             ],
         }
@@ -119,18 +130,51 @@ class Curves:
         self._peaks.extend(_new_values(clock, "peak", self._peaks))
         return {"peaks": _pack(self._peaks.high), "limit": self._record.memory_limit}
 
-    def _line(self, name: str, per_epoch: bool) -> dict[str, Any]:
-        record = self._record
-        series = record.epochs if per_epoch else record.values
-        envelope = (self._epochs if per_epoch else self._steps).setdefault(name, self._envelope())
+    def _step_line(self, name: str) -> dict[str, Any]:
+        series, envelope = self._record.values, self._steps.setdefault(name, self._envelope())
         envelope.extend(_new_values(series, name, envelope))
-        line: dict[str, Any] = {"name": name, "width": envelope.width, "mean": _pack(envelope.mean)}
-        line["last"] = plain(series.latest.get(name), str)
-        if envelope.width > 1:
-            line |= {"low": _pack(envelope.low), "high": _pack(envelope.high)}
-        if per_epoch:
-            line["steps"] = _pack([record.epoch_ends[end - 1] for end in envelope.ends], "<f8")
-        return line
+        return _line(name, envelope, series.latest.get(name))
+
+    def _epoch_line(self, name: str, axis: StepAxis) -> dict[str, Any]:
+        record, envelope = self._record, self._epochs.setdefault(name, self._envelope())
+        closed = max(record.closed_epochs - envelope.length, 0)
+        envelope.extend(_new_values(record.epochs, name, envelope)[:closed])
+        steps = [record.epoch_ends[end - 1] for end in envelope.ends]
+        line = _line(name, envelope, record.epochs.latest.get(name))
+        line["steps"] = _pack(steps, "<f8")
+        return line | ({"labels": _pack(axis.of(steps), "<f8")} if axis.is_own else {})
+
+    def _logged_line(self, name: str, points: Points) -> dict[str, Any]:
+        """The last point may yet be replaced, so it stays out of the envelope."""
+        if self._logged.get(name, (None,))[0] is not points:
+            self._logged[name] = points, self._envelope()
+        envelope = self._logged[name][1]
+        envelope.extend(points.since(envelope.length)[1][:-1])
+        steps = [points.steps[end - 1] for end in (*envelope.ends, 0)]
+        line = _line(name, envelope, points.latest, points.latest)
+        # One that is logged at most steps is as noisy as the loss, and is smoothed like it.
+        is_dense = 2 * len(points) > self._record.step > _SHORTEST_DENSE_RUN
+        return line | {"steps": _pack(steps, "<f8"), "dense": is_dense}
+
+
+def _line(name: str, envelope: Envelope, last: float | None, *more: float) -> dict[str, Any]:
+    """A line of the envelope's buckets, and then of `more` single values."""
+    line: dict[str, Any] = {"name": name, "width": envelope.width, "last": plain(last, str)}
+    tail = np.where(np.isfinite(more), more, np.nan)
+    for part in ("mean", "low", "high") if envelope.width > 1 else ("mean",):
+        line[part] = _pack(np.append(getattr(envelope, part), tail))
+    if is_monitor(name):
+        line["monitor"] = {"caption": _caption(name), "is_rate": not name.endswith("grad_norm")}
+    return line
+
+
+def _caption(monitor: str) -> str:
+    """Such as "critic: learning rate, group 2" for "critic/learning_rate_2"."""
+    phase, _, name = monitor.rpartition("/")
+    words = "gradient norm" if name == "grad_norm" else "learning rate"
+    if group := re.search(r"\d+$", name):
+        words += f", group {group[0]}"
+    return f"{phase}: {words}" if phase else words
 
 
 def _rank(name: str) -> int:

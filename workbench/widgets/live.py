@@ -13,6 +13,7 @@ from workbench.widgets.controller import Controller
 from workbench.widgets.curves import Curves
 from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
+from workbench.widgets.samples import SampleViews
 from workbench.widgets.saved import run_summary
 from workbench.widgets.state import State
 
@@ -35,6 +36,7 @@ class RunPanel(Controller):
 
     def __init__(self, run: Run | None) -> None:
         self._curves: Curves | None = None
+        self._samples: SampleViews | None = None
         self._status = ""
         self._has_failed = False
         self._plan: Plan | None = None
@@ -44,6 +46,7 @@ class RunPanel(Controller):
         self._pacer = Pacer(self._update)
         self._watch(run)
         super().__init__(Panel("dashboard", **self._sections()))
+        self._serve_samples()
         self._poll()
 
     def show(self) -> None:
@@ -56,10 +59,21 @@ class RunPanel(Controller):
     def _watch(self, run: Run | None) -> None:
         if self.run is not None:
             record_of(self.run).changed.disconnect(self._on_change)
-        self.run, self._curves = run, None
+        self.run, self._curves, self._samples = run, None, None
         if run is not None:
             self._curves = Curves(record_of(run))
+            self._samples = SampleViews(record_of(run).media)
             record_of(run).changed.connect(self._on_change)
+
+    def _serve_samples(self) -> None:
+        """Jupyter keeps a widget for good, so it may hold only samples that are on disk."""
+        if self.run is None or self._samples is None:
+            return
+        if record_of(self.run).path:
+            self.widget.samples_at = self._samples.at
+        else:
+            link = weakref.WeakMethod(self._samples.at)
+            self.widget.samples_at = lambda moment: (at := link()) and at(moment)
 
     def _on_change(self) -> None:
         if self.run is not None and record_of(self.run).status != self._status:
@@ -79,6 +93,7 @@ class RunPanel(Controller):
 
     def _update(self) -> None:
         try:
+            self._serve_samples()
             self.widget.update(self._sections())
             self._save_if_due()
         except Exception:  # This runs inside the training loop, which must outlive any panel.
@@ -88,6 +103,7 @@ class RunPanel(Controller):
 
     def _sections(self) -> State:
         sections: State = {"controls": self._controls()}
+        sections["samples"] = self._samples and self._samples.state()
         if (plan := self._current_plan()) is not self._plan:
             self._plan = plan
             sections["plan"] = plan and state.plan_state(plan)

@@ -1,6 +1,7 @@
 """The one widget behind every panel, and its two outputs in a notebook."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
@@ -15,7 +16,7 @@ from workbench.widgets.saved import without_math
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
-    *("others", "recompute_rules", "estimate", "saved"),
+    *("others", "recompute_rules", "estimate", "samples", "saved"),
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")
@@ -67,6 +68,9 @@ class Panel(_WithSections):
 
     Args:
         kind: The view that draws it, from static/views.js.
+
+    Attributes:
+        samples_at: Gives the view of one stop of the samples' slider, while its run has them.
     """
 
     _model_name = traitlets.Unicode("DOMWidgetModel").tag(sync=True)
@@ -80,6 +84,7 @@ class Panel(_WithSections):
         library = _Plotly.shared().model_id if kind in _KINDS_WITH_PLOTS else ""
         super().__init__(_kind=kind, _library=library, **sections)
         self._key, self._view = uuid.uuid4().hex, None
+        self.samples_at: Callable[[int], dict[str, Any] | None] = lambda moment: None
 
     def update(self, sections: dict[str, Any]) -> None:
         """Send the sections that differ, in one message."""

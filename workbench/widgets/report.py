@@ -81,7 +81,7 @@ def _page(view: str, title: str, state: State, summary: str) -> str:
         # The page may run its own script and nothing else, and may fetch nothing.
         policy=(
             f"default-src 'none'; script-src 'sha256-{digest}' 'unsafe-eval'; "
-            "style-src 'unsafe-inline'; img-src data: blob:"
+            "style-src 'unsafe-inline'; img-src data: blob:; media-src data:"
         ),
         view=view,
         title=escape(title),

@@ -15,6 +15,7 @@ from workbench.records.profile import size
 from workbench.records.record import RunRecord
 from workbench.records.rows import Rows, cell_text, counted, text_table
 from workbench.widgets.curves import Envelope
+from workbench.widgets.step_axis import StepAxis
 
 MAX_ROWS = 500
 MAX_FIGURES = 24
@@ -73,10 +74,15 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
     )
     findings = [row for row in record.findings if row.message not in record.error]
     figures = _figures(record)
-    header = ("", "last step", "last epoch")
+    header = (
+        "",
+        "last step",
+        "last validation" if record.settings.get("validate_every") else "last epoch",
+    )
     remarks = [
         record.error,
         _memory_line(record),
+        *_sample_lines(record),
         *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
         *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in findings),
         *map(_fallback_line, record.fallbacks.rows()[:MAX_FIGURES]),
@@ -101,6 +107,15 @@ def _memory_line(record: RunRecord) -> str:
     return f"Peak memory: {size(peak)}{limit}"
 
 
+def _sample_lines(record: RunRecord) -> list[str]:
+    """The latest sample of each name, in a few words."""
+    latest = list({entry.name: entry for entry in record.media.entries.values()}.values())
+    return [
+        f"The {entry.kind} {entry.name!r} at step {entry.shown_step}: {entry.about}"
+        for entry in latest[-MAX_FIGURES:]
+    ]
+
+
 def _fallback_line(row: Fallback) -> str:
     layer = {"": "the model", "*": "the whole step"}.get(row.layer, row.layer)
     what = row.cure or (layer if row.op == "*" else f"{row.op} in {layer}")
@@ -122,15 +137,17 @@ def resume_line(record: RunRecord) -> str:
 
 def _figures(record: RunRecord) -> list[list[str]]:
     """Rows of a name, its value at the last step and its value at the last epoch."""
-    names = list(dict.fromkeys([*record.values.names, *record.epochs.names]))[:MAX_FIGURES]
-    by_step, by_epoch = record.values.latest, record.last_epoch
+    logged = {name: points.latest for name, points in record.logged_curves().items()}
+    names = list(dict.fromkeys([*record.values.names, *record.epochs.names, *logged]))[:MAX_FIGURES]
+    by_step, by_epoch = record.values.latest | logged, record.last_epoch
     rows = [(name, by_step.get(name), by_epoch.get(name)) for name in names]
     return [list(map(cell_text, row)) for row in rows]
 
 
 def _curve(record: RunRecord) -> str:
     """The loss as a small SVG: its mean, inside the band between its extremes."""
-    names = [name for name in record.values.names if not is_monitor(name)]
+    axis = StepAxis(record)
+    names = [n for n in record.values.names if not (is_monitor(n) or (axis.is_own and n == "step"))]
     if not names:
         return ""
     name = "loss" if "loss" in names else names[0]
@@ -139,7 +156,8 @@ def _curve(record: RunRecord) -> str:
     present = np.isfinite(envelope.mean)
     if present.sum() < 2:
         return ""
-    x = 56 + 400 * envelope.ends[present] / envelope.length
+    first, last = axis.of([0, envelope.length])
+    x = 56 + 400 * (axis.of(envelope.ends[present]) - first) / (last - first)
     low, high, mean = envelope.low[present], envelope.high[present], envelope.mean[present]
     bottom, top = low.min(), high.max()
 
@@ -148,7 +166,7 @@ def _curve(record: RunRecord) -> str:
         return " ".join(f"{across:.0f},{down:.0f}" for across, down in zip(x, y, strict=True))
 
     labels = [(50, 24, "end", f"{top:.3g}"), (50, 152, "end", f"{bottom:.3g}")]
-    labels += [(56, 12, "start", name), (456, 166, "end", f"step {record.step}")]
+    labels += [(56, 12, "start", name), (456, 166, "end", f"step {last:.12g}")]
     return (
         '<svg width="464" height="170" viewBox="0 0 464 170" font-size="11" fill="currentColor">'
         '<path d="M56 18V152H458" fill="none" stroke="currentColor" opacity="0.25"/>'

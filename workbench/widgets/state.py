@@ -22,6 +22,7 @@ from workbench.records.rows import cell_text
 from workbench.records.run import Run, controls_of, record_of
 from workbench.records.stamp import Stamp, now
 from workbench.widgets.curves import Curves
+from workbench.widgets.samples import SampleViews
 from workbench.widgets.saved import resume_line
 
 MAX_SEGMENTS = 400
@@ -54,6 +55,8 @@ def progress_state(record: RunRecord) -> State:
         "peak": _present_peak(record) if record.live else record.highest_peak(),
         "memory_limit": record.memory_limit,
     }
+    if record.settings.get("validate_every"):  # A row of the history is then no epoch.
+        state["validations"] = len(record.epoch_ends)
     times, samples = record.timed_steps(max(record.step - RECENT_STEPS, 1))
     if len(times):
         # The median leaves out a compilation, a validation or a profile among those steps.
@@ -221,4 +224,5 @@ def report_state(record: RunRecord) -> State:
     sections = run_state(record, Curves(record))
     sections |= results_state(record.attachments, present_of(record))
     sections["progress"] |= {"left": None, "taken": now()}
+    sections["samples"] = SampleViews(record.media).for_report()
     return sections | {"plan": record.plan and plan_state(record.plan)}

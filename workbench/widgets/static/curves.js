@@ -5,7 +5,6 @@ import { PEAK_NOTE, peakCaption, peakFigure } from "./memory.js";
 import { choice, empty, heading, swatch } from "./parts.js";
 import { COLORS, layout, literal, translucent } from "./plots.js";
 
-const MONITORS = new Map([["grad_norm", "gradient norm"], ["learning_rate", "learning rate"]]);
 const PEAK = Symbol("peak memory"); // No name of the user's can be taken for it.
 
 function unpack(text, Type = Float32Array) {
@@ -31,20 +30,23 @@ function peakLine({ peaks, limit }, ends, seconds) {
 /** Python's curves as lines of finite points. A validation line shares its training line's chart. */
 export function readLines(curves) {
   const [ends, seconds] = [unpack(curves.steps, Float64Array), unpack(curves.seconds)];
+  const labels = curves.labels && unpack(curves.labels, Float64Array); // A watched loop's own steps.
   const lines = curves.lines.map((line) => {
     const mean = unpack(line.mean);
     const present = (values) => values.filter((_, index) => Number.isFinite(mean[index]));
-    const step = present(line.steps ? unpack(line.steps, Float64Array) : ends);
+    const counts = present(line.steps ? unpack(line.steps, Float64Array) : ends);
+    const ownLabels = line.labels ? unpack(line.labels, Float64Array) : labels;
     const validation = line.name.startsWith("val_");
     return {
       name: line.name,
       chart: validation ? line.name.slice(4) : line.name,
       validation,
-      sparse: validation || Boolean(line.steps),
+      sparse: validation || (Boolean(line.steps) && !line.dense),
+      monitor: line.monitor,
       width: line.width,
       last: line.last == null ? null : Number(line.last),
-      step,
-      time: secondsAt(step, ends, seconds),
+      step: ownLabels ? present(ownLabels) : counts,
+      time: secondsAt(counts, ends, seconds),
       mean: present(mean),
       low: line.low && present(unpack(line.low)),
       high: line.high && present(unpack(line.high)),
@@ -66,7 +68,7 @@ function smooth(values, weight) {
 /** The smoothed line, over a faint one that keeps every spike. */
 function traces(line, ui) {
   const x = line[ui.axis];
-  const exact = line.sparse || line.chart === "learning_rate";
+  const exact = line.sparse || line.monitor?.is_rate;
   const faint = { type: "scatter", mode: "lines", hoverinfo: "skip", line: { width: 1, color: translucent(line.color, 0.3) } };
   const main = {
     type: "scatter",
@@ -133,7 +135,8 @@ function figure(lines, markers, ui, isMain, revision) {
 /** A grid with one chart for each name. Every line needs a `color` and a `label`. */
 export function charts(panel, lines, { markers = [], revision = "", figures = false } = {}) {
   const { ui } = panel;
-  const rank = (name) => (name === "loss" ? 0 : name === PEAK ? 3 : MONITORS.has(name) ? 2 : 1);
+  const monitors = new Map(lines.filter((line) => line.monitor).map((line) => [line.chart, line.monitor.caption]));
+  const rank = (name) => (name === "loss" ? 0 : name === PEAK ? 3 : monitors.has(name) ? 2 : 1);
   const names = [...new Set(lines.map((line) => line.chart))].sort((one, other) => rank(one) - rank(other));
   return h("div.wb-charts", null, names.map((name, index) => {
     const own = lines.filter((line) => line.chart === name);
@@ -144,14 +147,14 @@ export function charts(panel, lines, { markers = [], revision = "", figures = fa
         h("div.wb-caption", { title: PEAK_NOTE }, h("span.wb-name", null, PEAK.description), figures && peakCaption(own[0])),
         plot("peaks"));
     }
-    const smoothed = (line) => !index && !line.sparse && ui.smoothing > 0 && Number.isFinite(line.last) &&
+    const smoothed = (line) => !index && !line.sparse && !line.monitor?.is_rate && ui.smoothing > 0 && Number.isFinite(line.last) &&
       ` (smoothed ${number(smooth(line.mean, ui.smoothing).at(-1), 3)})`;
     const latest = (line) => h("span", { title: "The latest value" }, number(line.last, 3), smoothed(line));
     const keys = own.map((line) =>
       own.length === 1 ? h("span.wb-muted", null, latest(line))
         : swatch(line.color, [!index && `${line.validation ? "validation" : "training"} `, latest(line)]));
     return h("div.wb-chart", { class: index ? null : "wb-main", "data-chart": name },
-      h("div.wb-caption", null, h("span.wb-name", { title: name }, MONITORS.get(name) ?? name), figures && keys),
+      h("div.wb-caption", null, h("span.wb-name", { title: name }, monitors.get(name) ?? name), figures && keys),
       plot(`curve ${name}`));
   }));
 }
@@ -174,5 +177,6 @@ export function curvesView(panel) {
   return h("section.wb-curves", null,
     heading("Curves", lines.length > 0 && curveControls(panel)),
     lines.length ? charts(panel, lines, { markers: curves.markers, revision: progress?.id, figures: true }) : waiting,
+    curves?.note && h("div.wb-muted", null, curves.note),
     curves?.omitted > 0 && h("div.wb-muted", null, `${curves.omitted} more curves are in run.steps and run.history.`));
 }

@@ -52,7 +52,7 @@ function figures(panel) {
   const outOf = (total) => total && `/ ${whole(total)}`;
   return h("div.wb-stats", null,
     stat("Step", whole(progress.step), outOf(progress.total_steps)),
-    stat("Epoch", whole(progress.epoch), outOf(progress.epochs)),
+    progress.validations == null ? stat("Epoch", whole(progress.epoch), outOf(progress.epochs)) : stat("Validations", whole(progress.validations)),
     stat("Samples/s", progress.rate >= 100 ? whole(progress.rate) : number(progress.rate || null, 3)),
     stat("Step time", milliseconds(progress.step_ms), progress.step_ms != null && "ms"),
     progress.left == null || statusOf(panel) !== progress.status ? stat("Time", duration(progress.seconds)) : stat("Time left", duration(progress.left)),

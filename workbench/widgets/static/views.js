@@ -8,15 +8,17 @@ import { hardwareNote, header, notice } from "./header.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
 import { autoplaceView, profileView } from "./profile.js";
+import { samplesView } from "./samples.js";
 
 function trainingView(panel) {
   return [h("div.wb-columns", null, curvesView(panel), layersView(panel)), fallbacksView(panel)];
 }
 
 /** The tabs that have something to show, or a button that would give them something. */
-function tabsOf({ controls, profiles, autoplace, check, details }) {
+function tabsOf({ controls, samples, profiles, autoplace, check, details }) {
   return [
     { key: "training", label: "Training", view: trainingView },
+    samples && { key: "samples", label: "Samples", view: samplesView },
     (controls?.measures || profiles?.length || autoplace) && { key: "profile", label: "Profile", view: profileView },
     (controls?.measures || check) && { key: "check", label: "Check", view: checkView },
     details && { key: "details", label: "Details", view: detailsView },

@@ -2,6 +2,7 @@
 import { hideSavedView, recoverLostView, watchKernel, writeSavedView } from "./notebook.js";
 import { Panel } from "./panel.js";
 import { loadPlotly } from "./plots.js";
+import { takeSamples } from "./samples.js";
 import { VIEWS } from "./views.js";
 
 /** The manager gives up on a model after 2 s, which is too soon on a busy page. */
@@ -37,7 +38,7 @@ export async function render({ model: view, el }) {
     draw();
   });
   model.on("change", draw, panel);
-  model.on("msg:custom", () => panel.set({ busy: null }), panel);
+  model.on("msg:custom", (reply) => (reply.samples ? takeSamples(panel, reply.samples) : panel.set({ busy: null })), panel);
   if (model.comm_live) send({ action: "attach" });
 
   hideSavedView(el, panel.root, view.get("_key"));
