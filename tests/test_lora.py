@@ -328,3 +328,23 @@ def test_says_how_to_get_mlx_lm(monkeypatch):
     monkeypatch.delitem(sys.modules, lora.__name__)
     with pytest.raises(wb.WorkbenchError, match="pip install mlx-lm"):
         importlib.import_module(lora.__name__)
+
+
+def test_logged_answers_leave_training_as_it_was(miniature, tokenizer, examples):
+    def trained(logs):
+        model, _ = mlx_lm.load(miniature)
+        mx.random.seed(0)
+        np.random.seed(0)
+        lora.add_adapters(model, 1, dropout=0.5)
+        model.train()
+        trainer = trainer_of(model, seed=0)
+        answers = lora.log_answers(trainer, tokenizer, examples[:1], every=2, max_tokens=3)
+        trainer.fit(lora.batches(examples, 2), steps=3, callbacks=[answers] * logs, verbose=False)
+        return trainer
+
+    trainer = trained(logs=True)
+    np.testing.assert_array_equal(adapters(trainer.model), adapters(trained(logs=False).model))
+    tokens, length = examples[0]
+    answer = mlx_lm.generate(trainer.model.eval(), tokenizer, tokens[:length], max_tokens=3)
+    assert [row.step for row in trainer.run.media] == [2, 3]
+    assert trainer.run.media[-1].value == f"{ROWS[0]['prompt']}<end>\n→ {answer}"

@@ -154,3 +154,15 @@ def test_a_split_leaves_out_text_and_learns_its_scale_from_training_rows(capsys)
             bayesian.split(table, target)
     with pytest.raises(wb.DataError, match="at least 10 rows"):
         bayesian.split(Table("cellar.csv", table.columns, values[:9]))
+
+
+def test_the_heat_solution_is_logged_and_leaves_training_as_it_was():
+    plain = heat.make_trainer(steps=3, runs_dir=None)
+    plain.fit(steps=3, verbose=False)
+    trainer = heat.make_trainer(steps=3, runs_dir=None)
+    run = trainer.fit(steps=3, callbacks=[heat.log_solution(trainer, every=2)], verbose=False)
+    np.testing.assert_array_equal(trainer.model.output.weight, plain.model.output.weight)
+    assert [row.step for row in run.media] == [2, 3]
+    curves = run.media[-1].value.data
+    assert max(curves[0].y) == pytest.approx(1)
+    assert curves[1].y[20] == pytest.approx(plain.model(mx.array([[0.5, 0.5, 0]])).item(), abs=1e-5)

@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
+import plotly.graph_objects as go
 
 import workbench as wb
 from workbench.recipes import Outcome
@@ -97,6 +98,29 @@ def score(trainer: wb.Trainer) -> dict[str, float]:
     return {"relative_l2": float(np.linalg.norm(error) / np.linalg.norm(exact(points)))}
 
 
+def log_solution(trainer: wb.Trainer, *, every: int = 100) -> Callable[[object], None]:
+    """A callback that logs the figure "solution" every so many steps, and when an epoch ends.
+
+    It has the temperature across the middle of the plate at three times, beside the exact one.
+    """
+    if every < 1:
+        raise wb.WorkbenchError(f"every={every!r} is not a number of steps. Give 1 or more.")
+    points = grid(times=3)[:, 20]
+    dotted = {"name": "exact", "line": {"color": "grey", "dash": "dot"}}
+
+    def callback(event: object) -> None:
+        if isinstance(event, wb.StepFinished) and event.step % every:
+            return
+        figure = go.Figure(layout={"xaxis_title": "x, at y = 0.5", "yaxis_title": "temperature"})
+        for row, predicted in zip(points, predict(trainer, points), strict=True):
+            x, style = row[:, 0].tolist(), dotted | {"showlegend": not figure.data}
+            figure.add_scatter(x=x, y=exact(row).tolist(), **style)
+            figure.add_scatter(x=x, y=predicted.tolist(), name=f"t = {row[0, 2]:.2f}")
+        trainer.log(solution=figure)
+
+    return callback
+
+
 def make_trainer(
     *, steps: int = STEPS, large: bool = False, seed: int = 0, **options: Any
 ) -> wb.Trainer:
@@ -124,5 +148,5 @@ def train(
     if steps is None:
         steps = STEPS if epochs is None else 100 * epochs
     trainer = make_trainer(steps=steps, large=large, **options)
-    run = trainer.fit(steps=steps, resume=resume)
+    run = trainer.fit(steps=steps, resume=resume, callbacks=[log_solution(trainer)])
     return Outcome(trainer, run, "points drawn at each step", score(trainer))

@@ -17,6 +17,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -224,6 +225,47 @@ def add_adapters(
     model.freeze()
     utils.linear_to_lora_layers(model, layers, parameters)
     return {"fine_tune_type": "lora", "num_layers": layers, "lora_parameters": parameters}
+
+
+def log_answers(
+    trainer: wb.Trainer,
+    tokenizer: Any,
+    examples: Sequence[Example],
+    *,
+    every: int | None = None,
+    max_tokens: int = 24,
+) -> Callable[[object], None]:
+    """A callback that logs the text "answers": each example's prompt, and what the model writes.
+
+    It runs after each epoch, and also `every` so many steps if that is given. An example with no
+    prompt is continued from its middle. Training waits meanwhile, so give only a few.
+    """
+    if every is not None and every < 1:
+        raise wb.WorkbenchError(f"every={every!r} is not a number of steps. Give 1 or more.")
+    prompts = [tokens[: length or max(len(tokens) // 2, 1)] for tokens, length in examples]
+
+    def callback(event: object) -> None:
+        if isinstance(event, wb.StepFinished) and (every is None or event.step % every):
+            return
+        texts = []
+        with _evaluating(trainer.model) as model:
+            for prompt in prompts:
+                answer = mlx_lm.generate(model, tokenizer, prompt, max_tokens=max_tokens)
+                texts.append(f"{tokenizer.decode(prompt).rstrip()}\n→ {answer}")
+        trainer.log(answers="\n\n".join(texts))
+
+    return callback
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
+    """Dropout would spoil the answers, and use up the random numbers of the next step."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield model.eval()
+    finally:
+        for module, mode in modes:  # A layer comes before those inside it.
+            module.train(mode)
 
 
 def save_adapter(model: nn.Module, config: dict[str, Any], folder: PathLike) -> Path:

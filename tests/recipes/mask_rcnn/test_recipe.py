@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.recipes.mask_rcnn.folders import rectangle, write
 from workbench import cli
 from workbench.recipes import mask_rcnn
@@ -84,6 +85,10 @@ def test_the_command_trains_on_a_coco_folder(tmp_path, capsys, uncompiled):
     summary = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (summary["steps"], summary["data"], summary["fallbacks"]) == (2, str(folder), [])
     assert 0 <= summary["box_ap50"] <= 1 and 0 <= summary["mask_ap50"] <= 1
+    first, last = wb.load_run(summary["run"]).media
+    assert (first.name, first.step, last.step) == ("masks", 1, 2)
+    true_masks = last.value[len(last.value) // 2 :]
+    assert np.ptp(true_masks, axis=2).any() and not np.ptp(true_masks, axis=2).all()
 
     (folder / "val2017/grey.png").unlink()
     assert cli.main(arguments) == 1

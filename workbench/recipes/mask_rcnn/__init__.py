@@ -15,6 +15,7 @@ from workbench.recipes.mask_rcnn.data.coco import read_coco
 from workbench.recipes.mask_rcnn.data.samples import Dataset
 from workbench.recipes.mask_rcnn.data.shapes import shapes
 from workbench.recipes.mask_rcnn.model import MaskRCNN
+from workbench.recipes.mask_rcnn.painting import log_masks
 from workbench.recipes.mask_rcnn.scoring import detect, score
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "MaskRCNN",
     "detect",
     "load",
+    "log_masks",
     "make_trainer",
     "score",
     "shapes",
@@ -96,5 +98,6 @@ def train(
         steps=steps,
         resume=resume,
         validation_data=Batches(dataset.held_out, config),
+        callbacks=[log_masks(trainer, dataset.held_out)],
     )
     return Outcome(trainer, run, dataset.name, score(trainer, dataset.held_out))
