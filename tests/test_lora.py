@@ -337,7 +337,7 @@ def test_logged_answers_leave_training_as_it_was(miniature, tokenizer, examples)
         np.random.seed(0)
         lora.add_adapters(model, 1, dropout=0.5)
         model.train()
-        trainer = trainer_of(model, seed=0)
+        trainer = trainer_of(model, seed=0, compile=False)
         answers = lora.log_answers(trainer, tokenizer, examples[:1], every=2, max_tokens=3)
         trainer.fit(lora.batches(examples, 2), steps=3, callbacks=[answers] * logs, verbose=False)
         return trainer

@@ -27,9 +27,9 @@ class HasPanel:
             print(self)
 
 
-def plotly_figure(text: bytes) -> Any:
-    """The figure that `to_json` described. What another release of plotly lacks is left out."""
-    return importlib.import_module("plotly.io").from_json(text.decode(), skip_invalid=True)
+def plotly_figure(content: dict[str, Any]) -> Any:
+    """A figure of that data and layout. What this release of plotly lacks is left out."""
+    return importlib.import_module("plotly.graph_objects").Figure(content, skip_invalid=True)
 
 
 def data_frame(columns: dict[str, Any]) -> Any:

@@ -157,9 +157,9 @@ def test_a_split_leaves_out_text_and_learns_its_scale_from_training_rows(capsys)
 
 
 def test_the_heat_solution_is_logged_and_leaves_training_as_it_was():
-    plain = heat.make_trainer(steps=3, runs_dir=None)
+    plain = heat.make_trainer(steps=3, runs_dir=None, compile=False)
     plain.fit(steps=3, verbose=False)
-    trainer = heat.make_trainer(steps=3, runs_dir=None)
+    trainer = heat.make_trainer(steps=3, runs_dir=None, compile=False)
     run = trainer.fit(steps=3, callbacks=[heat.log_solution(trainer, every=2)], verbose=False)
     np.testing.assert_array_equal(trainer.model.output.weight, plain.model.output.weight)
     assert [row.step for row in run.media] == [2, 3]

@@ -149,7 +149,11 @@ class RunPanel(Controller):
         return run_summary(record_of(self.run))
 
     def _milestone(self) -> object:
-        return id(self.run), self._status
+        """A run that has ended has no later update to carry what is logged to it."""
+        if self.run is None or (record := record_of(self.run)).live:
+            return id(self.run), self._status
+        logged = sum(points.changes for points in record.logged.values())
+        return id(self.run), self._status, logged, record.media.changes
 
     def _save_if_due(self) -> None:
         if self._saved is None:

@@ -229,7 +229,7 @@ def test_audio_text_and_figures_come_back(ended):
         assert rate == 8000
         np.testing.assert_allclose(samples, expected, atol=1e-4, strict=True)
     assert logged(ended, "<b>a\r\n\ud800é") == "<b>a\r\n\ud800é"
-    assert logged(ended, go.Figure(go.Bar(y=[1, 2]))).data[0].y == (1, 2)
+    np.testing.assert_equal(logged(ended, go.Figure(go.Heatmap(z=stereo))).data[0].z, stereo)
     assert list(ended.run.media.to_pandas()) == ["name", "step", "kind", "value"]
 
 

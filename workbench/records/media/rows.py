@@ -1,18 +1,31 @@
 """`run.media`: a table of samples, whose values are read only when they are asked for."""
 
+import base64
+import json
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from workbench.display import plotly_figure
 from workbench.records.media import images, sounds
 from workbench.records.media.log import Entry, MediaLog
 from workbench.records.rows import Rows, cell_text
 
+
+def _with_arrays(item: dict[str, Any]) -> Any:
+    """Plotly writes an array as base64, and would give it back like that."""
+    if not {"dtype", "bdata"} <= item.keys() <= {"dtype", "bdata", "shape"}:
+        return item
+    shape = [int(size) for size in str(item.get("shape", -1)).split(",")]
+    return np.frombuffer(base64.b64decode(item["bdata"]), item["dtype"]).reshape(shape)
+
+
 _DECODERS: dict[str, Any] = {
     "text": lambda data: data.decode(errors="surrogatepass"),
     "image": images.decode,
     "audio": sounds.decode,
-    "figure": plotly_figure,
+    "figure": lambda data: plotly_figure(json.loads(data, object_hook=_with_arrays)),
 }
 
 

@@ -8,13 +8,16 @@ const PLOTLY_PLOT_COLOR = "#E5ECF6"; // That of the template which a figure has 
 const IMAGE_SIDE = 280;
 
 const stepText = (step) => `step ${Number.isInteger(step) ? whole(step) : step}`;
+const isConnected = ({ state: { link = "live" } }) => link === "live";
 
 /** Asks Python for the chosen stop. One request waits at a time, since a busy kernel queues them. */
 function request(panel) {
-  const { chosen, asked, answer } = panel.ui.samples;
-  if (!panel.send || !chosen || asked || answer?.moment === chosen.moment) return;
-  panel.ui.samples.asked = true;
-  panel.send({ action: "samples", moment: chosen.moment });
+  const ui = panel.ui.samples;
+  if (!isConnected(panel)) ui.asked = false; // The answer may have been lost.
+  else if (panel.send && ui.chosen && !ui.asked && ui.answer?.moment !== ui.chosen.moment) {
+    ui.asked = true;
+    panel.send({ action: "samples", moment: ui.chosen.moment });
+  }
 }
 
 /** Takes Python's answer. It is this view's alone, so two views of a panel can show two steps. */
@@ -22,7 +25,6 @@ export function takeSamples(panel, answer) {
   const ui = panel.ui.samples;
   if (!ui?.asked) return;
   Object.assign(ui, { asked: false, answer });
-  request(panel);
   panel.draw();
 }
 
@@ -80,14 +82,15 @@ function viewAt({ state: { samples }, ui }, index) {
   return (ui.samples.chosen && ui.samples.answer?.items && ui.samples.answer) || samples.latest;
 }
 
-function whyNotYet({ state: { link, controls }, ui }) {
-  if (link && link !== "live") return "Other steps need the kernel.";
+function whyNotYet(panel) {
+  const { state: { controls }, ui } = panel;
+  if (!isConnected(panel)) return "Other steps need the kernel.";
   if (ui.samples.answer && !ui.samples.answer.items) return "This run is no longer in memory, and was not stored.";
   return controls?.hint ? "That step loads when the kernel is free." : "Loading…";
 }
 
 export function samplesView(panel) {
-  const { samples, progress, link } = panel.state;
+  const { samples, progress } = panel.state;
   if (panel.ui.samples?.run !== progress.id) panel.ui.samples = { run: progress.id };
   const [ui, { stops }] = [panel.ui.samples, samples];
   const last = stops.length - 1;
@@ -95,9 +98,9 @@ export function samplesView(panel) {
   const choose = (at) => {
     ui.chosen = at < last ? { moment: stops[at][0], step: stops[at][1] } : null;
     if (!ui.chosen) ui.answer = null;
-    if (link === "live") request(panel);
     panel.draw();
   };
+  request(panel);
   const view = viewAt(panel, index);
   const waits = ui.chosen && view.moment !== ui.chosen.moment;
   const step = stepText(ui.chosen?.step ?? stops[last][1]);
