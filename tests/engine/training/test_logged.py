@@ -331,3 +331,11 @@ def test_the_stored_form_opens_and_damage_is_named(tmp_path):
         with pytest.raises(wb.CheckpointError, match=words):
             _ = row.value
     assert "is missing" in run.to_html(tmp_path / "report.html").read_text()
+
+
+def test_a_run_that_validates_by_steps_resumes_with_what_it_logged(tmp_path):
+    options = {"validate_every": 2, "validation_data": (X, Y)}
+    first = train(tmp_path, steps=5, **options)
+    resumed = train(tmp_path, steps=8, resume=first.path, **options)
+    assert resumed.history["both"] == [-1, -2, -3, -4]
+    assert_alike(wb.load_run(resumed.path), train(None, steps=8, **options))
