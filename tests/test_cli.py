@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import shlex
@@ -144,9 +143,7 @@ def test_an_interrupt_names_the_command_that_resumes_to_the_same_end(tmp_path, c
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(
-            wb.Trainer, "fit", functools.partialmethod(wb.Trainer.fit, callbacks=[interrupt])
-        )
+        patch.setattr("workbench.recipes.heat.log_solution", lambda trainer: interrupt)
         assert main([*words, str(tmp_path / "my runs")]) == 130
     (folder,) = (tmp_path / "my runs").iterdir()
     assert shlex.split(capsys.readouterr().err.splitlines()[-1])[-2:] == ["--resume", str(folder)]
