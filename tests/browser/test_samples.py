@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from tests.browser.plots import wait_for_plot
 from tests.widgets.records import MARKUP
 
 CELL = f"""
@@ -56,6 +57,10 @@ def test_samples_follow_a_blocking_fit_and_the_slider_fetches_the_others(lab, br
     output.get_by_role("button", name="Latest").click()
     expect_step(output, 5)
     notebook.execute("run.to_html('report.html')")
+    search = notebook.run("(search := wb.find_learning_rate(trainer, X, Y))")
+    rate, count = notebook.value("[search.suggestion, len(search.rates)]")
+    drawn = f"plot.layout.shapes[0].x0 == {rate} && plot.data[1].y.length == {count}"
+    wait_for_plot(search, "rate search", drawn)
     assert notebook.errors == []
     notebook.close()
 

@@ -16,10 +16,10 @@ from workbench.widgets.saved import without_math
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
-    *("others", "recompute_rules", "estimate", "samples", "saved"),
+    *("others", "recompute_rules", "estimate", "samples", "rate_search", "saved"),
 )
 
-_KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile")
+_KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile", "rate_search")
 
 # With no kernel, the widget's own output holds only an error, just above the saved view.
 _HIDE_DEAD_WIDGET = (

@@ -10,8 +10,10 @@ from workbench.records.autoplacement import Autoplacement
 from workbench.records.check import Check
 from workbench.records.comparison import Comparison
 from workbench.records.memory import MemoryEstimate
+from workbench.records.plain import plain
 from workbench.records.plan import Plan
 from workbench.records.profile import Profile, ProfilePair
+from workbench.records.rate_search import RateSearch
 from workbench.records.rows import Rows
 from workbench.records.run import Run, controls_of
 from workbench.widgets import state
@@ -53,6 +55,9 @@ def _widget_of(result: object) -> Panel:
         case MemoryEstimate():
             hardware = state.hardware_state(result.hardware)
             return Panel("estimate", estimate=state.estimate_state(result), hardware=hardware)
+        case RateSearch():
+            hardware = state.hardware_state(result.hardware)
+            return Panel("rate_search", rate_search=plain(vars(result)), hardware=hardware)
         case Profile() | ProfilePair():
             return ProfilePanel(result).widget
         case Check():

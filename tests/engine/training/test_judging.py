@@ -161,6 +161,31 @@ def test_restore_best_reaches_back_across_a_resume_and_keeps_the_average(tmp_pat
     assert loss == pytest.approx(run.history["val_loss"][1])
 
 
+@pytest.mark.parametrize("stopper_first", [True, False])
+def test_a_figure_that_is_logged_now_and_then_stops_the_run_and_chooses_its_best(
+    tmp_path, caplog, stopper_first
+):
+    scores, seen = {2: 1, 4: 3, 6: 2, 8: 2, 10: 9}, {}
+
+    def attempt(epochs, **options):
+        def log(event):
+            if isinstance(event, wb.EpochFinished) and event.epoch in scores:
+                seen[event.epoch] = arrays(trainer.model)
+                trainer.log(bleu=scores[event.epoch])
+
+        trainer = trainer_for(network(), runs_dir=tmp_path, compile=False)
+        callbacks = [wb.EarlyStopping("bleu", 2, restore_best=True), log]
+        fit(trainer, epochs=epochs, callbacks=callbacks[:: 1 if stopper_first else -1], **options)
+        return trainer
+
+    trainer = attempt(12, resume=attempt(7).run)
+    assert (trainer.run.status, len(trainer.run.history["bleu"])) == ("stopped", 8)
+    assert_same(trainer.model, seen[4], 0)
+    trainer.load(trainer.run.path / "best")
+    assert_same(trainer.model, seen[4], 0)
+    assert caplog.text.count("Only the rows in which a callback logs it") == 1
+
+
 RISING = "acc val_top5_acc valAccuracy F1 macro_f1 roc_auc precision recall@5 mIoU AP50 mAP r2 R²"
 
 

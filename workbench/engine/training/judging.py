@@ -105,11 +105,8 @@ class Judge:
 def _rows(record: RunRecord) -> list[dict[str, float]]:
     """The history by row. One that was lost from a damaged file is empty."""
     history, rows = record.epochs.columns(), []
-    logged = getattr(record, "logged", ())
     for values in zip(*history.values(), strict=True):
         row = dict(zip(history, map(float, values), strict=True))
-        is_lost = all(map(math.isnan, values))
-        rows.append(
-            {n: v for n, v in row.items() if not (math.isnan(v) and (is_lost or n in logged))}
-        )
+        gaps = history if all(map(math.isnan, values)) else record.logged
+        rows.append({n: v for n, v in row.items() if not (math.isnan(v) and n in gaps)})
     return rows

@@ -8,6 +8,7 @@ import { hardwareNote, header, notice } from "./header.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
 import { autoplaceView, profileView } from "./profile.js";
+import { rateSearchView } from "./rate_search.js";
 import { samplesView } from "./samples.js";
 
 function trainingView(panel) {
@@ -55,4 +56,5 @@ export const VIEWS = {
   check: alone(checkView),
   autoplace: alone(autoplaceView),
   estimate: alone(estimateView),
+  rate_search: alone(rateSearchView),
 };
