@@ -56,6 +56,9 @@ def test_samples_follow_a_blocking_fit_and_the_slider_fetches_the_others(lab, br
     expect_step(output, 1)
     output.get_by_role("button", name="Latest").click()
     expect_step(output, 5)
+    output.get_by_role("tab", name="Details").click()
+    name = output.locator("dt", has_text="optimizer_settings.momentum")
+    assert name.bounding_box()["y"] == name.locator("+ dd").bounding_box()["y"]
     notebook.execute("run.to_html('report.html')")
     search = notebook.run("(search := wb.find_learning_rate(trainer, X, Y))")
     rate, count = notebook.value("[search.suggestion, len(search.rates)]")

@@ -37,12 +37,12 @@ class Conditions:
 def conditions_of(record: RunRecord) -> Conditions:
     settings, hardware = plain(record.settings, float), record.hardware
     changes = settings.pop("changes", None) or []
-    values = _flatten(settings)
+    values = flattened(settings)
     values["gpu"] = "simulated" if hardware.simulated else hardware.gpu
     values["cpu"] = hardware.cpu
     values["memory_limit"] = record.memory_limit and size(record.memory_limit)
     values["placement"] = _placement(record)
-    values |= _setting_changes(changes)
+    values |= setting_changes(changes)
     values |= _rates(record, values, changes)
     return Conditions(values, frozenset(_LATER_SETTINGS).difference(settings))
 
@@ -96,11 +96,11 @@ def _same(one: Any, other: Any) -> bool:
     return json.dumps(one) == json.dumps(other)
 
 
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         name = f"{prefix}{key}"
-        leaves = _flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        leaves = flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
         for name, leaf in leaves.items():
             flat[unused(name, flat)] = leaf  # A key may itself hold a dot.
     return flat
@@ -113,10 +113,10 @@ def _placement(record: RunRecord) -> str:
     return "; ".join([first[1], *([f"... {checksum(earlier)}"] if earlier else []), *listed])
 
 
-def _setting_changes(changes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+def setting_changes(changes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     histories: dict[str, list[str]] = {}
     for change in changes:
-        before, after = (_flatten({change["name"]: change[side]}) for side in ("before", "after"))
+        before, after = (flattened({change["name"]: change[side]}) for side in ("before", "after"))
         for name in before | after:
             if not _same(before.get(name), after.get(name)):
                 history = histories.setdefault(f"{name} changes", [str(before.get(name))])

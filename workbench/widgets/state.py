@@ -1,6 +1,7 @@
 """Records as the plain JSON that the modules in static/ draw."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from workbench.records.autoplacement import stored_autoplacement_under
 from workbench.records.check import stored_check_under, why_outdated
-from workbench.records.conditions import placement_history
+from workbench.records.conditions import flattened, placement_history, setting_changes
 from workbench.records.logs import Fallback, Finding
 from workbench.records.memory import MemoryEstimate
 from workbench.records.plain import plain
@@ -26,7 +27,7 @@ from workbench.widgets.samples import SampleViews
 from workbench.widgets.saved import resume_line
 
 MAX_SEGMENTS = 400
-MAX_CHANGES = 100
+MAX_CHANGES, MAX_SETTINGS = 100, 300
 RECENT_STEPS = 50
 _UNSTAMPED = "This check does not say which run or placement it was taken under."
 
@@ -162,7 +163,10 @@ def log_state(
 
 def details_state(record: RunRecord) -> State:
     """The settings and the history of the placement."""
-    settings = {name: value for name, value in record.settings.items() if name != "versions"}
+    given = {name: value for name, value in record.settings.items() if value is not None}
+    changes = setting_changes(given.pop("changes", ()))
+    given.pop("versions", None)
+    settings = dict(itertools.islice(flattened(given).items(), MAX_SETTINGS)) | changes
     if record.path is not None:
         settings["folder"] = record.path
     return {
