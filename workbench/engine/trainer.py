@@ -310,6 +310,8 @@ class Trainer(Front):
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer, the random state and the placement to a folder."""
         progress = self._launcher.progress
+        if not self._log.live:
+            self._tasks.update.average.yield_to_user()
         checkpoints.save(path, progress.contents, progress.extras())
 
     def load(self, path: PathLike) -> None:

@@ -3,9 +3,9 @@
 import re
 
 _MONITOR = re.compile(r"(.*/)?(grad_norm|learning_rate(_\d+)?)")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _FALLING = re.compile(
-    r"loss(es)?|err(or)?s?|r?ms[el]|mae|s?mape|perplexity|ppl|nll|[wc]er|fid|kl|bce"
+    r"loss(es)?|err(or)?s?|r?ms[el]|mae|s?mape|perplexity|ppl|nll|[wc]er|fid|kl|bce|dist(ance)?"
 )
 _RISING = re.compile(
     r".*accuracy.*|acc|(roc|pr)?auc|auroc|auprc|precision|recall|m?iou|m?ap|dice|bleu|rouge|psnr|"
@@ -24,9 +24,11 @@ def mode_of(name: str) -> str | None:
 
     It goes by whole words, so "gap" is no "AP". A word such as "loss" decides, as in "loss_iou".
     """
-    name = name.rpartition("/")[2]  # What comes before is a layer's path.
-    words = [*map(str.lower, _WORD.findall(name)), *re.findall("[a-z]+", name.lower())]
-    if any(map(_FALLING.fullmatch, words)):
-        return "min"
-    rises = any(map(_RISING.fullmatch, words)) or _RISING_WITH_A_DIGIT.search(name.lower())
-    return "max" if rises else None
+    for part in reversed(name.split("/")):  # The first may be a layer's path, so it counts last.
+        spaced = _HUMP.sub(" ", part).lower()
+        words = re.findall("[a-z]+", f"{spaced} {part.lower()}")
+        if any(map(_FALLING.fullmatch, words)):
+            return "min"
+        if any(map(_RISING.fullmatch, words)) or _RISING_WITH_A_DIGIT.search(spaced):
+            return "max"
+    return None

@@ -1,3 +1,5 @@
+import functools
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -110,25 +112,71 @@ def test_checkpoints_hold_it_and_weights_that_the_user_sets_start_it_anew(tmp_pa
     assert_same(held, stateful(), 0)
 
 
-def test_the_module_has_layers_of_its_own_even_behind_a_lambda_or_added_later():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.dense = nn.Linear(4, 3)
-            self.forward = lambda x: self.dense(x)
+class Helper:
+    def __init__(self, layer):
+        self.layer = layer
 
-        def __call__(self, x):
-            return self.forward(x)
+    def __call__(self, x):
+        return self.layer(x)
 
-    trainer = trainer_for(Model(), ema=0.9, compile=False)
-    held = trainer.averaged
+
+def enclosing(layers):
+    return lambda x: layers[0](x)
+
+
+class Indirect(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.dense, self.activation, self.shift = nn.Linear(4, 3), nn.relu, None
+        self.forward = form(self)
+
+    def method(self, x):
+        return self.dense(x)
+
+    def __call__(self, x):
+        return self.activation(self.forward(x)) + (0 if self.shift is None else self.shift.item())
+
+
+FORMS = {
+    "a closure": lambda self: lambda x: self.dense(x),
+    "a default": lambda self: lambda x, layer=self.dense: layer(x),
+    "a keyword": lambda self: lambda x, *, layer=self.dense: layer(x),
+    "a partial": lambda self: functools.partial(lambda scale, x: scale * self.dense(x), 2),
+    "a method": lambda self: enclosing([self.method]),
+    "an object": lambda self: Helper(self.dense),
+    "a checkpoint": lambda self: nn.utils.checkpoint(self.dense),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_module_has_layers_of_its_own_however_they_are_reached(form, caplog):
+    trainer = trainer_for(Indirect(FORMS[form]), ema=0.9, compile=False)
+    held, model = trainer.averaged, trainer.model
+    layer = held.dense
     for _ in range(2):
         fit(trainer)
         np.testing.assert_allclose(held(mx.array(X)), trainer.predict(X), atol=1e-6)
-        assert not np.allclose(held(mx.array(X)), trainer.model(mx.array(X)))
-        trainer.model.dense = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 3))
+        assert not np.allclose(held(mx.array(X)), model(mx.array(X)))
+        model.activation, model.shift, model.more = mx.tanh, np.array(2.0), nn.Dropout()
+    assert held.dense is layer and not held.more.training and "averaged" not in caplog.text
     held.freeze()
-    assert tree_flatten(trainer.model.trainable_parameters())
+    assert tree_flatten(model.trainable_parameters())
+
+
+def test_what_loses_the_average_is_said(tmp_path, caplog):
+    for form in (lambda self: mx.compile(self.method), lambda self: mx.vmap(enclosing([self]))):
+        averaged = trainer_for(Indirect(form), ema=0.9).averaged
+        with pytest.raises(wb.WorkbenchError, match="could not copy"):
+            averaged(mx.array(X))
+    trainer, other = (trainer_for(network(), ema=0.9, compile=False) for _ in range(2))
+    fit(trainer)
+    trainer.model.layers[0].bias += 1
+    trainer.save(tmp_path / "saved")
+    assert "'layers.0.bias' has changed" in caplog.text
+    other.load(tmp_path / "saved")
+    assert other.evaluate(X, Y) == trainer.evaluate(X, Y)
+    trainer_for(network()).load(tmp_path / "saved")
+    assert "make it with ema=" in caplog.text
 
 
 @pytest.mark.parametrize("ema", [1, -0.1, True, "0.9"])

@@ -130,6 +130,11 @@ def test_one_optimizer_or_one_loss_may_serve_every_phase():
     assert one_loss.evaluate(X, Y).keys() == {"loss", "mae"}
 
 
+def test_a_schedule_that_two_phases_share_gives_a_warning(caplog):
+    gan_trainer(optimizer=optim.SGD(optim.cosine_decay(0.1, 9)))
+    assert "advances 2 times in each step" in caplog.text
+
+
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_each_phase_has_its_own_count(accumulate):
     objective = {"layers.0": masked, "layers.1": mse}

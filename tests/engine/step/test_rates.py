@@ -42,7 +42,7 @@ def test_every_way_of_scaling_keeps_the_ratio_and_a_number_sets_every_group(capl
     first = optimizer.learning_rate
     optimizer.learning_rate /= 2
     optimizer.learning_rate = 0.5 * optimizer.learning_rate
-    optimizer.learning_rate *= np.float64(0.5)
+    optimizer.learning_rate = np.float64(0.5) * optimizer.learning_rate
     optimizer.learning_rate = optimizer.learning_rate * mx.array(0.8)
     assert rates(optimizer) == [0.0001, 0.01]
     optimizer.learning_rate *= 0
@@ -50,6 +50,9 @@ def test_every_way_of_scaling_keeps_the_ratio_and_a_number_sets_every_group(capl
     assert rates(optimizer) == [0.002, 0.2] and not caplog.text
     optimizer.learning_rate = 0.3
     assert rates(optimizer) == [0.3, 0.3] and "multiply instead" in caplog.text
+    optimizer.learning_rate -= 0.1
+    optimizer.learning_rate **= 2
+    assert rates(optimizer) == [0.04, 0.04]
 
     untouched = groups()
     untouched.learning_rate *= 0.5

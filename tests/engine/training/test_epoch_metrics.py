@@ -67,6 +67,18 @@ def test_a_perfect_classifier_scores_one_on_sorted_data_and_a_lone_class_has_no_
     assert np.isnan(measured(np.ones(9), np.ones(9), "binary_cross_entropy")[3])
 
 
+def test_masks_are_one_class_and_ignored_labels_are_left_out_of_several():
+    rng = np.random.default_rng(0)
+    logits, masks = rng.normal(size=(9, 5, 4)), (rng.random((9, 5, 4)) < [0, 0, 0.5, 0.5]) * 1
+    flat = logits.ravel()
+    assert measured(logits, masks, "mse") == by_sklearn(masks.ravel(), flat > 0, flat, "binary")
+    logits, labels = logits.reshape(-1, 4)[:, 2:], masks.reshape(-1, 4)[:, 2:]
+    first = measured(logits[:, 0], labels[:, 0], "mse")
+    second = measured(logits[9:, 1], labels[9:, 1], "mse")
+    labels[:9, 1] = -100
+    assert measured(logits, labels, "mse") == pytest.approx(np.mean([first, second], axis=0))
+
+
 def test_a_function_gets_all_of_the_validation_set_and_the_step_stays_compiled(gpu):
     calls = []
 

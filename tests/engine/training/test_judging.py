@@ -2,6 +2,7 @@ import itertools
 import warnings
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -186,7 +187,66 @@ def test_a_figure_that_is_logged_now_and_then_stops_the_run_and_chooses_its_best
     assert caplog.text.count("Only the rows in which a callback logs it") == 1
 
 
-RISING = "acc val_top5_acc valAccuracy F1 macro_f1 roc_auc precision recall@5 mIoU AP50 mAP r2 R²"
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.temperature = nn.Linear(4, 3), 1.0
+
+    def __call__(self, x):
+        return self.dense(x) / self.temperature
+
+
+@pytest.mark.parametrize("size", [2**28, 0], ids=["held", "too large to hold"])
+@pytest.mark.parametrize("changed", ["weights", "setting"])
+def test_the_best_is_what_was_validated_though_a_callback_changes_it(
+    tmp_path, monkeypatch, changed, size
+):
+    monkeypatch.setattr(schedule, "_MOST_HELD_BYTES", size)
+
+    def attempt(**options):
+        def change(event):
+            if isinstance(event, wb.EpochFinished) and changed == "setting":
+                model.temperature *= 2
+            elif isinstance(event, wb.EpochFinished):
+                model.dense.bias += 1
+
+        mx.random.seed(0)
+        trainer, _ = scripted([1, 4, 3, 2], model := Tempered(), runs_dir=tmp_path)
+        stopper = wb.EarlyStopping("val_score", 9, mode="max", restore_best=True)
+        return trainer, fit(trainer, epochs=4, callbacks=[change, stopper], **options, **HELD_OUT)
+
+    trainer, run = attempt()
+    for _ in ("restored", "loaded"):
+        assert mse(trainer.model, mx.array(X[:8]), mx.array(Y[:8])).item() == pytest.approx(
+            run.history["val_loss"][1]
+        )
+        trainer.load(run.path / "best")
+    assert attempt(resume=run.path / "best")[1].history == run.history
+
+
+def test_a_resume_keeps_the_figure_that_judged_the_run(tmp_path):
+    trainer = trainer_for(network(), metrics=["mae"], runs_dir=tmp_path, compile=False)
+    for first in ({"monitor": "val_mae"}, {"callbacks": [wb.EarlyStopping("val_mae")]}):
+        run = fit(trainer, **first, **HELD_OUT)
+        for epochs, given, mode in ((2, "auto", "min"), (3, "max", "max"), (4, "auto", "max")):
+            settings = fit(trainer, epochs=epochs, resume=run, mode=given, **HELD_OUT).settings
+            assert (settings["monitor"], settings["mode"]) == ("val_mae", mode)
+
+
+def test_a_subclass_may_stop_on_a_figure_of_its_own():
+    class Negated(wb.EarlyStopping):
+        def __call__(self, event):
+            if isinstance(event, wb.EpochFinished):
+                super().__call__(wb.EpochFinished(event.epoch, {"val_loss": -event.values["loss"]}))
+
+    trainer = trainer_for(network(), compile=False)
+    assert fit(trainer, epochs=9, callbacks=[Negated("val_loss", 2)]).step == 9
+
+
+RISING = (
+    "macroF1 val_acc/top1 f1/macro "
+    "acc val_top5_acc valAccuracy F1 macro_f1 roc_auc precision recall@5 mIoU AP50 mAP r2 R²"
+)
 
 
 def test_auto_knows_the_usual_names_and_warns_of_a_guess():
@@ -209,7 +269,7 @@ def test_auto_knows_the_usual_names_and_warns_of_a_guess():
     ("options", "message"),
     [
         ({"monitor": "val_loss"}, "need validation data"),
-        ({"monitor": "los", "mode": "min", "callbacks": [print]}, "Did you mean 'loss'"),
+        ({"monitor": "val_los", "mode": "min", "callbacks": [id], **HELD_OUT}, "mean 'val_loss'"),
         ({"mode": "maximum"}, "Did you mean 'max'"),
         ({"monitor": 3}, "not a name"),
         ({"validate_every": 0}, "at least 1"),

@@ -126,6 +126,15 @@ def test_the_script_and_its_commit_are_found(tmp_path, monkeypatch):
     assert provenance()["git_dirty"]
 
 
+def test_layers_and_schedules_in_a_config_can_be_told_apart():
+    config = {"a": nn.Dropout(0.25), "s": optim.step_decay(1, 0.5, 9), "n": np.longdouble(2)}
+    assert fit(trainer_for(network(), config=config, compile=False)).settings["config"] == {
+        "a": "Dropout(p=0.25)",
+        "s": "step_decay(decay_rate=0.5, init=1, step_size=9)",
+        "n": 2,
+    }
+
+
 def test_a_bad_config_is_refused():
     cycle = {}
     cycle["self"] = cycle

@@ -35,6 +35,12 @@ def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     return vars(optimizer).get("_schedulers", {})
 
 
+def under_checkpoint(function: Any) -> Any:
+    """What `nn.utils.checkpoint` has wrapped to make `function`, or else `None`."""
+    name = getattr(getattr(function, "__code__", None), "co_name", "")
+    return getattr(function, "__wrapped__", None) if name == "wrapped_checkpointed_fn" else None
+
+
 def make_mutable(kind: type) -> None:
     """Let the attributes of one of MLX's classes be set. From Python 3.15 on, they are frozen."""
     # A type's flags are the twentieth word after the header of every object.

@@ -103,11 +103,14 @@ class Carried:
             if old and old.value is not node.value and _can_be_edited(node):
                 self._replaced.add(node.full_name)
 
-    def restore(self, stored: Mapping[str, Any], *, everything: bool) -> None:
+    def restore(
+        self, stored: Mapping[str, Any], *, everything: bool, quietly: bool = False
+    ) -> None:
         """Put back what `take` gave. What changed only after that gets its first value again.
 
         Args:
             everything: If false, restore only the arrays and layers' settings that a step reads.
+            quietly: Do not say what that leaves as it is.
         """
         outlines, values = stored.get("outlines", {}), self._values()
         wanted = self._first | stored["values"]
@@ -132,7 +135,7 @@ class Carried:
                 "result may differ from that of an unbroken run.",
                 _listed(lost),
             )
-        if left:
+        if left and not quietly:
             logger.warning(
                 "load() leaves %s as it is, since that is neither an array nor a layer's setting. "
                 "To go on from the run's own value, use fit(resume=...).",

@@ -14,7 +14,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.observer import observed_by
-from workbench.engine.backend.trees import host_view
+from workbench.engine.backend.trees import host_view, map_arrays
 from workbench.engine.backend.walk import Node, walk_model
 from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.execution.transaction import refill
@@ -76,18 +76,27 @@ def _hides_from_parameters(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Weights:
-    """All that a model computes with at one moment, by path. Later steps do not alter it."""
+    """All that a model computes with at one moment, by path. Later steps do not alter it.
+
+    Attributes:
+        carried: For the settings of layers that training changes, such as a temperature.
+    """
 
     arrays: dict[str, mx.array]
     masters: dict[str, mx.array]
     averages: dict[str, mx.array]
+    carried: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, contents: Contents) -> "Weights":
         arrays = {path: copy.copy(slot.value) for path, slot in slots_of(contents.model).items()}
-        return cls(arrays, dict(contents.masters), dict(contents.averages))
+        carried = map_arrays(copy.copy, contents.carried.take()) if contents.carried else None
+        return cls(arrays, dict(contents.masters), dict(contents.averages), carried)
 
-    def put(self, contents: Contents) -> None:
+    def put(self, contents: Contents, *, everything: bool = False, quietly: bool = False) -> None:
+        """`everything` and `quietly` are as for `Carried.restore`."""
+        if contents.carried and self.carried:  # First, as it may change which arrays the model has.
+            contents.carried.restore(self.carried, everything=everything, quietly=quietly)
         slots, layers = slots_of(contents.model), dict(contents.model.named_modules())
         for path, array in self.arrays.items():
             owner, _, name = path.rpartition(".")

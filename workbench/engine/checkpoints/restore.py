@@ -62,19 +62,16 @@ class Checkpoint:
         self._require_fit(contents)
         check(self.extras)
         with on_cpu(), ExitStack() as stack:
-            if contents.carried and self.carried:
-                if resuming:
-                    links = self.carried.get("handles", {})
-                    stack.enter_context(contents.carried.handles.reconnecting(links))
-                # This comes first, since it may change which arrays the model has.
-                contents.carried.restore(self.carried, everything=resuming)
-            self.all_weights.put(contents)
+            if contents.carried and self.carried and resuming:
+                links = self.carried.get("handles", {})
+                stack.enter_context(contents.carried.handles.reconnecting(links))
+            self.all_weights.put(contents, everything=resuming)
             _set_state(contents.optimizer, self.optimizer_state, contents.model)
             contents.overwritten.update(self.overwritten)
 
     @property
     def all_weights(self) -> Weights:
-        return Weights(self.weights | self.private, self.masters, self.averages)
+        return Weights(self.weights | self.private, self.masters, self.averages, self.carried)
 
     def _require_fit(self, contents: Contents) -> None:
         slots = slots_of(contents.model)

@@ -71,6 +71,7 @@ class Checkpointer:
         self._frozen: FrozenArrays | None = FrozenArrays(contents)
         self._retention = Retention()
         self._held: Snapshot | None = None
+        self._validated: Snapshot | None = None
         self._writer = RunWriter(record, as_path(runs_dir, "runs_dir"), self._prepare)
         self._due = monotonic() + CHECKPOINT_SECONDS
         self._writing = _Budget(_WRITING_SHARE, allowance=0.02)
@@ -111,6 +112,9 @@ class Checkpointer:
         score = (
             self._score(len(self._record.epochs), self._record.step) if moment == "epoch" else None
         )
+        validated, self._validated = self._validated, None
+        if validated and self._is_best(score):
+            self._keep_if_changed(run, validated, score)
         began = monotonic()
         if moment != "epoch" or self._writing.has_room or not self._hold(score):
             with self._writer.surviving_faults(WRITE_FAULTS):
@@ -118,6 +122,20 @@ class Checkpointer:
             took = monotonic() - began
             self._due = began + max(CHECKPOINT_SECONDS, took * _LEAST_TRAINING_PER_WRITE)
             self._writing.charge(began)
+
+    def before_callbacks(self) -> None:
+        """Call before a validation whose callbacks may change the model that it judges."""
+        if self._monitor.is_chosen and self._record.path:
+            with self._writer.surviving_faults(WRITE_FAULTS):
+                self._validated = Snapshot(self._contents, self._extras(), self._frozen)
+
+    def _keep_if_changed(self, run: Path, validated: Snapshot, score: float | None) -> None:
+        """The best is what was validated. A run that resumes from it closes that row again."""
+        with self._writer.surviving_faults(WRITE_FAULTS):
+            if not validated.has_the_model_of(Snapshot(self._contents, {}, self._frozen)):
+                validated.score, self._held = score, validated
+                if validated.bytes > _MOST_HELD_BYTES:
+                    self._write(run, Snapshot(self._contents, self._extras(), self._frozen))
 
     def _hold(self, score: float | None) -> bool:
         """Epochs are too short to write each one, so the best waits in memory for its turn.
@@ -141,7 +159,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Store the record's final state, and free the folder."""
-        self._held = self._frozen = None
+        self._held = self._validated = self._frozen = None
         del (
             self._contents,
             self._extras,

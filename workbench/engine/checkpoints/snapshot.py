@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx.utils import tree_map_with_path
 
 from workbench.engine.backend.calls import type_name
+from workbench.engine.backend.trees import host_view
 from workbench.engine.checkpoints import layout
 from workbench.engine.checkpoints.contents import (
     Contents,
@@ -68,7 +69,6 @@ class Snapshot:
             carried = self._keep(contents.carried and contents.carried.take(), "carried")
         self._manifest = {
             **header("checkpoint"),
-            "score": score,
             "extras": copy.deepcopy(extras),
             "optimizer": {"type": optimizer_name(contents.optimizer), "state": state},
             "carried": carried,
@@ -79,6 +79,18 @@ class Snapshot:
     @property
     def bytes(self) -> int:
         return sum(array.nbytes for file in (self._weights, self._state) for array in file.values())
+
+    def has_the_model_of(self, other: "Snapshot") -> bool:
+        """Whether the two hold the same arrays of the model, and the same layer settings."""
+        with on_cpu():
+            return self._model() == other._model()
+
+    def _model(self) -> Any:
+        private = {n: array for n, array in self._state.items() if n.startswith("private.")}
+        # Each snapshot pins its memory, so the address stands for the values.
+        arrays = {n: host_view(array).ctypes.data for n, array in (self._weights | private).items()}
+        values = (self._manifest["carried"] or {}).get("values", {})
+        return arrays, to_json({n: value for n, value in values.items() if n.startswith("model.")})
 
     def _keep(self, tree: Any, name: str) -> Any:
         """Add the arrays of `tree` to the state file. Returns `tree` with names in their place."""
@@ -101,7 +113,9 @@ class Snapshot:
                 layout.WEIGHTS: _write_arrays(partial / layout.WEIGHTS, self._weights),
                 layout.STATE: _write_arrays(partial / layout.STATE, self._state),
             }
-            (partial / layout.MANIFEST).write_text(to_json({**self._manifest, "files": files}))
+            (partial / layout.MANIFEST).write_text(
+                to_json({**self._manifest, "score": self.score, "files": files})
+            )
             for written in (*partial.iterdir(), partial):
                 sync(written)
             _move_into_place(partial, path)

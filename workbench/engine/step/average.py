@@ -10,8 +10,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from workbench.engine.backend.trees import checksum
-from workbench.engine.devices.device import streams, use_stream
-from workbench.engine.step.twin import follow, twin_of
+from workbench.engine.devices.device import logger, streams, use_stream
+from workbench.engine.step.twin import Twin
 from workbench.engine.tracing.tracer import Tracer
 
 
@@ -29,6 +29,7 @@ class Average:
         self.weights: dict[str, mx.array] = {}
         self.twins: list[nn.Module] = []
         self._model, self._masters = model, masters
+        self._twin = Twin(model)
         self._checksums: dict[str, int] = {}
 
     def prepare(self, parameters: list[str]) -> None:
@@ -61,19 +62,23 @@ class Average:
         """Between runs, a weight that the user has set starts its average anew."""
         present = self._parameters() if self.weights else {}
         known = self._checksums.keys() & present.keys()
-        self._forget_all_but({p for p in known if checksum(present[p]) == self._checksums[p]})
+        unchanged = {p for p in known if checksum(present[p]) == self._checksums[p]}
+        if changed := sorted((known & self.weights.keys()) - unchanged):
+            logger.warning(
+                "The model's %r%s changed since it was trained, so the average starts anew there.",
+                *(changed[0], " and other weights have" if changed[1:] else " has"),
+            )
+        self._forget_all_but(unchanged)
         self.show()
 
     def module(self) -> nn.Module:
-        if not self.twins:
-            self.twins.append(twin_of(self._model))
-        self.show()
+        self.twins[:] = [self._twin.follow(self.weights)]
         return self.twins[0]
 
     def show(self) -> None:
         """Bring the module up to date, if there is one."""
-        for twin in self.twins:
-            follow(twin, self._model, self.weights)
+        if self.twins:
+            self.module()
 
     @contextmanager
     def in_model(self, tracer: Tracer) -> Iterator[None]:

@@ -8,6 +8,8 @@ import mlx.nn as nn
 from mlx.optimizers import MultiOptimizer, Optimizer
 from mlx.utils import tree_flatten
 
+from workbench.engine.backend.internals import schedules_of
+from workbench.engine.devices.device import logger
 from workbench.engine.placement.layers import Layers
 from workbench.errors import WorkbenchError, suggest
 from workbench.records.plan import LOSS, OPTIMIZER
@@ -106,6 +108,13 @@ def phases_of(model: nn.Module, optimizer: Any, objective: Any) -> list[Phase]:
     layers = Layers(model)
     _require_parts(paths, layers)
     uses = list(map(id, optimizers.values()))
+    for each in {id(each): each for each in optimizers.values() if schedules_of(each)}.values():
+        if (count := uses.count(id(each))) > 1:
+            logger.warning(
+                "One %s serves %d phases, so its schedule advances %d times in each step. Give "
+                "each phase an optimizer of its own.",
+                *(type(each).__name__, count, count),
+            )
     # As in a hand-written loop, an optimizer is given its own layer where it has just one.
     return [
         Phase(path, each, path if path in layers.by_path and uses.count(id(each)) == 1 else "")

@@ -62,10 +62,8 @@ def _keeping_ratios(kind: type) -> type:
 
 
 def _get_rates(optimizer: MultiOptimizer) -> mx.array:
-    first = optimizer.optimizers[0].learning_rate
-    if current.observer:  # A step's own code needs only the number.
-        return first
-    return _Rates([group.learning_rate for group in groups_of(optimizer).values()])
+    rates = [group.learning_rate for group in groups_of(optimizer).values()]
+    return _Rates(rates) if rates else optimizer.optimizers[0].learning_rate
 
 
 def _set_rates(optimizer: MultiOptimizer, rate: Any) -> None:
@@ -74,18 +72,21 @@ def _set_rates(optimizer: MultiOptimizer, rate: Any) -> None:
         for group, own in zip(groups, rate.each, strict=True):
             group.learning_rate = own
         return
-    if not current.observer and len(set(before := list(map(learning_rate_of, groups)))) > 1:
+    before = [] if current.observer else list(map(learning_rate_of, groups))
+    for inner in parts_of(optimizer):
+        inner.learning_rate = rate
+    if len(set(before)) > 1:
         logger.warning(
             "The learning rates %s are all set to %g. To keep their ratios, multiply instead, as "
             "in optimizer.learning_rate *= 0.5.",
             *(before, float(rate)),
         )
-    for inner in parts_of(optimizer):
-        inner.learning_rate = rate
 
 
 class _Rates(mx.array):
     """The first group's rate, which carries those of the others through `*` and `/`."""
+
+    __array_priority__ = 1  # A NumPy factor on the left then leaves the product to this.
 
     def __init__(self, each: list[mx.array]) -> None:
         super().__init__(each[0])
@@ -105,3 +106,9 @@ class _Rates(mx.array):
         return self._scaled(operator.truediv, factor)
 
     __rmul__, __imul__, __itruediv__ = __mul__, __mul__, __truediv__
+
+    def _not_in_place(self, other: Any) -> Any:
+        """Python then uses the plain operator, whose result is one number for all groups."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __ipow__ = __ifloordiv__ = __imod__ = _not_in_place

@@ -57,10 +57,12 @@ class EarlyStopping:
                 "restore_best=True needs the trainer, which does not know of this EarlyStopping. "
                 "Put it in callbacks=[...] itself, and not inside another callback."
             )
-        self._judge = judge = self._judge or monitor_for(self.monitor, self.mode, {})
+        if self._judge is None or self._judge.name != self.monitor:
+            self._judge = monitor_for(self.monitor, self.mode, {})
+        judge = self._judge
         if (score := judge.score(event.values)) is None:
-            if self._in_a_run:  # It is logged only now and then, or the run would have said so.
-                return
+            if self._in_a_run and is_stock(self):
+                return  # It is logged only now and then, or the run would have said so.
             raise not_recorded("EarlyStopping", judge.name_among(event.values), event.values)
         if score < self._best - self._min_delta:
             self._best, self._waited = score, 0
@@ -68,6 +70,11 @@ class EarlyStopping:
         self._waited += 1
         if self._waited >= self.patience:
             raise StopTraining
+
+
+def is_stock(stopper: EarlyStopping) -> bool:
+    """False for a subclass that may pass on other figures than the run's."""
+    return type(stopper).__call__ is EarlyStopping.__call__
 
 
 def begin_run(stopper: EarlyStopping, modes: Mapping[str, str]) -> Monitor:

@@ -3,11 +3,16 @@
 import argparse
 import dataclasses
 import enum
+import inspect
 import math
 import re
 from collections.abc import Mapping, Set
 from typing import Any
 
+import mlx.nn as nn
+import numpy as np
+
+from workbench.engine.training.settings import described
 from workbench.errors import WorkbenchError
 
 MAX_VALUES, MAX_DEPTH, MAX_TEXT = 10_000, 32, 100_000
@@ -29,7 +34,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace):
         return vars(value)
-    return value if isinstance(value, Mapping) else None
+    return value if isinstance(value, Mapping) and not isinstance(value, nn.Module) else None
 
 
 class _Copier:
@@ -52,6 +57,8 @@ class _Copier:
         if isinstance(value, list | tuple | Set):
             items = sorted(value, key=repr) if isinstance(value, Set) else value
             return [self.copy(item, (*path, str(n))) for n, item in enumerate(items)]
+        if isinstance(value, np.longdouble):  # Python has no number for it.
+            return float(value)
         return self.copy(value.tolist(), path) if is_array else _leaf(value)
 
 
@@ -60,5 +67,7 @@ def _leaf(value: Any) -> Any:
         return value.name
     if value is None or isinstance(value, str | int | float):
         return value
+    if inspect.isfunction(value):
+        return described(value)
     # An address would make the same setting differ between two processes.
     return getattr(value, "__name__", None) or _ADDRESS.sub("", str(value))[:MAX_TEXT]

@@ -5,16 +5,16 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from workbench.engine.checkpoints.contents import Contents, Weights
+from workbench.engine.checkpoints.contents import Contents, Weights, on_cpu
 from workbench.engine.checkpoints.monitor import Monitor, rank
 from workbench.engine.checkpoints.restore import weights_at
 from workbench.engine.devices.device import logger
-from workbench.engine.training.callbacks import EarlyStopping, begin_run
+from workbench.engine.training.callbacks import EarlyStopping, begin_run, is_stock
 from workbench.engine.training.direction import monitor_for, not_recorded
 from workbench.records.events import Callback, EpochFinished
 from workbench.records.record import RunRecord
 
-_TYPO = 0.8  # A name that is this like a recorded one was meant to be that one.
+_TYPO = 0.9  # A name that is this like a recorded one was meant to be that one.
 
 
 class Judge:
@@ -47,6 +47,7 @@ class Judge:
         self._best_score = math.inf
         self._may_be_logged = any(type(callback) is not EarlyStopping for callback in callbacks)
         self._awaited = [("EarlyStopping", monitor) for monitor in own] + [("fit", self.monitor)]
+        self._is_strict = all(map(is_stock, stoppers))
 
     def take_over(self, record: RunRecord, folder: Path | None) -> None:
         """Find the best weights of a resumed run's history, among the checkpoints in `folder`."""
@@ -87,19 +88,23 @@ class Judge:
                 break
 
     def _complain(self, who: str, name: str, row: Mapping[str, float]) -> None:
-        is_mistake = name.removeprefix("val_") in row or f"val_{name}" in row
-        if is_mistake or not self._may_be_logged or difflib.get_close_matches(name, row, 1, _TYPO):
+        near = difflib.get_close_matches(
+            name, [known for known in row if known not in name], 1, _TYPO
+        )
+        is_mistake = near or name.removeprefix("val_") in row or f"val_{name}" in row
+        if self._is_strict and (is_mistake or not self._may_be_logged):
             raise not_recorded(who, name, row)
         logger.warning(
             "%s watches %r, which the first row of the history lacks. Only the rows in which a "
-            "callback logs it during EpochFinished will count.",
-            *(who, name),
+            "callback logs it during EpochFinished will count. It has %s.",
+            *(who, name, list(row)[:12]),
         )
 
     def end(self, contents: Contents, *, restores: bool) -> None:
         best, self._best = self._best, None
         if best and restores:
-            best.put(contents)
+            with on_cpu():
+                best.put(contents, quietly=True)
 
 
 def _rows(record: RunRecord) -> list[dict[str, float]]:

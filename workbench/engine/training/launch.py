@@ -91,6 +91,7 @@ class Launcher:
 
     def _make_loop(self, request: Request, ranks: Ranks) -> Loop:
         progress, seed = self.progress, self.progress.shuffle_seed
+        request = replace(request, callbacks=as_list(request.callbacks))
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
         batch_size = whole_number("batch_size", request.batch_size, error=DataError)
         given = {"x": request.x, "y": request.y, "validation_data": request.validation[0]}
@@ -133,7 +134,8 @@ class Launcher:
             record.status, record.error = "running", ""
         if not job.is_over:
             self._note_settings(record, fresh, job, judge.monitor)
-            judging = (job.validate_every, request.monitor, request.mode)
+            chosen = (judge.monitor.name, judge.monitor.mode) if judge.monitor.is_chosen else None
+            judging = (job.validate_every, request.monitor, request.mode, chosen)
             progress.begin(Terms(job.epochs, job.steps, fingerprint, *judging))
         return Loop(self._log, self._runner, progress, job, judge, record, ranks)
 
@@ -209,7 +211,7 @@ class Launcher:
             if steps
             else whole_number("epochs", 1 if request.epochs is None else request.epochs)
         )
-        callbacks = as_list(request.callbacks)
+        callbacks = list(request.callbacks)
         for callback in callbacks:
             if not callable(callback) or isinstance(callback, type):
                 raise WorkbenchError(
@@ -244,6 +246,10 @@ def _on_stored_terms(request: Request, stored: Terms) -> Request:
         request = replace(request, epochs=stored.epochs, steps=stored.steps)
     if request.validate_every is None:
         request = replace(request, validate_every=stored.validate_every)
-    if request.monitor in (None, stored.monitor) and request.mode == "auto":
-        request = replace(request, monitor=stored.monitor, mode=stored.mode)
+    stops = any(isinstance(callback, EarlyStopping) for callback in request.callbacks)
+    name, mode = (stored.monitor, stored.mode) if stops else stored.judged_by or (None, "auto")
+    if request.monitor in (None, name):
+        request = replace(
+            request, monitor=name, mode=mode if request.mode == "auto" else request.mode
+        )
     return request

@@ -362,6 +362,8 @@ class Loop:
         cursor, values = self._cursor, self._means().values()
         if not whole:  # That run must not see what the validation and the callbacks below change.
             self._checkpoint("end")
+        elif self._checkpointer and self._job.has_users_callbacks:
+            self._checkpointer.before_callbacks()
         if self._job.validation is not None:
             validation = yield from self._validate(self._job.validation)
             values |= {f"val_{name}": value for name, value in validation.items()}

@@ -65,6 +65,7 @@ class Terms:
     validate_every: int | None = None
     monitor: str | None = None
     mode: str = "auto"
+    judged_by: tuple[str | None, str] | None = None  # What came of those, or of an `EarlyStopping`.
 
 
 @dataclass
@@ -271,7 +272,11 @@ class Progress:
             weight = self.cursor.sums.pop("", 0.0)
             self.cursor.weights = dict.fromkeys(self.cursor.sums, weight)
         self.terms = stored.terms
-        if self._average.decay is None:
+        if self._average.decay is None and self._average.weights:
+            logger.warning(
+                "The checkpoint was validated with averaged weights, which this trainer leaves "
+                "out. To have them, make it with ema=."
+            )
             self._average.weights.clear()
         self._average.remember_model()
         if stored.shuffle_seed is not None:

@@ -25,7 +25,7 @@ class Scores:
         self._logits: list[np.ndarray] = []
         self._predicted: list[np.ndarray] = []
         self._targets: list[np.ndarray] = []
-        self._classes, self._has_nan = 0, False
+        self._classes, self._has_nan, self._may_be_masks = 0, False, False
 
     @property
     def look_like_probabilities(self) -> bool:
@@ -42,12 +42,14 @@ class Scores:
                 "precision, recall and AUC need a logit for each class on the last axis, and a "
                 "label for each row of logits. For anything else, pass a function in epoch_metrics."
             )
+        self._may_be_masks = logits.ndim == 3
         logits = logits.reshape(-1, self._classes)
         has_columns = targets.size == logits.size
         targets = targets.reshape(logits.shape if has_columns else -1)
         kept = (targets != IGNORED).reshape(len(logits), -1).any(axis=1)
         logits, targets = logits[kept], targets[kept]
-        self._require_classes(targets, 1 if has_columns else self._classes - 1, has_columns)
+        highest = 1 if has_columns else self._classes - 1
+        self._require_classes(targets[targets != IGNORED], highest, has_columns)
         self._has_nan |= bool(np.isnan(logits).any())
         self._targets.append(targets)
         self._predicted.append(logits.argmax(axis=1))
@@ -75,10 +77,14 @@ class Scores:
         if self._has_nan or not len(targets):
             return math.nan
         if targets.ndim == 2 and self._has_several_labels():
-            logits, truth = np.concatenate(self._logits), targets > 0.5
+            logits = np.concatenate(self._logits)
+            if self._may_be_masks:  # The columns of a picture are no classes.
+                logits, targets = logits.reshape(-1, 1), targets.reshape(-1, 1)
+            truth, kept = targets > 0.5, targets != IGNORED
             if name == "auc":
-                return _mean_auc(logits.T, truth.T)
-            guess = logits > 0
+                columns = (map(np.compress, kept.T, each.T) for each in (logits, truth))
+                return _mean_auc(*columns)
+            guess = (logits > 0) & kept
             return _mean(name, (guess & truth).sum(axis=0), guess.sum(axis=0), truth.sum(axis=0))
         labels = targets.argmax(axis=1) if targets.ndim == 2 else targets.astype(np.int64)
         predicted = np.concatenate(self._predicted)

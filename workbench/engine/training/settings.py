@@ -31,7 +31,7 @@ def optimizer_settings(tasks: Tasks, steps: int | None) -> dict[str, Any]:
     schedule = schedules_of(first).get("learning_rate")
     return {
         "optimizer_settings": _hyperparameters(optimizer),
-        "schedule": schedule and _described(schedule),
+        "schedule": schedule and described(schedule),
         "peak_learning_rate": schedule and _peak(tasks, first, min(steps or _HORIZON, _HORIZON)),
     }
 
@@ -46,28 +46,33 @@ def _hyperparameters(optimizer: Optimizer, is_inner: bool = False) -> dict[str, 
     if is_inner:
         found = {"optimizer": type(optimizer).__name__}
         if schedule := schedules_of(optimizer).get("learning_rate"):
-            found["schedule"] = _described(schedule)
+            found["schedule"] = described(schedule)
         found["learning_rate"] = learning_rate_of(optimizer)
     for name, value in vars(optimizer).items():
         items = value if isinstance(value, list | tuple) else [value]
+        items = [item.item() if getattr(item, "shape", None) == () else item for item in items[:9]]
         is_plain = len(items) < 9 and all(isinstance(n, numbers.Real | str | None) for n in items)
         if is_plain and not name.startswith("_"):
-            plain = [item.item() if hasattr(item, "item") else item for item in items]
-            found[name] = plain if items is value else plain[0]
+            found[name] = items if isinstance(value, list | tuple) else items[0]
     return found
 
 
-def _described(schedule: Any, depth: int = 3) -> str:
+def described(schedule: Any, depth: int = 3) -> str:
     """MLX's schedules are closures: the function that made one, with the numbers that it got."""
     name = getattr(schedule, "__qualname__", type(schedule).__name__)
     outer, _, own = name.rpartition(".<locals>.")
-    if not (inspect.isfunction(schedule) and schedule.__module__.startswith("mlx.") and depth):
+    if not (
+        inspect.isfunction(schedule)
+        and outer
+        and str(schedule.__module__).startswith("mlx.")
+        and depth
+    ):
         return own
 
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(text, value))}]"
-        return _described(value, depth - 1) if callable(value) else str(value)
+        return described(value, depth - 1) if callable(value) else str(value)
 
     given = inspect.getclosurevars(schedule).nonlocals
     return f"{outer}({', '.join(f'{key}={text(value)}' for key, value in given.items())})"
