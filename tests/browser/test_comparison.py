@@ -75,6 +75,8 @@ def test_the_filter_takes_words_and_tests(sweep):
         "width<10": ["nine", "diverged"],
         "last_val_loss>0.25": ["nine", "=1+1"],
         "kind!=relu": ["ten", "=1+1"],
+        "width==9": ["nine"],
+        "width=None": ["=1+1"],
         "wdth>1": [],
     }.items():
         sweep.get_by_label("Filter runs").fill(text)

@@ -129,3 +129,24 @@ def test_the_manuals_search_prunes_and_agrees_on_the_winner(tmp_path, monkeypatc
     assert any(run.status == "stopped" and len(run.history["loss"]) < 4 for run in by_rate)
     assert comparison.best is by_rate[trials.index(study.best_trial)]
     assert min(comparison.columns["best val_loss"]) == study.best_value
+
+
+def test_a_lone_row_does_not_hide_a_figures_best_stretch():
+    def watched(scores):
+        with wb.watch(nn.Linear(1, 1), runs_dir=None) as session:
+            for score in scores:
+                session.log(test_accuracy=score)
+        return session.run
+
+    runs = watched([0.8] * 10), watched([0.5] * 4 + [0.95] * 4 + [0.5] * 2)
+    assert wb.compare(runs, monitor="test_accuracy").best is runs[1]
+
+
+def test_a_direction_that_fit_only_guessed_names_no_winner():
+    metrics = {"top1": lambda output, y: output.argmax(axis=1) == y}
+    options = {"metrics": metrics, "runs_dir": None, "compile": False}
+    trainer = wb.Trainer(nn.Linear(8, 2), optim.SGD(0.1), "cross_entropy", **options)
+    with pytest.warns(UserWarning, match="lower is assumed"):
+        comparison = wb.compare([trainer.fit(X, Y, monitor="top1", verbose=False)])
+    with pytest.raises(wb.WorkbenchError, match="better low or high"):
+        _ = comparison.best

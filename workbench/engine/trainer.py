@@ -16,6 +16,7 @@ from workbench.engine.arguments import byte_size, one_of, real_number, whole_num
 from workbench.engine.backend.observer import current
 from workbench.engine.backend.random_state import Key, checked_seed
 from workbench.engine.checkpoints.contents import optimizer_name
+from workbench.engine.checkpoints.schedule import run_folder
 from workbench.engine.devices.device import Device
 from workbench.engine.memory.planner import Planner
 from workbench.engine.memory.runner import Runner
@@ -319,6 +320,7 @@ class Trainer(Front):
         self._refuse_if_running("load a checkpoint")
         self._refresh()
         self._launcher.progress.load(path)
+        self._log.loaded_run = run_folder(path)
 
     def _refresh(self) -> None:
         """The user's code has run since the last call, and may have changed anything."""

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
@@ -24,13 +24,13 @@ from workbench.engine.tracing.watch_tracer import WatchedLoop
 from workbench.engine.training.config import checked_config
 from workbench.engine.training.front import Front
 from workbench.engine.training.interrupts import process_end
+from workbench.engine.training.logged import refuse_for_curves
 from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback, Finding
-from workbench.records.media.content import Content
 from workbench.records.plan import LOSS, OPTIMIZER
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
@@ -151,8 +151,7 @@ class Session(Front):
         record = self._open_record("log")
         with observed_by(None):
             numbers, samples = converted(values)
-            if samples:
-                _refuse_for_curves(record, samples)
+            refuse_for_curves(record, samples)
             label = numbers.get("step", math.nan)
             if samples and numbers.keys() == {"step"}:
                 numbers = {}
@@ -262,13 +261,3 @@ def _defaults_restored() -> Iterator[None]:
         for stream in kept:
             mx.set_default_stream(stream)
         mx.set_default_device(device)
-
-
-def _refuse_for_curves(record: RunRecord, samples: Mapping[str, Content]) -> None:
-    """A batch of losses whose mean was forgotten must not pass for an image."""
-    curves = {"loss", "val_loss", "step", *record.values.names, *record.epochs.names}
-    for name in curves.intersection(samples):
-        raise WorkbenchError(
-            f"{name} is the name of a number, and was given {samples[name].kind} "
-            f"({samples[name].about}). Pass one number, such as its mean, or use another name."
-        )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.display import HasPanel, data_frame, panels
 from workbench.errors import WorkbenchError
 from workbench.records.conditions import differences, unused
@@ -106,7 +108,7 @@ class Comparison(HasPanel):
 
     def to_pandas(self) -> Any:
         """A `pandas.DataFrame` with one row for each run."""
-        frame = data_frame(self.columns)
+        frame = data_frame({name: _exact(values) for name, values in self.columns.items()})
         from workbench.records.spreadsheet import guarded  # It needs pandas, which is optional.
 
         frame.index = list(self.labels)
@@ -168,6 +170,16 @@ def excerpt(comparison: Comparison) -> tuple[list[str], list[str], dict[str, lis
         [comparison.labels[index] for index in shown],
         cells,
         [*([f"to_pandas() has {rest}."] if rest else []), *layout.footnotes],
+    )
+
+
+def _exact(values: list[Any]) -> Any:
+    """Beside a gap pandas makes floats of integers, and two large seeds would become one."""
+    is_large = any(type(value) is int and abs(value) > 2**53 for value in values)
+    return (
+        np.array(values, object)
+        if is_large and not any(type(v) is list for v in values)
+        else values
     )
 
 

@@ -18,7 +18,7 @@ from workbench.records.record import RunRecord
 _LATER_SETTINGS = (
     *("config", "parameters", "trainable_parameters", "effective_batch_size", "script"),
     *("git_commit", "git_dirty", "monitor", "mode", "optimizer_settings", "schedule"),
-    *("peak_learning_rate", "ema", "validate_every"),
+    *("peak_learning_rate", "ema", "validate_every", "data", "memory_limit"),
 )
 _LISTED_CHANGES = 3
 
@@ -40,7 +40,8 @@ def conditions_of(record: RunRecord) -> Conditions:
     values = flattened(settings)
     values["gpu"] = "simulated" if hardware.simulated else hardware.gpu
     values["cpu"] = hardware.cpu
-    values["memory_limit"] = record.memory_limit and size(record.memory_limit)
+    if record.memory_limit or "memory_limit" in settings:
+        values["memory_limit"] = record.memory_limit and size(record.memory_limit)
     values["placement"] = _placement(record)
     values |= setting_changes(changes)
     values |= _rates(record, values, changes)

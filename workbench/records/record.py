@@ -31,6 +31,7 @@ class RunRecord:
 
     Attributes:
         id: Tells this run from others of the same name. A resumed run gets a new one.
+        read_as: The `id` that its folder had when it was read to be resumed.
         began: The local time at which it began, which a resume in its own folder keeps.
         settings: Plain JSON: the trainer's and the run's arguments, and `versions`.
         total_steps: How many steps the run will take, where that is known.
@@ -54,7 +55,7 @@ class RunRecord:
 
     def __init__(self, name: str, hardware: Hardware, settings: Mapping[str, Any]) -> None:
         self.name, self.id, self.began = name, secrets.token_hex(4), now()
-        self.hardware = hardware
+        self.hardware, self.read_as = hardware, ""
         self.settings = dict(settings)
         self.path: Path | None = None
         self.status = "running"

@@ -106,7 +106,7 @@ def _readings(by_step: np.ndarray, by_epoch: np.ndarray) -> np.ndarray:
     values = by_step[present]
     if 2 * len(present) < present[-1] - present[0]:  # Logged now and then: each is a measurement.
         return np.append(by_epoch, values)
-    if len(by_epoch):
+    if len(by_epoch) > 1:  # A lone row is the mean of the whole run.
         return by_epoch
     width = max(min(FINAL_STEPS, len(values) // 5), 1)
     with np.errstate(invalid="ignore", over="ignore"):

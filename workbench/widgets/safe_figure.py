@@ -9,8 +9,9 @@ _MAP_LAYOUT = re.compile(r"(geo|map|mapbox)\d*")
 # Their actions can set any attribute at all.
 _CONTROLS = ("updatemenus", "sliders")
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]*")
-# Plotly reads tags in every label. Those with no attributes only format text.
-_OTHER_TAG = re.compile(r"<(?!/?(b|i|s|u|em|strong|sub|sup|extra|br ?/?)>)", re.IGNORECASE)
+# Plotly reads tags in every label. Those with no attributes only format text, but for
+# "<s>", which is far more often a token.
+_OTHER_TAG = re.compile(r"<(?!/?(b|i|u|em|strong|sub|sup|extra|br ?/?)>)", re.IGNORECASE)
 
 
 def safe_figure(data: bytes) -> tuple[str, str]:

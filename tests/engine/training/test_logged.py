@@ -6,6 +6,7 @@ import gc
 import io
 import shutil
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import mlx.core as mx
@@ -303,7 +304,7 @@ def test_a_full_disk_loses_no_sample_and_ends_nothing(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="No space") as caught:
         run = train(tmp_path, steps=4)
     assert len(caught) == 1
-    with pytest.warns(RuntimeWarning, match="opens without its samples"):
+    with pytest.warns(RuntimeWarning, match="it has 0 of 6 samples"):
         assert wb.load_run(run.path).status == "finished"
     assert_alike(run, train(None, steps=4))
 
@@ -339,3 +340,36 @@ def test_a_run_that_validates_by_steps_resumes_with_what_it_logged(tmp_path):
     resumed = train(tmp_path, steps=8, resume=first.path, **options)
     assert resumed.history["both"] == [-1, -2, -3, -4]
     assert_alike(wb.load_run(resumed.path), train(None, steps=8, **options))
+
+
+def test_a_score_goes_to_the_run_whose_weights_the_model_has(tmp_path):
+    trainer = trainer_for(network(), runs_dir=tmp_path, compile=False)
+    first, second = fit(trainer), fit(trainer)
+    trainer.load(first.path / "best")
+    with pytest.raises(wb.WorkbenchError, match="To log to that run"):
+        trainer.log(score=1)
+    for score in (2, 3):
+        fit(trainer, resume=first.path)
+        trainer.load(first.path / "best")
+        trainer.log(score=score)
+        assert wb.load_run(first.path).steps["score"][-1] == score
+    assert "score" not in wb.load_run(second.path).steps
+    assert wb.load_run(first.path).history == first.history
+    with pytest.raises(wb.WorkbenchError, match="name of a number"):
+        trainer.log(score=np.zeros((4, 4)))
+
+
+@pytest.mark.parametrize("file", ["logged.jsonl", "media.jsonl", "epochs.jsonl"])
+def test_a_file_that_was_cut_short_gives_a_warning(tmp_path, file):
+    trainer = trainer_for(network(), runs_dir=tmp_path, compile=False)
+    run = fit(trainer)
+    trainer.log(score=0.5, text="late")
+    whole = (run.path / file).read_bytes()
+    (run.path / file).write_bytes(whole.rstrip())
+    with warnings.catch_warnings(action="error"):
+        opened = wb.load_run(run.path)
+    assert (opened.steps["score"][-1], opened.media[0].value) == (0.5, "late")
+    for cut in (whole[:-10], b""):
+        (run.path / file).write_bytes(cut)
+        with pytest.warns(RuntimeWarning, match=f"{file} is cut short: it has 0 of 1"):
+            wb.load_run(run.path)

@@ -95,6 +95,21 @@ def test_a_comparison_shows_the_end_of_a_later_groups_schedule():
     assert "from step 2" in columns["optimizer_settings.group_2.schedule changes"][0]
 
 
+def test_a_comparison_shows_what_a_callback_sets_or_freezes():
+    def train(last):
+        def change(step):
+            if step == last:
+                trainer.optimizer.weight_decay = 0.5
+                trainer.model.layers[0].freeze()
+
+        trainer = trainer_for(network(), optim.AdamW(0.01, weight_decay=0.1), compile=False)
+        return fit(trainer, callbacks=[after_step(change)])
+
+    columns = wb.compare([train(2), train(None)]).columns
+    assert columns["optimizer_settings.weight_decay changes"] == ["0.1; 0.5 from step 3", None]
+    assert columns["trainable_parameters changes"] == ["35; 15 from step 3", None]
+
+
 def test_a_resume_notes_only_what_it_changes(tmp_path):
     def train(decay, **options):
         optimizer = optim.AdamW(0.01, weight_decay=decay)

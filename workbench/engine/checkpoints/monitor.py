@@ -10,7 +10,7 @@ class Monitor:
     """With no `name`, it is "val_loss", or "loss" where there is no validation.
 
     Attributes:
-        mode: "min" or "max".
+        mode: "min", "max", or "auto" where nothing settles it and lower is assumed.
         is_chosen: Whether the user has said how to judge the run, and so relies on its best.
     """
 

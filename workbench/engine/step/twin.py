@@ -55,7 +55,7 @@ class Twin:
         if not self._leads_to_a_layer(value):
             return value
         if (inner := under_checkpoint(value)) is not None:
-            return self._copy(inner)
+            return self._copy(inner.__call__ if isinstance(inner, nn.Module) else inner)
         if isinstance(value, tuple):
             return like(value, map(self._copy, value))
         if type(value) is types.MethodType:

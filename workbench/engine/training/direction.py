@@ -36,7 +36,7 @@ def monitor_for(name: str | None, mode: str, known: Mapping[str, str]) -> Monito
                 UserWarning,
                 stacklevel=stack_level_of_user(),
             )
-    return Monitor(name, "min" if mode == "auto" else mode, is_chosen=True)
+    return Monitor(name, "min" if mode == "auto" and not name else mode, is_chosen=True)
 
 
 def not_recorded(who: str, name: str, names: Iterable[str]) -> WorkbenchError:

@@ -9,8 +9,10 @@ from workbench.engine.training.logged_values import converted
 from workbench.engine.training.run_log import RunLog
 from workbench.errors import WorkbenchError
 from workbench.records.figures import is_monitor
+from workbench.records.media.content import Content
 from workbench.records.record import RunRecord
 from workbench.records.run import record_of
+from workbench.records.store.writer import adopt
 
 # A run has these even before its first step has shown them.
 _ALWAYS_RECORDED = ("loss", "grad_norm", "learning_rate")
@@ -29,18 +31,40 @@ def log_between_steps(log: RunLog, values: Mapping[str, Any]) -> None:
             "or after fit() or start()."
         )
     record = record_of(log.run)
+    if log.loaded_run not in (None, record.path and record.path.resolve()):
+        raise WorkbenchError(
+            f"trainer.log() would add to the run {record.name!r}, but the model now has a "
+            f"checkpoint of {log.loaded_run}. To log to that run, first call fit with its data and "
+            "resume=, which trains nothing if it is finished, and then load the checkpoint again."
+        )
     for name in values:
         if _is_recorded(record, name):
             raise WorkbenchError(
                 f"Cannot log {name!r}: the run already records a figure of that name. Choose "
                 f"another, such as 'my_{name}'."
             )
-    record.log(*converted(values))
+    numbers, samples = converted(values)
+    refuse_for_curves(record, samples)
+    record.log(numbers, samples)
     if record.path and not record.live and not record.owns_folder():
-        logger.warning(
-            "What was logged is in trainer.run, and is not stored: %s has been moved or resumed, "
-            "or this trainer did not train in it.",
-            record.path,
+        adopt(record)
+        if not record.owns_folder():
+            logger.warning(
+                "What was logged is in trainer.run, and is not stored: %s has been moved or "
+                "resumed. Call fit with resume= and that run, and then log again.",
+                record.path,
+            )
+
+
+def refuse_for_curves(record: RunRecord, samples: Mapping[str, Content]) -> None:
+    """A batch of losses whose mean was forgotten must not pass for an image."""
+    if not samples:
+        return
+    curves = {"loss", "val_loss", *record.values.names, *record.epochs.names, *record.logged}
+    for name in (curves | {"step"}).intersection(samples):
+        raise WorkbenchError(
+            f"{name} is the name of a number, and was given {samples[name].kind} "
+            f"({samples[name].about}). Pass one number, such as its mean, or use another name."
         )
 
 

@@ -24,6 +24,8 @@ def converted(values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, Co
     """The numbers and the samples among `values`. It raises if any of them is neither."""
     numbers, samples = {}, {}
     for name, value in values.items():
+        if name.encode(errors="replace").decode() != name:
+            raise WorkbenchError(f"The name {name!a} is not valid Unicode text. Choose another.")
         try:
             result = _convert(name, value)
         except (TypeError, ValueError, OverflowError) as error:

@@ -68,7 +68,6 @@ class Loop:
         self._rounded = RoundedUpdates(tasks.update, log.placed.routing.placement.layers)
         self._compiler, self._programs_made = tasks.executor.compiler, 0
         self._looks = Looks(job, self._cursor, self._compiler)
-        self._ended_schedules = tasks.schedules.dropped
         self._began_in_training_mode = tasks.model.training
         self._stopping = self._has_last_checkpoint = False
         self._user_code_ran = True  # and may have changed the model
@@ -263,12 +262,10 @@ class Loop:
         tasks.refresh()
         if tasks.state.identity is not known or not self._traces:
             placed.notice_new_layers()
+            settings.note_users_changes(self.record, tasks, placed.routing.placement.layers)
         tasks.prepare(lambda: self._planner.require_room_for_state(trains=True))
         if self._began_in_training_mode and not tasks.model.training:
             self.log.note_finding(left_in_evaluation_mode(self._cursor.step))
-        if (ended := tasks.schedules.dropped) != self._ended_schedules:
-            self._ended_schedules = ended
-            settings.note_ended_schedule(self.record, tasks)
         if (parameters := tasks.update.parameters) is not self._idle.parameters:
             self.log.note_finding(in_no_phase(tasks.update, placed.routing.placement.layers))
             layers = placed.routing.placement.layers

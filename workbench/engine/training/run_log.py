@@ -6,6 +6,7 @@ import math
 import platform
 from collections import deque
 from collections.abc import Iterable
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -39,6 +40,7 @@ class RunLog:
 
     Attributes:
         run: The latest run.
+        loaded_run: The folder of the run whose checkpoint has been loaded since, if one has.
         changed: Sent when a run begins, and when the plan, the fallbacks or the results change.
         loading: For the latest steps, the seconds that their data took, and that they waited.
     """
@@ -46,6 +48,7 @@ class RunLog:
     def __init__(self, placed: PlacedModel) -> None:
         self.placed = placed
         self.run: Run | None = None
+        self.loaded_run: Path | None = None
         self.changed = Signal()
         self.loading: deque[tuple[float, float]] = deque(maxlen=100)
         # A fallback is written once: to the live run's log, or else to one of no run.
@@ -110,7 +113,7 @@ class RunLog:
         return RunRecord(name, routing.devices.hardware, common | provenance() | settings)
 
     def begin(self, run: Run) -> None:
-        self.run, record = run, record_of(run)
+        self.run, self.loaded_run, record = run, None, record_of(run)
         self._earlier, self._fallbacks = list(self.fallbacks()), record.fallbacks
         self._divergence, self._memory = Divergence(), MemoryGrowth()
         self._clock_start, self._has_trace = perf_counter() - record.seconds, False

@@ -11,6 +11,7 @@ from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.internals import schedules_of
 from workbench.engine.devices.device import streams, use_stream
+from workbench.engine.placement.layers import Layers
 from workbench.engine.step.phases import Phases
 from workbench.engine.step.rates import learning_rate_of, parts_of
 from workbench.engine.step.tasks import Tasks
@@ -107,17 +108,25 @@ def note_peak(record: RunRecord) -> None:
         record.settings["peak_learning_rate"] = max(known, highest)
 
 
-def note_ended_schedule(record: RunRecord, tasks: Tasks) -> None:
-    note_peak(record)
-    optimizer = tasks.update.optimizer
-    now = _with_rates_of(record.settings.get("optimizer_settings"), _hyperparameters(optimizer))
-    is_scheduled = "learning_rate" in schedules_of(parts_of(optimizer)[0])
-    change(record, {"optimizer_settings": now} | ({} if is_scheduled else {"schedule": None}))
+def note_users_changes(record: RunRecord, tasks: Tasks, layers: Layers) -> None:
+    """Between two steps, a callback or a cell has changed something that the step reads."""
+    optimizer, stored = tasks.update.optimizer, record.settings
+    now = {
+        "optimizer_settings": _with_rates_of(
+            stored.get("optimizer_settings"), _hyperparameters(optimizer)
+        ),
+        "trainable_parameters": layers.parameter_counts()[""][1],
+    }
+    if stored.get("schedule") and "learning_rate" not in schedules_of(parts_of(optimizer)[0]):
+        note_peak(record)
+        now["schedule"] = None
+    change(record, {name: value for name, value in now.items() if value != stored.get(name)})
 
 
 def continued(now: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a resumed run. Its rates come from its checkpoint, and not from this call."""
-    settings = {name: value for name, value in now.items() if name != "learning_rate"}
+    """The settings of a resumed run. Its rates and its freezing come from its checkpoint."""
+    restored = ("learning_rate", "trainable_parameters")
+    settings = {name: value for name, value in now.items() if name not in restored}
     settings["optimizer_settings"] = _with_rates_of(
         stored.get("optimizer_settings"), now["optimizer_settings"]
     )

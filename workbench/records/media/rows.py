@@ -60,6 +60,12 @@ class Samples(Rows[Sample]):
         super().__init__(Sample, rows)
         self.columns = ("name", "step", "kind", "value")
 
+    def to_pandas(self) -> Any:
+        frame = super().to_pandas()
+        from workbench.records.spreadsheet import guarded  # It needs pandas, which is optional.
+
+        return guarded(frame)
+
     def cells(self) -> list[list[str]]:
         rows = [(row.name, row.step, row.kind, row._entry.about) for row in self]
         return [list(map(cell_text, row)) for row in rows]

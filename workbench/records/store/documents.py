@@ -53,9 +53,19 @@ def _began(folder: Path) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(oldest))
 
 
+def counts(record: RunRecord) -> dict[str, int]:
+    """How much each of the other files holds, by which a reader knows one that was cut short."""
+    return {
+        "epochs": record.closed_epochs,
+        "logged": sum(map(len, record.logged.values())),
+        "media": len(record.media.entries),
+    }
+
+
 def log_document(record: RunRecord) -> dict[str, Any]:
     return {
         "step": record.step,
+        "counts": counts(record),
         "memory": record.memory,
         "memory_limit": record.memory_limit,
         "placements": record.placements,

@@ -55,14 +55,14 @@ class JournalReader:
                 self._clear()
             file.seek(self._offset)
             for line in file:
-                if not line.endswith(b"\n"):  # It is being written, or was cut off by a crash.
-                    break
-                self._offset += len(line)
                 try:
                     if line.strip() and "writing" not in (content := json.loads(line)):
                         self._take(content)
                 except (*BAD_LINE, RecursionError):
+                    if not line.endswith(b"\n"):  # It is being written, or was cut off by a crash.
+                        break
                     damaged += 1
+                self._offset += len(line)
         if damaged:
             warnings.warn(
                 f"{self.path} has {damaged} damaged lines. What they held is missing from the "

@@ -20,6 +20,7 @@ from workbench.records.store.lock import is_held
 from workbench.records.store.points import points_reader
 
 _Endings: TypeAlias = dict[str, list[str]] | None
+_UNITS = {"logged": "numbers", "media": "samples"}
 _SIDE_FILES = {
     documents.LOG: documents.read_log,
     documents.PLAN: documents.read_plan,
@@ -52,7 +53,8 @@ def is_run(folder: Path) -> bool:
 def read_record(folder: Path, needs_curves: bool = True) -> RunRecord:
     """Without `needs_curves`, a file of curves that cannot be read gives only a warning."""
     record = _reader_of(folder, needs_curves).record
-    record.id = secrets.token_hex(4)  # The caller goes on with it, as a run of its own.
+    # The caller goes on with it, as a run of its own.
+    record.read_as, record.id = record.id, secrets.token_hex(4)
     return record
 
 
@@ -91,13 +93,10 @@ class _Reader:
             media.media_reader(self.record.media, folder),
         )
         self._stamps: dict[str, object] = {}
-        self._logged_step = 0
+        self._counts: dict[str, int] = {}
         self._reading = False
         self._endings: _Endings = None
         self._read()
-        has_no_list = (folder / media.FOLDER).is_dir() and not (folder / media.FILE).exists()
-        if has_no_list and not self.record.live:
-            _warn(f"{folder / media.FILE} is missing. The run opens without its samples.")
 
     def refresh(self) -> None:
         record = self.record
@@ -151,11 +150,13 @@ class _Reader:
                     raise
                 _warn(f"{problem} The run goes on without those curves.")
         documents.read_endings(record, self._endings)
-        if record.step < self._logged_step and not record.live:
-            _warn(
-                f"{self._folder / Steps.file} is cut short: it has {record.step} of "
-                f"{self._logged_step} steps. Restore it from a copy."
-            )
+        found = {"steps": record.step} | documents.counts(record)
+        for name, count in found.items() if not record.live else ():
+            if count < self._counts.get(name, 0):
+                _warn(
+                    f"{self._folder / name}.jsonl is cut short: it has {count} of "
+                    f"{self._counts[name]} {_UNITS.get(name, name)}. Restore it from a copy."
+                )
 
     def _read_side_file(self, name: str) -> None:
         """Read the log, plan or attachments. Damage only warns, as the curves are still useful."""
@@ -170,7 +171,8 @@ class _Reader:
                 content = read_json(path)
                 _SIDE_FILES[name](self.record, content)
                 if name == documents.LOG:
-                    self._logged_step = int(content["step"])
+                    self._counts = convert(content.get("counts", {}), dict[str, int])
+                    self._counts["steps"] = int(content["step"])
                     self._endings = convert(content.get("ended_as_nan"), _Endings)
         except Damaged as problem:
             _warn(f"{problem} The run opens without it.")

@@ -7,7 +7,7 @@ import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -118,6 +118,7 @@ class RunWriter:
         if self._owns_folder() and (folder := self._record.path):
             self._write_logged(folder)
             with self.surviving_faults():
+                self._put(folder / documents.LOG, documents.log_document(self._record))
                 self._write_attachments(folder)
 
     def _owns_folder(self) -> bool:
@@ -179,6 +180,17 @@ class RunWriter:
         if text != self._texts.get(path.name):
             replace_file(path, [text], durable)
             self._texts[path.name] = text
+
+
+def adopt(record: RunRecord) -> None:
+    """Store a run that was resumed with nothing to train, unless its folder has changed hands."""
+    with suppress(CheckpointError):
+        folder = record.path
+        if (
+            folder
+            and read_versioned(folder / documents.RUN, "run").get("edition") == record.read_as
+        ):
+            RunWriter(record, folder.parent).close()
 
 
 def _folder_name(name: str) -> str:

@@ -2,10 +2,12 @@
 
 const FORMULA = /^(\s*[=+\-@]|[\t\r])/;
 const LIKE_A_NUMBER = /^\s*\.?\d[\d\s.,:/%e+-]*$/i;
+const LIKE_A_DATE = /^\s*(\d+[\s-]?)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s-]?\d*\s*$/i;
+const isConverted = (text) => LIKE_A_NUMBER.test(text) || (LIKE_A_DATE.test(text) && /\d/.test(text));
 
 function field(cell, isDate = false) {
   if (typeof cell !== "string") return cell ?? "";
-  const mark = FORMULA.test(cell) || (LIKE_A_NUMBER.test(cell) && !isDate) ? "'" : "";
+  const mark = FORMULA.test(cell) || (isConverted(cell) && !isDate) ? "'" : "";
   return `"${mark}${cell.replaceAll('"', '""')}"`;
 }
 

@@ -52,16 +52,17 @@ export function sorted(runs, column, descending) {
 }
 
 /** By its name or title with "_" for a space, or else by the end of a dotted name. */
-function columnCalled({ columns }, word) {
+function columnsCalled({ columns }, word) {
   const spelled = (name) => name.toLowerCase().replaceAll(" ", "_");
   const exact = columns.filter(({ name, title }) => [name, title].map(spelled).includes(word));
-  return exact[0] ?? columns.find(({ name }) => spelled(name).endsWith(`.${word}`));
+  return exact.length ? exact.slice(0, 1) : columns.filter(({ name }) => spelled(name).endsWith(`.${word}`));
 }
 
 function passes(column, cell, sign, wanted) {
+  if (wanted === "none" && cell == null) return sign === "=";
   const isNumber = typeof cell === "number";
   if (cell == null || (isNumber && Number.isNaN(Number(wanted)))) return sign === "!=";
-  const order = isNumber ? compareCells(cell, Number(wanted)) : compareCells(cell.toLowerCase(), wanted);
+  const order = isNumber ? compareCells(cell, Number(wanted)) : compareCells(cell.toLowerCase().replaceAll(", ", ","), wanted);
   // A number also equals what its cell shows.
   const equal = order === 0 || (isNumber && Number(cellText(column, cell).replaceAll(",", "")) === Number(wanted));
   if (Number.isNaN(cell) || sign === "!=") return sign === "!=" && !equal;
@@ -73,9 +74,13 @@ export function filtered(table, filter) {
   // A figure's digits would match any short number by chance.
   const searched = table.columns.filter(({ kind, numeric }) => kind === "setting" || !numeric);
   let [runs, problem] = [table.order, null];
-  for (const word of filter.toLowerCase().replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean)) {
+  for (const word of filter.toLowerCase().replaceAll("==", "=").replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean)) {
     const [, name, sign, wanted] = TEST.exec(word) ?? [];
-    const column = name && columnCalled(table, name);
+    const [column, other] = name ? columnsCalled(table, name) : [];
+    if (other) return { runs: [], problem: `"${name}" may be ${column.name} or ${other.name}. Write more of its name.` };
+    if (column?.numeric && wanted !== "none" && Number.isNaN(Number(wanted))) {
+      return { runs: [], problem: `${column.name} holds numbers, and "${wanted}" is not one.` };
+    }
     const holds = (run) => searched.some((one) => one.cells[run] != null && cellText(one, one.cells[run]).toLowerCase().includes(word));
     runs = runs.filter(column ? (run) => passes(column, column.cells[run], sign, wanted) : holds);
     if (name && !column && !runs.length) problem ??= `No column is called "${name}". Write a space in a name as "_".`;
