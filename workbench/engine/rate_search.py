@@ -13,6 +13,7 @@ from workbench.engine.backend.random_state import RandomStream
 from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
+from workbench.engine.execution.transaction import State
 from workbench.engine.findings import non_finite
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
@@ -57,7 +58,7 @@ def find_learning_rate(
         peaks, steps = peak_rates(tasks, groups), _steps(tasks, x, y, batch_size)
         ratios = [peak / peaks[0] if peaks[0] else 1.0 for peak in peaks]
         random = RandomStream(random_key_of(trainer))
-        with _host_random_kept(x), random.in_use(privately=True), tasks.borrowed():
+        with _data_kept(x), random.in_use(privately=True), tasks.borrowed():
             for group in groups:
                 schedules_of(group).pop("learning_rate", None)
             try:
@@ -135,10 +136,14 @@ def _full_batches(feed: Any) -> Iterator[Batch]:
 
 
 @contextmanager
-def _host_random_kept(x: Any) -> Iterator[None]:
-    """Put back the generators that the user's data draws from."""
-    random = HostRandom()
-    random.begin_run(None if isinstance(x, list) or hasattr(x, "dtype") else x)
+def _data_kept(x: Any) -> Iterator[None]:
+    """Put back what the user's data code changes: its generators, its lists and its counters."""
+    source = None if isinstance(x, list) or hasattr(x, "dtype") else x
+    random, state = HostRandom(), State({"data": source})
+    large = state.captured.large_contents()
+    random.begin_run(source)
     random.begin_epoch()
-    with random.replaying_epoch():
+    with random.replaying_epoch(), state.borrowed():
         yield
+    for path, _ in state.captured.large_contents().items() - large.items():
+        logger.warning("The search ran your data's code, which changed %r in place.", path[-1])

@@ -108,6 +108,21 @@ def test_the_search_changes_nothing(tmp_path):
     assert results[0][2] == results[1][2]
 
 
+def test_the_search_puts_back_what_the_data_shuffles_or_says_that_it_cannot(caplog):
+    starts, order = [0, 8, 16], np.arange(2000)
+
+    def batches():
+        starts.append(starts.pop(0))
+        seen.append(True)
+        np.random.default_rng(0).shuffle(order)
+        return [(X[start : start + 4], Y[start : start + 4]) for start in starts * 12]
+
+    seen = []
+    wb.find_learning_rate(trainer_for(network(), compile=False), batches)
+    assert (starts, seen) == ([0, 8, 16], [])
+    assert "changed 'order' in place" in caplog.text
+
+
 def test_the_search_says_when_it_has_no_answer_or_no_data():
     trainer = trainer_for(network(), objective=lambda m, x, y: 0 * m(x).sum() + 1, compile=False)
     assert wb.find_learning_rate(trainer, X, Y).suggestion is None
