@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.figures import is_monitor
+from workbench.records.layer_stats import LayerStats
 from workbench.records.logs import FallbackLog, Finding
 from workbench.records.media.content import Content
 from workbench.records.media.log import MediaLog
@@ -42,6 +43,7 @@ class RunRecord:
         own_epoch_names: Those that the trainer itself has put into an epoch, in this process.
         logged: The numbers given to `Trainer.log`, by name.
         media: The texts, images, sounds and figures that were logged.
+        layer_stats: Each layer's figures at the steps that were sampled.
         placements: The placement at the first step, then each change.
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held after the latest step.
@@ -67,6 +69,7 @@ class RunRecord:
         self.own_epoch_names: set[str] = set()
         self.logged: dict[str, Points] = {}
         self.media = MediaLog()
+        self.layer_stats = LayerStats()
         self.placements: list[PlacementChanged] = []
         self.fallbacks = FallbackLog()
         self.findings: list[Finding] = []

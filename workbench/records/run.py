@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.display import HasPanel, data_frame, panels
 from workbench.errors import WorkbenchError
+from workbench.records.layer_stats import LayerStat
 from workbench.records.logs import Fallback, Finding
 from workbench.records.media.rows import Sample, Samples
 from workbench.records.record import RunRecord
@@ -107,6 +108,16 @@ class Run(HasPanel):
             >>> answers = [row.value for row in run.media if row.name == "answer"]
         """
         return Samples(self._latest().media)
+
+    @property
+    def layer_stats(self) -> Rows[LayerStat]:
+        """Each layer's gradient, weights, update and output at the steps that were sampled.
+
+        Example:
+            >>> frame = run.layer_stats.to_pandas()
+            >>> frame.pivot(index="step", columns="layer", values="output_std")
+        """
+        return self._latest().layer_stats.rows(self._record.hardware.note)
 
     @property
     def fallbacks(self) -> Rows[Fallback]:

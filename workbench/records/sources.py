@@ -139,4 +139,4 @@ def _read(folder: Path, open_run: Callable[[Path], Run]) -> tuple[Run, Summary, 
 def _remembered(folder: Path, edition: object) -> tuple[Summary, list[str]]:
     """A sweep is compared again and again as it grows, and a long run is slow to read."""
     # A run that follows its folder is in a cycle, which would hold its curves for a while.
-    return _read(folder, lambda folder: Run(read_record(folder)))[1:]
+    return _read(folder, lambda folder: Run(read_record(folder, with_layers=False)))[1:]

@@ -133,7 +133,7 @@ def _curves(source: RunRecord | Path, buckets: int = MAX_BUCKETS) -> State:
         return Curves(source, buckets).state()
     try:
         with warnings.catch_warnings(action="ignore"):  # The comparison has told of any damage.
-            record = read_record(source)
+            record = read_record(source, with_layers=False)
     except CheckpointError as problem:
         return {"problem": str(problem)}
     return Curves(record, buckets).state()

@@ -59,6 +59,7 @@ def counts(record: RunRecord) -> dict[str, int]:
         "epochs": record.closed_epochs,
         "logged": sum(map(len, record.logged.values())),
         "media": len(record.media.entries),
+        "layers": len(record.layer_stats.readings),
     }
 
 

@@ -16,11 +16,12 @@ from workbench.records.store import documents, media
 from workbench.records.store.curves import CurveReader, Epochs, Steps
 from workbench.records.store.files import Damaged, as_path, read_json, read_versioned, reading
 from workbench.records.store.journal import JournalReader
+from workbench.records.store.layer_stats import layer_stats_reader
 from workbench.records.store.lock import is_held
 from workbench.records.store.points import points_reader
 
 _Endings: TypeAlias = dict[str, list[str]] | None
-_UNITS = {"logged": "numbers", "media": "samples"}
+_UNITS = {"logged": "numbers", "media": "samples", "layers": "readings"}
 _SIDE_FILES = {
     documents.LOG: documents.read_log,
     documents.PLAN: documents.read_plan,
@@ -50,20 +51,25 @@ def is_run(folder: Path) -> bool:
     return os.path.isfile(folder / documents.RUN)
 
 
-def read_record(folder: Path, needs_curves: bool = True) -> RunRecord:
-    """Without `needs_curves`, a file of curves that cannot be read gives only a warning."""
-    record = _reader_of(folder, needs_curves).record
+def read_record(folder: Path, needs_curves: bool = True, with_layers: bool = True) -> RunRecord:
+    """A record that does not follow its folder.
+
+    Args:
+        needs_curves: If false, a file of curves that cannot be read gives only a warning.
+        with_layers: If false, `layer_stats` is left empty, which saves a summary much reading.
+    """
+    record = _reader_of(folder, needs_curves, with_layers).record
     # The caller goes on with it, as a run of its own.
     record.read_as, record.id = record.id, secrets.token_hex(4)
     return record
 
 
-def _reader_of(folder: Path, needs_curves: bool) -> "_Reader":
+def _reader_of(folder: Path, needs_curves: bool, with_layers: bool = True) -> "_Reader":
     if folder.name == documents.RUN:
         folder = folder.parent
     if not is_run(folder):
         raise no_run(folder)
-    return _Reader(folder, needs_curves)
+    return _Reader(folder, needs_curves, with_layers)
 
 
 def no_run(path: Path, wanted: str = "run") -> CheckpointError:
@@ -83,14 +89,15 @@ def no_run(path: Path, wanted: str = "run") -> CheckpointError:
 
 
 class _Reader:
-    def __init__(self, folder: Path, needs_curves: bool) -> None:
-        self._needs_curves = needs_curves
+    def __init__(self, folder: Path, needs_curves: bool, with_layers: bool) -> None:
+        self._needs_curves, self._with_layers = needs_curves, with_layers
         self.record = RunRecord("", Hardware(""), {})
         self.record.path = self._folder = folder
         self._curves = [CurveReader(kind(self.record), folder) for kind in (Steps, Epochs)]
         self._journals = (
             points_reader(self.record.logged, folder),
             media.media_reader(self.record.media, folder),
+            *[layer_stats_reader(self.record.layer_stats, folder)] * with_layers,
         )
         self._stamps: dict[str, object] = {}
         self._counts: dict[str, int] = {}
@@ -152,7 +159,7 @@ class _Reader:
         documents.read_endings(record, self._endings)
         found = {"steps": record.step} | documents.counts(record)
         for name, count in found.items() if not record.live else ():
-            if count < self._counts.get(name, 0):
+            if count < self._counts.get(name, 0) and (self._with_layers or name != "layers"):
                 _warn(
                     f"{self._folder / name}.jsonl is cut short: it has {count} of "
                     f"{self._counts[name]} {_UNITS.get(name, name)}. Restore it from a copy."

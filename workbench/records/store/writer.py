@@ -18,6 +18,7 @@ from workbench.records.record import RunRecord
 from workbench.records.store import documents
 from workbench.records.store.curves import CurveWriter, Epochs, Steps
 from workbench.records.store.files import read_versioned, replace_file, sync, to_json
+from workbench.records.store.layer_stats import LayerStatsWriter
 from workbench.records.store.lock import RunLock
 from workbench.records.store.media import FOLDER, MediaWriter
 from workbench.records.store.points import PointsWriter
@@ -46,6 +47,7 @@ class RunWriter:
         self._where = record.path or runs_dir
         self._curves = CurveWriter(Steps(record)), CurveWriter(Epochs(record))
         self._points, self._media = PointsWriter(record.logged), MediaWriter(record.media)
+        self._layers = LayerStatsWriter(record.layer_stats)
         self._texts: dict[str, str] = {}
         self._plan: Plan | None = None
         self._attachments: dict[str, Any] = {}
@@ -83,7 +85,7 @@ class RunWriter:
                 self._write(folder)
                 for curve in self._curves if durable else ():
                     sync(folder / curve.table.file)
-                for journal in self._points.journal, self._media.journal:
+                for journal in self._points.journal, self._media.journal, self._layers.journal:
                     if durable and journal.has_begun:
                         sync(folder / journal.file)
 
@@ -165,7 +167,7 @@ class RunWriter:
 
     def _write_logged(self, folder: Path) -> None:
         """An image that finds no room must not keep the small files from being written."""
-        for writer in self._points, self._media:
+        for writer in self._points, self._media, self._layers:
             with self.surviving_faults():
                 writer.write(folder)
 
