@@ -37,6 +37,7 @@ from workbench.engine.training.logged import log_between_steps
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.progress_bar import ProgressBar
 from workbench.engine.training.run_log import RunLog
+from workbench.engine.training.sampling import can_tape, checked_interval
 from workbench.engine.training.trial_step import trial_step
 from workbench.errors import WorkbenchError
 from workbench.records.events import Callback
@@ -82,6 +83,8 @@ class Trainer(Front):
             validation set.
         ema: The decay of a moving average of the weights, such as 0.999. Validation, `evaluate`
             and `predict` then use that, and `averaged` has it.
+        stats_every: The steps between samples of `run.layer_stats`, on which the layers' health is
+            judged. By default they are chosen to take about 1% of the time. 0 takes none.
 
     Example:
         >>> trainer = wb.Trainer(model, optim.Adam(1e-3), "cross_entropy", metrics=["accuracy"])
@@ -112,6 +115,7 @@ class Trainer(Front):
         config: Any = None,
         epoch_metrics: Mapping[str, Any] | None = None,
         ema: float | None = None,
+        stats_every: int | None = None,
     ) -> None:
         self._placed = placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
         self._log = RunLog(placed)
@@ -134,7 +138,8 @@ class Trainer(Front):
             self._log.note_finding,
             self._log.note_row,
         )
-        self._tasks.keeps_outputs = bool(whole_set)
+        stats_every = checked_interval(stats_every)
+        self._tasks.keeps_outputs, self._tasks.tapes = bool(whole_set), can_tape(stats_every)
         limit = None if memory_limit is None else byte_size("memory_limit", memory_limit)
         self._planner = Planner(self._tasks, limit, may_cure=not placed.raises_on_fallback)
         self._runner = Runner(self._tasks, self._planner)
@@ -148,6 +153,7 @@ class Trainer(Front):
             "precision": precision,
             "memory_limit": limit,
             "ema": ema,
+            "stats_every": stats_every,
             "config": checked_config(config),
         }
         name = type(model).__name__ if name is None else str(name)

@@ -28,6 +28,8 @@ from workbench.engine.training.logged import refuse_for_curves
 from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
+from workbench.engine.training.sampling import can_tape, checked_interval
+from workbench.engine.training.watched_sample import WatchedSample
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.figures import is_monitor
 from workbench.records.logs import Fallback, Finding
@@ -51,6 +53,7 @@ def watch(
     cpu_kernels: str = "auto",
     verbose: bool = True,
     config: Any = None,
+    stats_every: int | None = None,
 ) -> "Session":
     """Watch a training loop of your own. The arguments mean what they do for `Trainer`.
 
@@ -63,7 +66,8 @@ def watch(
     """
     name = type(model).__name__ if name is None else str(name)
     placed = PlacedModel(model, device, gpu, fallback, cpu_kernels)
-    return Session(placed, runs_dir, name, verbose, checked_config(config))
+    settings = {"config": checked_config(config), "stats_every": checked_interval(stats_every)}
+    return Session(placed, runs_dir, name, verbose, settings)
 
 
 class _Controls:
@@ -100,12 +104,12 @@ class Session(Front):
         runs_dir: str | os.PathLike[str] | None,
         name: str,
         verbose: bool,
-        config: dict[str, Any] | None,
+        settings: dict[str, Any],
     ) -> None:
         self._placed, self._log = placed, RunLog(placed)
         super().__init__(self._log)
         self._runs_dir, self._name, self._verbose = runs_dir, name, verbose
-        self._settings = {"loop": "watch", "config": config}
+        self._settings = {"loop": "watch"} | settings
         placed.changed.connect(self._follow_placement)
 
     def __enter__(self) -> "Session":
@@ -117,6 +121,7 @@ class Session(Front):
         self._controls, self._rules = _Controls(self, record), routing.placement.rules
         self._loop = Tracer(routing).attach(lambda tracer: WatchedLoop(tracer, self._on_fallback))
         self._means, self._last_tick = Means(), perf_counter()
+        self._watched: WatchedSample | None = None
         self._label: float | None = None  # The latest `step=`.
         with ExitStack() as stack:
             if self._runs_dir is not None:
@@ -131,6 +136,8 @@ class Session(Front):
             stack.enter_context(_defaults_restored())
             stack.callback(mx.clear_cache)
             self._renew_default_stream()
+            self._begin_sample()
+            stack.callback(self._end_sample)
             modules = routing.placement.layers.by_path.values()
             stack.enter_context(intercepting(self._loop.tracer, modules, optimizers=True))
             self._open = stack.pop_all()
@@ -195,15 +202,31 @@ class Session(Front):
     def _add_step(self, values: dict[str, float]) -> None:
         step, samples = self._record.step + 1, self._loop.samples
         self._take_trace(step)
+        watched = self._end_sample()
+        sample = watched.finish() if watched else None
         self._means.add({k: v for k, v in values.items() if not is_monitor(k)}, samples or 1)
-        if not math.isfinite(loss := values.get("loss", 0.0)):
+        if not (math.isfinite(loss := values.get("loss", 0.0)) or self._log.has("non-finite")):
             message = (
                 f"The loss is {loss} at step {step}. A watched loop cannot be undone; wb.Trainer "
                 "would keep the last good weights and name the op. Try a lower learning rate."
             )
-            self._log.note_finding(Finding("non-finite", "", step, message))
-        self._log.add_step(values, samples)
+            finding = Finding("non-finite", "", step, message)
+            self._log.note_finding(self._log.traced_back(finding, sample))
+        self._log.add_step(values, samples, sample=sample, rate=watched.rate if watched else None)
+        del watched, sample
+        self._begin_sample()
         trim_cache(self._placed.routing.devices.named("auto").working_set)
+
+    def _begin_sample(self) -> None:
+        if self._log.health.schedule.is_due(step := self._record.step + 1):
+            tapes = can_tape(self._record.settings["stats_every"])
+            self._watched = self._loop.tracer.attach(lambda t: WatchedSample(t, step, tapes))
+
+    def _end_sample(self) -> WatchedSample | None:
+        watched, self._watched = self._watched, None
+        if watched:
+            self._loop.tracer.detach(watched)
+        return watched
 
     def _take_trace(self, step: int) -> None:
         trace = self._loop.take_trace(next_step=step + 1)

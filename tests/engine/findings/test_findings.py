@@ -114,7 +114,7 @@ def test_a_weight_that_is_infinite_by_design_is_let_be():
 def test_a_wrong_gradient_is_reported_as_divergence():
     gpu = wb.SimulatedGPU(skew_gradient={"square": -1.0})
     run = fit(trainer_for(network(), optim.Adam(0.1), gpu=gpu), epochs=15)
-    assert found(run) == [("diverging", "")]
+    assert [finding.code for finding in run.findings] == ["diverging"]
     assert "wb.check" in run.findings[0].message
 
 

@@ -74,7 +74,7 @@ def test_everything_in_a_record_comes_back(tmp_path):
 
     loaded = read_record(record.path)
     compared = {"values", "clock", "epochs", "fallbacks", "changed", "refresh", "id", "began"}
-    for name in vars(record).keys() - compared - {"media", "owns_folder", "read_as"}:
+    for name in vars(record).keys() - compared - {"media", "layer_stats", "owns_folder", "read_as"}:
         assert getattr(loaded, name) == getattr(record, name), name
     for name in ("values", "clock", "epochs"):
         np.testing.assert_equal(getattr(loaded, name).columns(), getattr(record, name).columns())

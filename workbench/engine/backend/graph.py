@@ -36,6 +36,7 @@ class Node:
         address: The same for all handles on the array, for as long as it lives.
         primitive: MLX's name for it, such as "Sum". Every fused kernel is "Compiled".
         outputs: All that its primitive computes, in order.
+        is_placeholder: Whether it is a source with no value, as in `mx.compile` and `mx.vmap`.
     """
 
     address: int
@@ -44,6 +45,7 @@ class Node:
     primitive: str = ""
     inputs: list["Node"] = field(default_factory=list, repr=False)
     outputs: list["Node"] = field(default_factory=list, repr=False)
+    is_placeholder: bool = False
 
     @property
     def size(self) -> int:
@@ -162,7 +164,7 @@ def _read(address: int) -> _Record:
         tuple(memoryview(_bytes_at(start, end - start)).cast("Q")[::2]) if start else ()
         for start, end in (vectors[:2], vectors[2:])
     )
-    node = Node(address, shape, itemsize)
+    node = Node(address, shape, itemsize, is_placeholder=status == 0 and not primitive)
     return _Record(node, primitive, inputs, siblings, position, status == 0, is_tracer)
 
 

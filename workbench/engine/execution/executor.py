@@ -265,11 +265,19 @@ class Executor:
         graph = self._build(work, ahead)
         if ahead is None or graph is not ahead.graph:
             self.judge(work, graph, before=True)
+            self._measure(work, graph)
             self._evaluate(graph, wait=False)
         elif ahead.failure:
             self._is_evaluating = True
             raise ahead.failure
         return Launch(work, graph, transaction)
+
+    def _measure(self, work: Work, graph: Graph) -> None:
+        """Before the step, while its activations take no memory yet."""
+        if work.measure and graph.replay:
+            self._is_evaluating = True
+            with self.routing.devices.evaluating():
+                work.measure(graph.replay)
 
     def judge(self, work: Work, graph: Graph, *, before: bool) -> None:
         """Check what must hold `before` or after the graph is evaluated.

@@ -15,6 +15,7 @@ from workbench.engine.execution.transaction import State
 from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Routing
 from workbench.engine.tracing.assertions import Assertion
+from workbench.engine.tracing.forward import Forward, ForwardTape, Replay
 from workbench.engine.tracing.trace import Trace
 
 # The widest input whose range is followed for each column, as a table of several ids needs.
@@ -43,9 +44,11 @@ class Program:
         self._assertions: list[Assertion] = []
         self._checked_ranges: dict[int, tuple[Any, Any]] = {}
         self._has_float64 = True
+        self._forward: Forward | None = None
         # Only arrays can pass through `mx.compile`, so the structures around them stay here.
         args = map_arrays(lambda _: _PLACEHOLDER, work.args)
-        template = replace(work, args=args, columns=(), admit=Work.admit)  # Those hold the batch.
+        # Those hold the batch.
+        template = replace(work, args=args, columns=(), admit=Work.admit, measure=None)
         link = weakref.proxy(self)
 
         def function(arrays: list[mx.array], arguments: list[mx.array]) -> list[Any]:
@@ -67,7 +70,9 @@ class Program:
         inputs = [*arrays, *arrays_in(work.args), *key_arrays()]
         tracer = work.tracer(routing, compiled=True)
         signer = tracer.attach(Signer)
+        tape = tracer.attach(lambda tracer: ForwardTape(tracer, inputs)) if work.tapes else None
         graph = interpret(work, state, tracer)
+        self._forward, borrowed = tape.take() if tape else (None, [])
         results, judged = arrays_in(graph.result), [array for _, array in graph.assertions]
         self.signature, computable = signer.sign(inputs, results + graph.arrays, judged)
         self.trace, self._result = graph.trace, map_arrays(lambda _: _PLACEHOLDER, graph.result)
@@ -78,18 +83,22 @@ class Program:
         positions = {key: position for position, key in enumerate(distinct)}
         self._positions = [positions[id(array)] for array in graph.arrays]
         self._overwritten, new = graph.overwritten, list(distinct.values())[len(arrays) :]
-        return [results, new, list(itertools.compress(judged, computable))]
+        return [results, new, list(itertools.compress(judged, computable)), borrowed]
 
     def __call__(self, work: Work, state: State) -> Graph:
         is_look, arguments = self.signature is None, arrays_in(work.args)
-        results, new, judged = self._call(old := state.read(), arguments)
+        keys = [key.__copy__() for key in key_arrays()] if work.measure else []
+        results, new, judged, borrowed = self._call(old := state.read(), arguments)
         arrays = list(map((old + new).__getitem__, self._positions))
         assertions = list(zip(self._assertions, judged, strict=True))
         # An assertion that is left out is never evaluated, and so costs the device nothing.
         if assertions and not self._has_new_indices(work, arguments) and not is_look:
             assertions = [pair for pair in assertions if not pair[0].before]
         result = with_arrays(self._result, results)
-        return Graph(result, arrays, self.trace, assertions, self._has_float64, self._overwritten)
+        graph = Graph(result, arrays, self.trace, assertions, self._has_float64, self._overwritten)
+        if work.measure and self._forward:
+            return graph._replace(replay=Replay(self._forward, old + arguments + keys + borrowed))
+        return graph
 
     def replay_unless_checked(self, work: Work, state: State) -> Graph | None:
         """The graph, if it can be evaluated as it is, with no look at its indices first."""

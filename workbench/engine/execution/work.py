@@ -16,6 +16,7 @@ from workbench.engine.tracing.assertions import Assertion
 from workbench.engine.tracing.ceiling import Ceiling
 from workbench.engine.tracing.double_softmax import DoubleSoftmax
 from workbench.engine.tracing.factorisations import Factorisations
+from workbench.engine.tracing.forward import ForwardTape, Replay
 from workbench.engine.tracing.indices import Indices
 from workbench.engine.tracing.recompute import Recomputing, Segment
 from workbench.engine.tracing.survey import Survey
@@ -36,6 +37,8 @@ class Work:
         observers: Kinds of observer that change what the task computes.
         recomputed: What the backward pass computes again.
         surveys: Whether a new trace of it gets the `costs` of its layers.
+        tapes: Whether a program of it keeps its forward pass, for the calls that are measured.
+        measure: A function that is given that pass before this call is evaluated.
         ceiling: The active bytes that one op may not take the pass beyond.
         checks_indices: False for a timing of single ops, which a check would evaluate early.
         approve: A function that sees the trace before anything is evaluated, and may raise.
@@ -53,6 +56,8 @@ class Work:
     observers: tuple[type[Observer], ...] = ()
     recomputed: frozenset[Segment] = frozenset()
     surveys: bool = False
+    tapes: bool = False
+    measure: Callable[[Replay], object] | None = None
     ceiling: int | None = None
     checks_indices: bool = True
     approve: Callable[[Trace], object] = lambda trace: None
@@ -93,6 +98,7 @@ class Graph(NamedTuple):
         arrays: The state's new arrays.
         assertions: What must be checked in this call, each with the array that it judges.
         overwritten: The positions, among the state's old arrays, of those changed in place.
+        replay: The forward pass, if the work is measured.
     """
 
     result: Any
@@ -101,6 +107,7 @@ class Graph(NamedTuple):
     assertions: Sequence[tuple[Assertion, mx.array]] = ()
     may_have_float64: bool = True
     overwritten: Sequence[int] = ()
+    replay: Replay | None = None
 
 
 def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
@@ -113,10 +120,13 @@ def interpret(work: Work, state: State, tracer: Tracer) -> Graph:
     state.write([handles[id(array)] for array in before])
     args = map_arrays(mx.array.__copy__, work.args)
     tracer.attach(state.leftovers.observer)
+    tape = tracer.attach(ForwardTape) if work.measure else None
     result = tracer.run(work.task, args, state.captured.reach.functions)
     state.scan()
     # An array that was left alone gets its old handle back, which the user may have kept.
     originals = {id(handles[id(array)]): array for array in before}
     arrays = [a if id(a) in tracer.overwritten else originals.get(id(a), a) for a in state.read()]
     overwritten = [n for n, a in enumerate(before) if id(handles[id(a)]) in tracer.overwritten]
-    return Graph(result, arrays, tracer.trace, tracer.take_assertions(), overwritten=overwritten)
+    replay = Replay(*tape.take()) if tape else None
+    assertions = tracer.take_assertions()
+    return Graph(result, arrays, tracer.trace, assertions, overwritten=overwritten, replay=replay)

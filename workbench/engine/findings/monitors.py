@@ -23,6 +23,12 @@ class Divergence:
         self._scale = 0.0
         self._best = math.inf
         self._streak = 0
+        self.calm_step = 0  # The latest at which the loss was near its best.
+
+    @property
+    def has_leapt(self) -> bool:
+        """Whether the latest loss is the first that is far above the best."""
+        return self._streak == 1
 
     def see(self, step: int, loss: float, samples: int | None) -> Finding | None:
         samples = samples or self.UNKNOWN_SAMPLES
@@ -35,6 +41,8 @@ class Divergence:
         if self._seen <= self._early and abs(loss) <= self._most:
             self._scale = max(self._scale, abs(loss))
         self._best = min(self._best, loss)
+        if loss <= self._best + max(self._scale, abs(self._best)):
+            self.calm_step = step
         far = loss > self._best + self.FACTOR * max(self._scale, abs(self._best))
         self._streak = self._streak + 1 if far and self._scale else 0
         if self._streak != self.STEPS_IN_A_ROW:

@@ -14,6 +14,7 @@ from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, evaluate_if_allowed, map_arrays, tap
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import Device, streams, use_stream
+from workbench.engine.step.sample import Sample
 from workbench.engine.step.tasks import Outcome, Step, Tasks
 from workbench.engine.tracing.find_refusal import Probe
 from workbench.engine.tracing.tracer import Observer, Tracer
@@ -21,6 +22,8 @@ from workbench.records.logs import Finding
 from workbench.records.plan import OPTIMIZER
 
 _REMEDY = "Lower the learning rate, set clip_norm, or keep that op's input inside its domain."
+# These fail on values of an ordinary size, whatever the layers before have done.
+_PARTIAL = ("sqrt", "rsqrt", "arccos", "arcsin", "arccosh", "linalg.norm", "linalg.cholesky")
 
 
 def _all_finite(tree: Any) -> bool:
@@ -79,20 +82,30 @@ def _writes_infinity(call: Call) -> bool:
 
 
 def explain(
-    tasks: Tasks, step: Step, outcome: Outcome, in_parts: Callable[[Batch], Iterable[Batch]]
+    tasks: Tasks,
+    step: Step,
+    outcome: Outcome,
+    in_parts: Callable[[Batch], Iterable[Batch]],
+    trace_back: Callable[[Finding, Sample], Finding] | None = None,
 ) -> Finding:
-    """Run the undone step again, op by op and `in_parts` that fit, and name the origin."""
+    """Run the undone step again, op by op and `in_parts` that fit, and name the origin.
 
-    def finding(layer: str, cause: str) -> Finding:
-        return Finding("non-finite", layer, step.number or 0, f"At step {step.number}, {cause}")
+    Args:
+        trace_back: Given a sample of the step, finds the layer in which an overflow began.
+    """
+
+    def finding(layer: str, cause: str, may_be_overflow: bool = True) -> Finding:
+        found = Finding("non-finite", layer, step.number or 0, f"At step {step.number}, {cause}")
+        if not (trace_back and tasks.tapes and may_be_overflow):
+            return found
+        return trace_back(found, _sample(tasks, step, outcome, part))
 
     for batch in step.batches:
         if rows := _bad_rows(batch):
             where = "of the data" if batch.rows is not None else "of this batch"
             listed = ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
-            return finding(
-                "", f"the input has NaN or infinity in rows {listed} {where}. Drop or fill them."
-            )
+            cause = f"the input has NaN or infinity in rows {listed} {where}. Drop or fill them."
+            return finding("", cause, may_be_overflow=False)
 
     layers = tasks.executor.routing.placement.layers
     loss_is_finite = math.isfinite(outcome.values["loss"])
@@ -106,6 +119,7 @@ def explain(
                 call.layer,
                 f"{what} in {layer_name(call.layer)}{call.source and f' ({call.source})'} gave NaN "
                 f"or infinity in the {phase} pass. {_REMEDY}",
+                may_be_overflow=call.op not in _PARTIAL,
             )
 
     squares = zip(tasks.update.parameters, outcome.gradient_squares, strict=True)
@@ -118,6 +132,20 @@ def explain(
             "Lower the learning rate, or set clip_norm.",
         )
     return finding("", f"the loss became {outcome.values['loss']}. Lower the learning rate.")
+
+
+def _sample(tasks: Tasks, step: Step, outcome: Outcome, batch: Batch) -> Sample:
+    """The outputs and the weights of a step that has been undone."""
+    sample = Sample(step.number or 0, tasks.executor.routing)
+    work = tasks.work_for(step, batch, tasks.differentiate).quietly()
+    work = dataclasses.replace(work, measure=sample.measure_pass)
+    if replay := tasks.executor.fork(compile=False).inspect(work, lambda graph: graph.replay):
+        sample.measure_pass(replay)
+    sample.keep_pass()
+    tasks.complete(
+        sample, step, dataclasses.replace(outcome, gradient_squares=[]), tasks.update.weights()
+    )
+    return sample
 
 
 def in_validation(values: Mapping[str, float], step: int) -> Finding | None:

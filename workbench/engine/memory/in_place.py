@@ -18,6 +18,7 @@ from workbench.engine.execution.work import Graph, Work
 from workbench.engine.memory.need import Sizes
 from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
+from workbench.engine.step.sample import Sample
 from workbench.engine.step.tasks import Figures, Tasks
 from workbench.engine.step.update import read_report
 from workbench.engine.tracing.trace import Trace
@@ -37,7 +38,7 @@ class InPlace:
         self._pieces_for: object = None
         self._on_cpu: Executor | None = None
 
-    def prove(self, work: Work) -> tuple[list[float], Figures, Trace]:
+    def prove(self, work: Work, sample: Sample | None) -> tuple[list[float], Figures, Trace]:
         """The squared norm of each gradient, the learning rates and the trace. Nothing changes."""
         executor, identity = self._tasks.executor, self._tasks.state.identity
 
@@ -51,13 +52,23 @@ class InPlace:
             arrays, checks = dict(enumerate(graph.arrays)), dict(enumerate(report.pop("checks")))
             graph.arrays.clear()
             report.pop("averages", None)
+            weights = self._weights_by_position() if sample else {}
             for piece in self._pieces:
                 report["checks"] = [checks.pop(n) for n in piece.parameters]
-                executor.compute(([arrays.pop(n) for n in piece.arrays], report))
+                executor.compute((new := {n: arrays.pop(n) for n in piece.arrays}, report))
                 squares += (read := read_report(report))[0]
+                for position in new.keys() & weights.keys() if sample else ():
+                    sample.measure_weight(*weights[position], new[position])  # type: ignore[union-attr]
+                del new
             return squares, read[1], graph.trace
 
         return executor.inspect(work, see)
+
+    def _weights_by_position(self) -> dict[int, tuple[str, mx.array]]:
+        """The trained parameters with their paths, by their positions in the state."""
+        update, state = self._tasks.update, self._tasks.state.read()
+        paths = dict(zip(map(id, update.weights()), update.parameters, strict=False))
+        return {n: (paths[id(array)], array) for n, array in enumerate(state) if id(array) in paths}
 
     def stage(self, work: Work) -> Callable[[], None]:
         """Put the proven update in the state, lazily. The result computes it.

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -68,12 +68,19 @@ class Runner:
         """
         self.tasks.note_step(step)
         while True:
+            if step.sample:
+                step.sample.forget_passes()
             with suppress(EmptyPart):
                 if len(step.batches) > 1 or ranks.size > 1:
                     with self.tasks.state.undone_on_failure():
                         return self._in_shares(step, ranks, meanwhile)
                 run = functools.partial(self._on_one_batch, step, meanwhile)
                 return self.planner.fitting(Purpose.STEP, step, step.batches[0], run)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the next step has been built already."""
+        return self._ahead is not None
 
     def start_next(self, is_free: Callable[[], bool]) -> bool:
         """Start the step that was built ahead, if there is one and the state `is_free` for it."""
@@ -143,6 +150,8 @@ class Runner:
 
     def _on_one_batch(self, step: Step, meanwhile: Meanwhile, way: Way) -> Outcome:
         tasks, (batch,) = self.tasks, step.batches
+        if step.sample:
+            step.sample.forget_passes()
         if way.in_place or way.rows < batch.size:
             self._ahead = None
             with tasks.state.undone_on_failure():
@@ -150,13 +159,15 @@ class Runner:
         work = self._last_work = tasks.work_for(step, batch, None, tasks.segments(way.recomputed))
         work = self.planner.prepared(work, Purpose.STEP, batch, way, batch.size)
         ahead, self._ahead = self._ahead, None
-        launch = tasks.executor.launch(work, ahead)
+        launch = tasks.executor.launch(_measured(work, step), ahead)
         del ahead
         if way.target is None and (following := meanwhile()) and way.overlaps:
             self._build_ahead(following, way)
         (values, report), trace = tasks.executor.finish(launch)
         if launch.graph.result[0] is not values:  # It was run again, on which nothing is built.
             self._ahead = None
+        if step.sample:
+            step.sample.keep_pass()
         traces = [trace, way.notes] if way.notes else [trace]
         figures = tasks.figures(values, batch.size)
         return Outcome(*figures, *read_report(report), traces, way.peak or math.nan)
@@ -177,10 +188,10 @@ class Runner:
         work = tasks.work_for(step, batch, tasks.differentiate, tasks.segments(way.recomputed))
         self._last_work = work
         work = self.planner.prepared(work, Purpose.STEP, batch, way, batch.size)
-        (values, gradients), trace = self._run(work, way, meanwhile)
+        (values, gradients), trace = self._run(work, step, way, meanwhile)
         total.traces, total.ways = [trace], [way]
         update = tasks.update_work(step, gradients)
-        return self._in_place_outcome(update, *tasks.figures(values, batch.size), total)
+        return self._in_place_outcome(step, update, *tasks.figures(values, batch.size), total)
 
     def _in_shares(self, step: Step, ranks: Ranks, meanwhile: Meanwhile) -> Outcome:
         """Each phase goes through all of the batches before the next one begins."""
@@ -225,7 +236,7 @@ class Runner:
             if not total.traces:  # The later ones hold a copy of the gradients.
                 self._last_work = work
             work = self.planner.prepared(work, purpose, batch, way, part.size, total.phase)
-            (values, total.gradients), trace = self._run(work, way, total.meanwhile)
+            (values, total.gradients), trace = self._run(work, step, way, total.meanwhile)
             del work
             self._require_a_weight(values, part, batch, way)
             self._add_figures(total.means, values, part, batch, way, total.phase)
@@ -233,10 +244,13 @@ class Runner:
             total.done += part.size
         total.ways.append(way)
 
-    def _run(self, work: Work, way: Way, meanwhile: Meanwhile) -> tuple[Any, Trace]:
+    def _run(self, work: Work, step: Step, way: Way, meanwhile: Meanwhile) -> tuple[Any, Trace]:
         """Near the limit, there is no room for the next batch."""
-        executor = self.tasks.executor
-        return executor.run(work) if way.target else executor.run(work, meanwhile)
+        executor, work = self.tasks.executor, _measured(work, step)
+        result = executor.run(work) if way.target else executor.run(work, meanwhile)
+        if step.sample:
+            step.sample.keep_pass()
+        return result
 
     def _require_a_weight(self, values: Any, part: Batch, batch: Batch, way: Way) -> None:
         if way.split and part.size < batch.size:
@@ -261,19 +275,23 @@ class Runner:
             means.values(empty=0.0),
         )
         if any(way.in_place for way in total.ways):
-            return self._in_place_outcome(work, figures, count, total)
+            return self._in_place_outcome(step, work, figures, count, total)
         (_, report), trace = tasks.executor.run(work)
         traces = [*total.traces, *total.notes(), trace]
         return Outcome(figures, count, *read_report(report), traces, _peak(total))
 
     def _in_place_outcome(
-        self, work: Work, figures: Figures, weight: Weight, total: _Sum
+        self, step: Step, work: Work, figures: Figures, weight: Weight, total: _Sum
     ) -> Outcome:
-        squares, rates, trace = self._in_place.prove(work)
+        squares, rates, trace = self._in_place.prove(work, step.sample)
         traces = [*total.traces, *total.notes(), trace]
         return Outcome(
             figures, weight, squares, rates, traces, _peak(total), self._in_place.stage(work)
         )
+
+
+def _measured(work: Work, step: Step) -> Work:
+    return replace(work, measure=step.sample.measure_pass) if step.sample and work.tapes else work
 
 
 def _peak(total: _Sum) -> float:

@@ -26,6 +26,7 @@ from workbench.engine.step.means import Weight
 from workbench.engine.step.objective import COUNT, Objective, Values, in_mode
 from workbench.engine.step.phased_objective import PhasedObjective
 from workbench.engine.step.phases import Phase, flat, pruned
+from workbench.engine.step.sample import Sample
 from workbench.engine.step.schedules import Schedules
 from workbench.engine.step.update import Update
 from workbench.engine.tracing.recompute import Segment
@@ -78,12 +79,14 @@ class Step(NamedTuple):
         number: Its number in the run. A dry run has none.
         batch_size: The run's. Above one, a batch of one row is only an epoch's remainder.
         held_out: The range of the validation targets, which the loss must also be able to take.
+        sample: What collects the layers' figures, if this step is sampled.
     """
 
     batches: list[Batch]
     number: int | None = None
     batch_size: int = 1
     held_out: TargetRange | None = None
+    sample: Sample | None = None
 
 
 class _LoneRow(Observer):
@@ -110,6 +113,7 @@ class Tasks:
     Attributes:
         phases: Those of a step, or none if it is one pass over the whole model.
         keeps_outputs: Whether an evaluation also gives the model's output.
+        tapes: Whether any training step may be sampled.
         latest: The training step that was launched last.
         full_batch: The latest of that run's largest batches, and so never an epoch's remainder.
     """
@@ -131,7 +135,7 @@ class Tasks:
         roots |= {"averages": update.average.weights, "averaged": update.average.twins}
         self.state = State(roots | {"objective": objective.code})
         self.phases = update.phases if isinstance(objective, PhasedObjective) else []
-        self.keeps_outputs = False
+        self.keeps_outputs = self.tapes = False
         self.executor = Executor(routing, self.state, Compiler(routing, self.state, compile))
         self.latest: Step | None = None
         self.full_batch: Batch | None = None
@@ -144,6 +148,7 @@ class Tasks:
         """The same on the same state, to try things in. It refuses, reports and teaches nothing."""
         fork = copy.copy(self)
         fork.executor, fork._prepared_for = self.executor.fork(), None
+        fork.tapes = False
         fork._hooks = {name: getattr(Work, name) for name in self._hooks}
         vars(fork).update(fork._hooks)
         return fork
@@ -158,7 +163,7 @@ class Tasks:
         self._full_size = 0
 
     def note_step(self, step: Step) -> None:
-        self.latest = step
+        self.latest = step._replace(sample=None) if step.sample else step
         for batch in step.batches:
             self.note_batch(batch)
 
@@ -211,6 +216,7 @@ class Tasks:
             columns=batch.columns,
             observers=(_LoneRow,) if step.batch_size > 1 else (),
             recomputed=recomputed,
+            tapes=self.tapes,
             **self._hooks,
         )
 
@@ -249,6 +255,18 @@ class Tasks:
             step = (self.latest.number if self.latest else None) or 0
             self.notify(Finding("fractional-count", "", step, _FRACTION.format(count)))
         return figures, count
+
+    def complete(
+        self, sample: Sample, step: Step, outcome: Outcome, before: list[mx.array]
+    ) -> None:
+        """After the update, add the weights to `sample`. One in place has added its own already."""
+        paths = self.update.parameters
+        if not outcome.commit:
+            for path, old, new in zip(paths, before, self.update.weights(), strict=False):
+                sample.measure_weight(path, old, new)
+        sample.gradients = dict(zip(paths, outcome.gradient_squares, strict=False))
+        sample.measure_other_weights(flat(self.model.parameters()))
+        sample.measure_batch(step.batches[0].parts)
 
     def joined(self, outcomes: list[Outcome], samples: int) -> Outcome:
         """A step's outcome, from those of its phases."""

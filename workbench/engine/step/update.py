@@ -14,7 +14,7 @@ from workbench.engine.backend.calls import LayerCall
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.step.average import Average
 from workbench.engine.step.phases import Phase, flat, pruned
-from workbench.engine.step.rates import groups_of
+from workbench.engine.step.rates import groups_of, parts_of
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import WorkbenchError
 from workbench.records.plan import OPTIMIZER
@@ -50,6 +50,11 @@ class Update:
     def state(self) -> Any:
         """The arrays that it keeps beside the model's."""
         return self.optimizer.state, self.masters, self.average.weights
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no update has been made yet."""
+        return not any(part.step.item() for part in parts_of(self.optimizer))
 
     def prepare(self) -> None:
         """Make the optimizer's state now, so that the first step is shaped like all the others."""

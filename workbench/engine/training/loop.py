@@ -25,6 +25,7 @@ from workbench.engine.kernels import BufferCache
 from workbench.engine.memory.runner import Runner
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.means import Means
+from workbench.engine.step.sample import Sample
 from workbench.engine.step.tasks import Outcome, Step
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.training import settings
@@ -80,12 +81,12 @@ class Loop:
 
     def begin(self, controls: Controls, runs_dir: str | os.PathLike[str] | None) -> None:
         record, progress = self.record, self._progress
-        self.log.begin(Run(record, controls))
+        self.log.begin(Run(record, controls), self._tasks.update.is_fresh)
         if self._job.is_over:  # Its folder stays as it is.
             return
         self._planner.begin_run()
         record.memory_limit = self._buffers.memory_limit = self._planner.limit.bytes
-        record.total_steps = self._job.total_steps
+        record.total_steps = self.log.health.schedule.last = self._job.total_steps
         if runs_dir is None:
             record.path = None
         else:
@@ -228,7 +229,9 @@ class Loop:
         batches = groups.prefetch()
         if job.has_users_callbacks or self._user_code_ran or self._looks.is_due(number, done):
             return None
-        return step._replace(batches=batches, number=number) if batches else None
+        if not batches or self.log.health.schedule.is_due(number):
+            return None
+        return step._replace(batches=batches, number=number, sample=None)
 
     def _is_free(self) -> bool:
         """Whether nothing wants the trainer between the step that has ended and the next."""
@@ -271,6 +274,7 @@ class Loop:
             layers = placed.routing.placement.layers
             self._idle = IdleLayers(parameters, tasks.update.weights(), layers)
             self._rounded = RoundedUpdates(tasks.update, layers)
+            self.log.health.schedule.begin_again(self._cursor.step)
         self._user_code_ran = False
 
     def _step(self, step: Step, groups: Groups) -> bool:
@@ -279,9 +283,12 @@ class Loop:
         self._refresh()
         if self._looks.is_due(cursor.step + 1, cursor.batches):
             self._compiler.look_again()
+        if self.log.health.schedule.is_due(cursor.step + 1) and not self._runner.is_ahead:
+            step = step._replace(sample=Sample(cursor.step + 1, self.log.placed.routing))
         outcome = self._compute(step, groups)
         if not outcome.is_finite:
-            finding = non_finite.explain(tasks, step, outcome, self._planner.in_trial_parts)
+            parts = self._planner.in_trial_parts
+            finding = non_finite.explain(tasks, step, outcome, parts, self.log.traced_back)
             self.log.note_finding(finding, quietly=True)
             raise NonFiniteError(
                 f"{finding.message} That step was undone; the weights are the last good ones."
@@ -304,6 +311,7 @@ class Loop:
     def _compute(self, step: Step, groups: Groups) -> Outcome:
         """Run a step, and keep it if it is finite. Afterwards nothing holds the old state."""
         self._planner.begin_step()
+        before = self._tasks.update.weights() if step.sample else []
         with Transaction(self._tasks.state) as transaction:
             meanwhile = functools.partial(self._look_ahead, step, groups, transaction)
             outcome = self._runner.train(step, self.ranks, meanwhile)
@@ -311,6 +319,8 @@ class Loop:
             if self._job.validation is not None:
                 require_distinct_names(outcome.values)
             if outcome.is_finite:
+                if step.sample:
+                    self._tasks.complete(step.sample, step, outcome, before)
                 self.interrupts.hold(briefly=not outcome.commit)
                 transaction.keep()
             else:
@@ -347,7 +357,8 @@ class Loop:
             values.setdefault(name, rate)
         known, self._programs_made = self._programs_made, self._compiler.programs_made
         compiled = self._programs_made > known
-        self.log.add_step(values, samples, bool(batches[0].parts), compiled, outcome.peak, memory)
+        facts = (bool(batches[0].parts), compiled, outcome.peak, memory)
+        self.log.add_step(values, samples, *facts, step.sample, outcome.learning_rate)
         return values
 
     def _means(self) -> Means:

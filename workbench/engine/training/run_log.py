@@ -20,12 +20,14 @@ from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
 from workbench.engine.findings.monitors import Divergence, MemoryGrowth
 from workbench.engine.placement.rules import RECOMPUTE, Rule
+from workbench.engine.step.sample import Sample
 from workbench.engine.tracing.trace import Trace, no_gpu_row
 from workbench.engine.training import live_runs
 from workbench.engine.training.awake import StayAwake
 from workbench.engine.training.placed_model import PlacedModel, describe_fallback
 from workbench.engine.training.provenance import provenance
 from workbench.engine.training.results import Results
+from workbench.engine.training.sampling import Health
 from workbench.errors import StopTraining
 from workbench.records.events import PlacementChanged, Signal
 from workbench.records.logs import Fallback, FallbackLog, Finding, merged
@@ -42,6 +44,7 @@ class RunLog:
         run: The latest run.
         loaded_run: The folder of the run whose checkpoint has been loaded since, if one has.
         changed: Sent when a run begins, and when the plan, the fallbacks or the results change.
+        health: The samples of the latest run's layers.
         loading: For the latest steps, the seconds that their data took, and that they waited.
     """
 
@@ -112,10 +115,12 @@ class RunLog:
         }
         return RunRecord(name, routing.devices.hardware, common | provenance() | settings)
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: Run, is_fresh: bool = True) -> None:
+        """The run `is_fresh` if its optimizer has taken no step."""
         self.run, self.loaded_run, record = run, None, record_of(run)
         self._earlier, self._fallbacks = list(self.fallbacks()), record.fallbacks
         self._divergence, self._memory = Divergence(), MemoryGrowth()
+        self.health = Health(record, record.settings.get("stats_every"), is_fresh)
         self._clock_start, self._has_trace = perf_counter() - record.seconds, False
         self.loading.clear()
         self._unused_rules.clear()
@@ -152,6 +157,8 @@ class RunLog:
         compiled: bool = False,
         peak: float = math.nan,
         memory: int | None = None,
+        sample: Sample | None = None,
+        rate: float | None = None,
     ) -> None:
         """Record a whole step, whose trace `note_trace` has been given."""
         record = self.live
@@ -161,10 +168,27 @@ class RunLog:
         record.memory = mx.get_active_memory() if memory is None else memory
         if has_data and samples > (record.settings.get("effective_batch_size") or 0):
             record.settings["effective_batch_size"] = samples
+        for finding in self.health.add(sample, loss, rate) if sample else ():
+            self.note_finding(finding)
+        self.health.see_rate(step, rate)
         if math.isfinite(loss):
-            self.note_finding(self._divergence.see(step, loss, samples if has_data else None))
+            self._see_loss(step, loss, samples if has_data else None)
         self.note_finding(self._memory.see(step, record.memory, compiled))
         record.add_step(values, perf_counter() - self._clock_start, samples, peak)
+
+    def _see_loss(self, step: int, loss: float, samples: int | None) -> None:
+        if (finding := self._divergence.see(step, loss, samples)) and not self.has("diverging"):
+            self.note_finding(self.traced_back(finding))
+        elif self._divergence.has_leapt:
+            self.health.schedule.begin_again(step)
+
+    def traced_back(self, finding: Finding, failed: Sample | None = None) -> Finding:
+        """`finding`, which is about a loss that has blown up, with the layer where that began."""
+        return self.health.traced_back(finding, self._divergence.calm_step, failed)
+
+    def has(self, code: str) -> bool:
+        """Whether the live run has such a finding, for any layer."""
+        return any(finding.code == code for finding in (self.live.findings if self.live else ()))
 
     def note_trace(self, trace: Trace, step: int) -> None:
         """Take in what a new trace of a training step shows."""

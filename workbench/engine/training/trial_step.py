@@ -33,7 +33,7 @@ def trial_step(runner: Runner, x: Any, y: Any, only_to_weigh: bool) -> Iterator[
     for node in tasks.state.captured.iterators[:1]:
         logger.warning("A dry run advances %r, which cannot be put back.", node.attribute.key)
     work = tasks.work_for(Step([batch], batch_size=step.batch_size), batch)
-    work = replace(work, ceiling=limit_for(tasks.executor.routing.devices).impossible)
+    work = replace(work, tapes=False, ceiling=limit_for(tasks.executor.routing.devices).impossible)
     try:
         with tasks.borrowed(lazily=only_to_weigh):
             yield DryRun(tasks, tasks.executor.fork(), batch, work.quietly())
