@@ -106,6 +106,11 @@ def is_computed(array: mx.array) -> bool:
     return not _read(address_of(array)).is_lazy
 
 
+def is_traced(array: mx.array) -> bool:
+    """Whether `array` was built inside a transform, from what that was given."""
+    return _read(address_of(array)).is_tracer
+
+
 def is_differentiated(array: mx.array) -> bool:
     """Whether a transform that is under way can ask for the gradient of `array`."""
     primal, stopped = _gradient_marks()

@@ -94,7 +94,7 @@ class Sample:
     def keep_pass(self) -> None:
         if (measured := self._latest) is None:
             return
-        self.main, self._latest = self.main or measured, None
+        self.main, self._latest = self.main if self.main and self.main.signals else measured, None
         called = {visit.layer for visit in measured.flow.visits if visit.is_main}
         for visit in measured.flow.visits:
             signal = measured.signals.get(visit.output or 0)

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.calls import LayerCall
-from workbench.engine.backend.graph import is_differentiated
+from workbench.engine.backend.graph import is_traced
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, evaluate_if_allowed
@@ -55,7 +55,7 @@ class WatchedSample(Observer):
         finally:
             self.tracer.detach(tape)
         with observed_by(None):
-            if any(map(is_differentiated, arrays_in(result))):  # Otherwise it is an evaluation.
+            if any(map(is_traced, arrays_in(result))):  # Otherwise it is an evaluation.
                 self._passes.append(Replay(*tape.take()))
         return result
 
