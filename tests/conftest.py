@@ -1,8 +1,6 @@
 import importlib.util
 import os
 import signal
-import tempfile
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -28,12 +26,6 @@ def pytest_configure():
     os.environ["MLX_ENABLE_TF32"] = "0"
     if os.environ.get("CI") and not importlib.util.find_spec("torch"):
         raise pytest.UsageError("CI must run the tests that compare with PyTorch. Install torch.")
-    # MLX writes its compiled CPU kernels in place, so one worker could load another's half-written.
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        usual = Path(tempfile.gettempdir(), "mlx", mx.__version__)
-        os.environ["MLX_CPU_CACHE_DIR"] = str(
-            Path(os.environ.get("MLX_CPU_CACHE_DIR", usual), worker)
-        )
 
 
 def pytest_addoption(parser):
