@@ -38,7 +38,7 @@ def step_seconds(name: str, every: int | None, steps: int) -> tuple[np.ndarray, 
 
 
 def row_for(name: str, seconds: float) -> tuple[str, float]:
-    """Whole runs differ by more than 2% by chance, so each sample is held against its neighbours."""
+    """Whole runs differ by over 2% by chance, so each sample is held against its neighbours."""
     usual = float(np.median(step_seconds(name, 0, 12)[0]))
     times, sampled = step_seconds(name, None, max(int(seconds / usual), 64))
     extras = {}
@@ -58,7 +58,7 @@ def deep_record(steps: int) -> str:
     x = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
         trainer = wb.Trainer(model, optim.SGD(1e-6), "mse", stats_every=1, runs_dir=folder)
-        run = trainer.fit(x, x, steps=steps, verbose=False)
+        run = trainer.fit([(x, x)] * steps, verbose=False)
         size, began = Path(run.path, "layers.jsonl").stat().st_size, perf_counter()
         rows = len(wb.load_run(run.path).layer_stats)
         took = perf_counter() - began
@@ -82,7 +82,7 @@ def main() -> int:
         row, share = row_for(name, arguments.seconds)
         shares.append(share)
         print(row, flush=True)
-    print(f"\n{deep_record(300)}")
+    print(f"\n{deep_record(110)}")
     return int(max(shares, default=0) > TARGET)
 
 

@@ -15,7 +15,7 @@ import workbench as wb
 from tests.engine import gan
 from tests.engine.measured import assert_figures, figures_by_hand, figures_of, outputs_of
 from tests.engine.memory import sized
-from tests.engine.plain import X, Y, arrays, assert_same, fit, network, stateful, trainer_for
+from tests.engine.plain import Apply, X, Y, arrays, assert_same, fit, network, stateful, trainer_for
 from workbench.engine.backend.moments import moments_of, squared_norm
 from workbench.engine.memory import need
 from workbench.engine.step import sample
@@ -165,13 +165,16 @@ def test_a_step_that_is_short_of_memory_is_measured_within_its_limit(cure):
     assert_figures(tight.run, expected, tolerance=2e-3)
 
 
-def test_a_sampled_step_takes_no_more_memory():
-    x, y = sized.data()
-    peaks = [
-        sized.peak_of(lambda t=trainer: fit(t, x, y, batch_size=len(x), epochs=2))
-        for trainer in (sized.trainer_with(sized.chain(), stats_every=n) for n in (0, 1))
-    ]
-    assert peaks[1] <= 1.02 * peaks[0]
+def test_measuring_holds_only_a_few_outputs_at_once(monkeypatch):
+    peaks, measure = [], sample.Sample.measure_pass
+
+    def weighed(*args):
+        peaks.append(sized.peak_of(lambda: measure(*args)))
+
+    monkeypatch.setattr(sample.Sample, "measure_pass", weighed)
+    fit(sized.trainer_with(sized.chain()), *sized.data(), batch_size=sized.ROWS)
+    widest = sized.ROWS * sized.LENGTH * 4 * sized.WIDTH * 4  # Sixteen layers have such outputs.
+    assert widest <= max(peaks) < 5 * widest
 
 
 def test_half_precision_is_measured_on_the_master_weights():
@@ -280,3 +283,30 @@ def test_a_histogram_is_of_the_outputs():
     assert reading.ranges[row].tolist() == [-1, 3]
     first, *between, last = reading.histograms[row].tolist()
     assert (first, any(between), last) == (255, False, pytest.approx(85, abs=3))
+
+
+def test_a_large_output_that_the_loss_ignores_is_not_computed():
+    class Wasteful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.small = nn.Linear(4, 3), nn.Tanh()
+            self.large = Apply(lambda x: x[..., None] + mx.zeros(2**20))
+
+        def __call__(self, x):
+            self.small(x), self.large(x)
+            return self.used(x)
+
+    trainer = trainer_for(Wasteful(), stats_every=1)
+    assert sized.peak_of(lambda: fit(trainer)) < 2**20
+    assert {row.layer for row in trainer.run.layer_stats} == {"", "used", "small"}
+
+
+def test_complex_weights_count():
+    class Complex(nn.Module):
+        def __call__(self, x):
+            return (x * self.weight).real
+
+    model = network(Complex())
+    model.layers[1].weight = mx.array([3 + 4j] * 4)
+    gradient, weight, ratio = figures_of(measured(model, compile=False))[1, "layers.1"][:3]
+    assert (weight, ratio) == pytest.approx((10, 0.05 * gradient / 10), 1e-4)

@@ -75,6 +75,9 @@ def moments_of(array: mx.array) -> Moments:
 @np.errstate(all="ignore")
 def squared_norm(array: mx.array, origin: mx.array | None = None) -> float:
     """Of `array`, or of its difference from an `origin` of the same shape."""
+    if array.dtype == mx.complex64:
+        array = array if origin is None else array - origin
+        return squared_norm(array.real) + squared_norm(array.imag)
     if origin is None:
         return sum(_sum_of_squares(block) for (block,) in _blocks(array))
     return sum(_sum_of_squares(block - start) for block, start in _blocks(array, origin))

@@ -57,8 +57,10 @@ class InPlace:
                 report["checks"] = [checks.pop(n) for n in piece.parameters]
                 executor.compute((new := {n: arrays.pop(n) for n in piece.arrays}, report))
                 squares += (read := read_report(report))[0]
-                for position in new.keys() & weights.keys() if sample else ():
-                    sample.measure_weight(*weights[position], new[position])  # type: ignore[union-attr]
+                if sample:
+                    with sample.timed():
+                        for position in filter(weights.__contains__, new):
+                            sample.measure_weight(*weights[position], new[position])
                 del new
             return squares, read[1], graph.trace
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.backend.internals import forget_failed_tasks
+from workbench.engine.backend.mlx_errors import is_failed_factorisation, is_incurable
 from workbench.engine.backend.moments import Moments, moments_of, squared_norm
 from workbench.engine.backend.trees import arrays_in, evaluate, host_view, is_float
 from workbench.engine.devices.device import logger, use_stream
@@ -81,15 +83,24 @@ class Sample:
         self._latest, measured = None, Pass(replay.flow)
         # These belong to the step, and so does a failure, which MLX may report only once.
         evaluate(replay.arrays)
-        try:
-            with self._timed():
-                for address, array in replay:
-                    layer, _, activation = replay.flow.points[address]
-                    with self._on_device_of(layer, array):
-                        measured.signals[address] = _signal(array, activation == "relu")
-        except (ValueError, RuntimeError) as error:  # The step deals with it, if it fails too.
-            logger.debug("The outputs of step %d were not all measured: %s", self.step, error)
+        with self.timed():
+            for address, array in replay:
+                layer, _, activation = replay.flow.points[address]
+                with self._on_device_of(layer, array), self._surviving_a_refusal(layer):
+                    measured.signals[address] = _signal(array, activation == "relu")
         self._latest = measured
+
+    @contextmanager
+    def _surviving_a_refusal(self, layer: str) -> Iterator[None]:
+        """The step meets the same refusal and deals with it, if it uses that output."""
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            if is_incurable(error):
+                raise
+            if is_failed_factorisation(error):
+                forget_failed_tasks(self.routing.devices.streams)
+            logger.debug("The output of %r was not measured: %s", layer, error)
 
     def keep_pass(self) -> None:
         if (measured := self._latest) is None:
@@ -103,10 +114,10 @@ class Sample:
                 self.outputs[visit.layer] = known + signal.moments if known else signal.moments
 
     def measure_weight(self, path: str, weight: mx.array, updated: mx.array | None = None) -> None:
-        if not is_float(weight) or path.rpartition(".")[2] in _STATISTICS:
+        if not mx.issubdtype(weight.dtype, mx.inexact) or path.rpartition(".")[2] in _STATISTICS:
             return
         owner = self.routing.placement.layers.owner_of(path)
-        with self._timed(), self._on_device_of(owner, weight):
+        with self._on_device_of(owner, weight):
             update = None
             if updated is not None:
                 is_comparable = updated.shape == weight.shape
@@ -114,8 +125,8 @@ class Sample:
             self.weights[path] = Weight(weight.shape, weight.dtype, squared_norm(weight), update)
 
     def measure_gradient(self, path: str, gradient: mx.array) -> None:
-        if is_float(gradient):
-            with self._timed(), self._on_device_of("", gradient):
+        if mx.issubdtype(gradient.dtype, mx.inexact):
+            with self._on_device_of("", gradient):
                 self.gradients[path] = squared_norm(gradient)
 
     def measure_other_weights(self, parameters: Mapping[str, mx.array]) -> None:
@@ -127,19 +138,20 @@ class Sample:
 
     def measure_batch(self, parts: tuple[object, ...]) -> None:
         self.batch_sizes = []
-        with self._timed(), use_stream(self.routing.devices.cpu.stream):
+        with use_stream(self.routing.devices.cpu.stream):
             for part in parts:
                 floats = [array for array in arrays_in(part) if is_float(array) and array.size]
                 firsts = [a[: _COMPARED * len(a) // a.size + 1] if a.ndim else a for a in floats]
                 self.batch_sizes.append([math.sqrt(squared_norm(a) / a.size) for a in firsts])
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
-        began = perf_counter()
+    def timed(self) -> Iterator[None]:
+        """Count the block's time, once even if it is inside another such block."""
+        before, began = self.seconds, perf_counter()
         try:
             yield
         finally:
-            self.seconds += perf_counter() - began
+            self.seconds = before + perf_counter() - began
 
     def _on_device_of(self, layer: str, array: mx.array) -> AbstractContextManager[None]:
         is_wide, routing = array.dtype == mx.float64, self.routing

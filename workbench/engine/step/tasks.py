@@ -261,12 +261,13 @@ class Tasks:
     ) -> None:
         """After the update, add the weights to `sample`. One in place has added its own already."""
         paths = self.update.parameters
-        if not outcome.commit:
-            for path, old, new in zip(paths, before, self.update.weights(), strict=False):
-                sample.measure_weight(path, old, new)
-        sample.gradients = dict(zip(paths, outcome.gradient_squares, strict=False))
-        sample.measure_other_weights(flat(self.model.parameters()))
-        sample.measure_batch(step.batches[0].parts)
+        with sample.timed():
+            if not outcome.commit:
+                for path, old, new in zip(paths, before, self.update.weights(), strict=False):
+                    sample.measure_weight(path, old, new)
+            sample.gradients = dict(zip(paths, outcome.gradient_squares, strict=False))
+            sample.measure_other_weights(flat(self.model.parameters()))
+            sample.measure_batch(step.batches[0].parts)
 
     def joined(self, outcomes: list[Outcome], samples: int) -> Outcome:
         """A step's outcome, from those of its phases."""

@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, LayerCall
-from workbench.engine.backend.graph import Node, read_graph
+from workbench.engine.backend.graph import Node, ancestors, read_graph
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, is_float
@@ -86,6 +86,7 @@ class ForwardTape(Taping):
         super().__init__(tracer)
         self._inputs = [self.address(array) for array in inputs]
         self._visits: list[Visit] = []
+        self._results: list[int] = []
         self._begun = 0
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
@@ -102,6 +103,8 @@ class ForwardTape(Taping):
             result = proceed(call)
         finally:
             self.is_taping = was_taping
+        if not was_taping:
+            self._results += map(self.address, arrays_in(result))
         if is_layer:
             made, is_main = self._first_float(result), call.method == "__call__"
             self._visits.append(Visit(order, call.path, caller, given, made, is_main))
@@ -124,7 +127,11 @@ class ForwardTape(Taping):
         aliases = {a: op for a in unknown if (op := self._alias(graph[a], arrays))}
         lost = {a for a in unknown if a not in aliases and kinds[a] == _UNCOMPUTABLE}
         ends = [a for visit in visits for a in (visit.input, visit.output) if a is not None]
-        tape = _computable(_with_aliases(tape, aliases, ends), lost)
+        tape = _with_aliases(tape, aliases, [*ends, *self._results])
+        # MLX never computes what the loss ignores, so that may be larger than the memory.
+        largest = max((arrays[a].nbytes for a in _used(tape, self._results, graph)), default=0)
+        lost |= {address for address, array in arrays.items() if array.nbytes > largest}
+        tape = _computable(tape, lost)
         flow = flow_of(tape, visits, lost)
         ops, read = leading_to(tape, flow.points)
         borrowed = [a for a in read if a not in inputs and kinds[a] == _VARIABLE]
@@ -193,11 +200,19 @@ def _with_aliases(tape: list[Op], aliases: dict[int, Op], ends: list[int]) -> li
     return ops
 
 
+def _used(tape: list[Op], results: list[int], graph: dict[int, Node]) -> set[int]:
+    """The taped arrays that `results` are computed from, by the tape or by code that it lacks."""
+    _, sources = leading_to(tape, results)
+    untaped = ancestors(graph[address] for address in sources if address in graph)
+    ops, _ = leading_to(tape, [*results, *(node.address for node in untaped)])
+    return {*sources, *(address for op in ops for address in (*op.inputs, *op.outputs))}
+
+
 def _computable(tape: list[Op], lost: set[int]) -> list[Op]:
     """The ops that need nothing `lost`. What the others make is added to that."""
     ops = []
     for op in tape:
-        if lost.isdisjoint(op.inputs):
+        if lost.isdisjoint((*op.inputs, *op.outputs)):
             ops.append(op)
         else:
             lost.update(op.outputs)

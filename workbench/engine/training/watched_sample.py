@@ -81,6 +81,11 @@ class WatchedSample(Observer):
         sample, parameters = self._sample, flat(self._layers.model.parameters())
         if not evaluate_if_allowed([parameters, self._first]):
             return None
+        with sample.timed():
+            self._measure(sample, parameters)
+        return sample
+
+    def _measure(self, sample: Sample, parameters: dict[str, mx.array]) -> None:
         for replay in self._passes[: self._used_passes or None]:
             sample.measure_pass(replay)
             sample.keep_pass()
@@ -94,7 +99,6 @@ class WatchedSample(Observer):
         for path, gradient in self._gradients.items():
             sample.measure_gradient(path, gradient)
         sample.measure_other_weights(parameters)
-        return sample
 
 
 def _handles(tree: Any, prefix: str = "") -> dict[str, mx.array]:
