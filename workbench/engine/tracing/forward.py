@@ -72,7 +72,9 @@ class Replay:
                     del values[address]
 
     def _prepare(self, call: Call, route: Route) -> tuple[Call, str]:
-        return route.prepare(call, self._kernels)
+        # The other tuned kernels are many ops, which take much memory unless they are fused.
+        is_product = call.op.startswith(("conv", "matmul", "addmm"))
+        return route.prepare(call, self._kernels if is_product else "stock")
 
 
 class ForwardTape(Taping):
