@@ -176,3 +176,23 @@ def test_a_compiled_watched_loop_gives_the_weights_figures():
 def test_a_loop_that_logs_rarely_gives_the_figures_of_one_update():
     expected = {key: row for key, row in figures_by_hand(network()).items() if key[0] == 1}
     assert_figures(watched(network(), log_every=3), expected)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_watched_loop_holds_no_copy_of_large_weights(monkeypatch, compile):
+    monkeypatch.setattr("workbench.engine.training.watched_sample.HELD_SHARE", 0)
+    rows = watched(network(), compile).layer_stats
+    assert all(math.isnan(row.update_ratio) and row.weight_norm > 0 for row in rows)
+    assert len(rows) == 9
+
+
+def test_a_watched_loop_that_never_logs_lets_go_of_its_first_weights():
+    model, optimizer, x = nn.Linear(500, 500), optim.SGD(0.1), mx.ones((1, 500))
+    mx.eval(model.parameters())
+    before = mx.get_active_memory()
+    with wb.watch(model, runs_dir=None, verbose=False):
+        for _ in range(3):
+            optimizer.update(model, nn.value_and_grad(model, mse)(model, x, x)[1])
+            mx.eval(model.parameters())
+        mx.synchronize()
+        assert mx.get_active_memory() - before < model.weight.nbytes / 2
