@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from workbench.engine.backend.calls import layer_name
 from workbench.engine.parity import check
-from workbench.engine.trainer import Trainer, has_a_batch, tasks_of
+from workbench.engine.step.phases import flat
+from workbench.engine.trainer import Trainer, has_a_batch, planner_of, tasks_of
 from workbench.engine.training import live_runs
 from workbench.engine.training.front import log_of
-from workbench.errors import WorkbenchError
+from workbench.errors import DeviceError, WorkbenchError
 from workbench.profiler import autoplace, profile
 from workbench.records.run import Run
 
@@ -35,6 +37,8 @@ def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = N
             front.place(layer, device, op=command.get("op"))
         case {"action": "recompute", "layer": layer, "enabled": on} if isinstance(front, Trainer):
             front.recompute(layer, enabled=on)
+        case {"action": "freeze", "layer": layer, "frozen": on} if isinstance(front, Trainer):
+            _freeze(front, layer, on)
         case {"action": "learning_rate", "value": text} if isinstance(front, Trainer):
             tasks_of(front).schedules.set_rate(_parse_rate(text))
         case {"action": "profile" | "autoplace" | "check" as action} if front:
@@ -58,6 +62,31 @@ def obstacles(trainer: Trainer) -> dict[str, str]:
         reasons["autoplace"] = "Autoplace chooses between two devices, and there is no GPU here."
         reasons["check"] = "Check compares two devices, and there is no GPU here."
     return reasons
+
+
+def _freeze(trainer: Trainer, layer: str, frozen: bool) -> None:
+    """Refuses a change with which the next step would fail."""
+    placed, tasks = log_of(trainer).placed, tasks_of(trainer)
+
+    def require_something_to_train() -> None:
+        trainable = flat(trainer.model.trainable_parameters())
+        if not any(phase.covers(path) for phase in tasks.update.phases for path in trainable):
+            raise WorkbenchError(
+                f"Freezing {layer_name(layer)} would leave nothing to train. Unfreeze another "
+                "layer first, or pause the run."
+            )
+
+    def require_room() -> None:
+        tasks.state.scan()
+        try:
+            with tasks.borrowed(lazily=True):
+                planner_of(trainer).require_room_for_state(trains=True)
+        except DeviceError as error:
+            raise WorkbenchError(f"Cannot unfreeze {layer_name(layer)}. {error}") from None
+
+    placed.notice_new_layers()
+    placed.freezing.toggle(layer, frozen, require_something_to_train if frozen else require_room)
+    placed.replan()
 
 
 def _parse_rate(text: str) -> float:

@@ -30,6 +30,14 @@ class PlacementChanged:
     placement: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class FreezingChanged:
+    """From `step` on, other weights are trained. `summary` says which, in a few words."""
+
+    step: int
+    summary: str
+
+
 Callback = Callable[[StepFinished | EpochFinished], object]
 
 

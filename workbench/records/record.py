@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.records.events import PlacementChanged, Signal
+from workbench.records.events import FreezingChanged, PlacementChanged, Signal
 from workbench.records.figures import is_monitor
 from workbench.records.layer_stats import LayerStats
 from workbench.records.logs import FallbackLog, Finding
@@ -45,6 +45,7 @@ class RunRecord:
         media: The texts, images, sounds and figures that were logged.
         layer_stats: Each layer's figures at the steps that were sampled.
         placements: The placement at the first step, then each change.
+        freezes: Each change of what is frozen, after the first step.
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held after the latest step.
         memory_limit: The bytes that its steps are kept under, where that is known.
@@ -71,6 +72,7 @@ class RunRecord:
         self.media = MediaLog()
         self.layer_stats = LayerStats()
         self.placements: list[PlacementChanged] = []
+        self.freezes: list[FreezingChanged] = []
         self.fallbacks = FallbackLog()
         self.findings: list[Finding] = []
         self.plan: Plan | None = None

@@ -108,6 +108,8 @@ class Curves:
         lines = [self._step_line(name) for name in step_names[:MAX_NAMES]]
         lines += [self._epoch_line(name, axis) for name in epoch_names[:MAX_NAMES]]
         lines += [self._logged_line(name, logged[name]) for name in list(logged)[:MAX_NAMES]]
+        changes = [(c.step, c.summary) for c in record.placements[1:][-MAX_MARKERS:]]
+        changes += [(c.step, c.summary) for c in record.freezes[-MAX_MARKERS:]]
         return {
             "lines": lines,
             "omitted": len(step_names) + len(epoch_names) + len(logged) - len(lines),
@@ -117,8 +119,8 @@ class Curves:
             "seconds": _pack(self._seconds.high),
             "memory": self._memory(),
             "markers": [
-                {"step": float(axis.of(change.step)), "text": change.summary}
-                for change in record.placements[1:][-MAX_MARKERS:]
+                {"step": float(axis.of(step)), "text": text}
+                for step, text in sorted(changes, key=lambda change: change[0])[-MAX_MARKERS:]
             ],
         }
 

@@ -162,7 +162,7 @@ def log_state(
 
 
 def details_state(record: RunRecord) -> State:
-    """The settings and the history of the placement."""
+    """The settings and the histories of the placement and of what is frozen."""
     given = {name: value for name, value in record.settings.items() if value is not None}
     changes = setting_changes(given.pop("changes", ()))
     given.pop("versions", None)
@@ -172,6 +172,7 @@ def details_state(record: RunRecord) -> State:
     return {
         "settings": [[name, cell_text(value)] for name, value in settings.items()],
         "changes": [list(change) for change in placement_history(record)[-MAX_CHANGES:]],
+        "freezes": [[change.step, change.summary] for change in record.freezes[-MAX_CHANGES:]],
     }
 
 

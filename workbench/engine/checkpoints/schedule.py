@@ -248,6 +248,7 @@ def _cut_back(record: RunRecord, step: int, epochs: int) -> None:
     record.forget_logged_after(step, epochs)
     record.layer_stats.forget_after(step)
     record.placements = [change for change in record.placements if change.step <= max(step, 1)]
+    record.freezes = [change for change in record.freezes if change.step <= step]
     record.findings = [finding for finding in record.findings if finding.step <= step]
     record.fallbacks = FallbackLog(
         [

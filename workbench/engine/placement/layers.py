@@ -79,10 +79,10 @@ def lineage(path: str) -> list[str]:
 
 def _own_parameters(module: nn.Module) -> tuple[int, int]:
     nodes = walk(Node([module], 0), lambda node: [] if _is_apart(node) else members(node))
-    arrays = [(n.attribute.key, n.value.size) for n in nodes if isinstance(n.value, mx.array)]
+    arrays = [(n.name, n.value.size) for n in nodes if isinstance(n.value, mx.array)]
     sizes = [(name, size) for name, size in arrays if not name.startswith("_")]
-    frozen = frozen_keys(module)
-    return sum(n for _, n in sizes), sum(n for name, n in sizes if name not in frozen)
+    frozen = frozen_keys(module)  # An item of a list is frozen by its own path, or by the list's.
+    return sum(n for _, n in sizes), sum(n for name, n in sizes if frozen.isdisjoint(lineage(name)))
 
 
 def _is_apart(node: Node) -> bool:

@@ -17,6 +17,7 @@ from workbench.engine.placement.routing import Routing
 from workbench.engine.placement.rules import Placement
 from workbench.engine.tracing.plan import plan_of
 from workbench.engine.tracing.trace import Trace
+from workbench.engine.training.freezing import Freezing
 from workbench.errors import FallbackError, WorkbenchError
 from workbench.records.events import Signal
 from workbench.records.logs import Fallback, Finding
@@ -30,7 +31,7 @@ class PlacedModel:
 
     Attributes:
         trace: The latest trace of a training step.
-        changed: Sent when the rules, the layers or the plan have changed.
+        changed: Sent when the rules, the layers, their freezing or the plan have changed.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class PlacedModel:
             Placement(Layers(model)),
             one_of("cpu_kernels", cpu_kernels, ("auto", "tuned", "stock")),
         )
+        self.freezing = Freezing(self.routing)
         self.trace = Trace()
         self.changed = Signal()
         self._plan: Plan | None = None
@@ -70,8 +72,13 @@ class PlacedModel:
 
     def notice_new_layers(self) -> None:
         placement, layers = self.routing.placement, Layers(self.model)
-        if not layers.same_as(placement.layers):
+        if are_new := not layers.same_as(placement.layers):
             self.routing.placement = Placement(layers, placement.rules)
+        if self.freezing.notice() or are_new:
+            self.replan()
+
+    def notice_freezing(self) -> None:
+        if self.freezing.notice():
             self.replan()
 
     def set_placement(self, placement: Placement) -> None:

@@ -2,14 +2,13 @@
 
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import mlx.nn as nn
 import msgspec
 
 from workbench.engine import checkpoints
-from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.checkpoints.carried import Carried
@@ -18,11 +17,11 @@ from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen, rows_done
 from workbench.engine.data.batch import Batch
 from workbench.engine.devices.device import logger
-from workbench.engine.execution.transaction import refill
 from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.step.tasks import Tasks
+from workbench.engine.training.freezing import Weight, by_layer, weights_of
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.errors import CheckpointError, PlacementError
 from workbench.records.record import RunRecord
@@ -70,10 +69,17 @@ class Terms:
 
 @dataclass
 class _Freezing:
-    """Each layer's frozen attributes, when the run began and at the checkpoint."""
+    """Each layer's frozen attributes, when the run began and at the checkpoint.
+
+    Attributes:
+        at_step: Those during the last step, if they have changed since.
+        by: The items of `Freezing.frozen_by`.
+    """
 
     first: dict[str, list[str]]
     now: dict[str, list[str]]
+    at_step: dict[str, list[str]] | None = None
+    by: list[tuple[str, str, str | None]] = field(default_factory=list)
 
 
 @dataclass
@@ -112,7 +118,7 @@ class Progress:
         self.latest_batch: Batch | None = None
         self.host_random, self._compiler = HostRandom(), tasks.executor.compiler
         self._placed, self._schedules, self._average = placed, tasks.schedules, update.average
-        self._shuffle_seed = seed
+        self._shuffle_seed, self._freezing = seed, placed.freezing
         self._frozen_at_first: dict[str, list[str]] | None = None
         self._frozen_at_end: dict[str, list[str]] | None = None
         self._rules_at_end: tuple[Rule, ...] = ()
@@ -129,17 +135,20 @@ class Progress:
         last = self.cursor
         epochs_begun = last.epochs_before + last.epochs_done + bool(last.batches)
         self.cursor = Cursor(0, 0, epochs_begun, 0, batch_size, {})
-        self._frozen_at_first = self._frozen_now()
+        self._frozen_at_first = by_layer(self._freezing.now())
 
     def begin(self, terms: Terms) -> None:
         self.terms = terms
         self._carried.begin()
+        # A new process cannot make these again, so a checkpoint needs more than their fingerprint.
+        toggled = (weight for weight, by in self._freezing.frozen_by.items() if by is not None)
+        self.contents.overwritten.update(".".join(filter(None, weight)) for weight in toggled)
 
     def end(self) -> None:
         self._carried.end()
         self.latest_batch = None
         self._rules_at_end = self._placed.routing.placement.rules
-        self._frozen_at_end = self._frozen_now()
+        self._frozen_at_end, self._freezing.was_toggled = by_layer(self._freezing.now()), False
 
     def join(self, ranks: Ranks) -> None:
         """Shuffle as rank 0 does, and draw other random numbers than it does."""
@@ -149,7 +158,6 @@ class Progress:
     def extras(self) -> dict[str, Any]:
         """What a checkpoint needs beside its arrays, as plain JSON."""
         self._schedules.yield_to_user()
-        first, now = self._frozen_at_first, self._frozen_now()
         if self.latest_batch:
             self.cursor.checksum = self.latest_batch.checksum()
         return vars(self.cursor) | {
@@ -158,19 +166,28 @@ class Progress:
             "shuffle_seed": self._shuffle_seed,
             "ended_schedules": self._schedules.dropped,
             "placement": self._placed.routing.placement.to_json(),
-            "freezing": {"first": now if first is None else first, "now": now},
+            "freezing": vars(self._freezing_to_store()),
             "terms": vars(self.terms),
             "host_random": self.host_random.take(),
             "unseen_change": self._compiler.unseen_change,
         }
 
+    def _freezing_to_store(self) -> _Freezing:
+        freezing, first = self._freezing, self._frozen_at_first
+        now, at_step = by_layer(freezing.now()), by_layer(freezing.at(self.cursor.step))
+        by = [(*weight, layer) for weight, layer in freezing.causes().items()]
+        return _Freezing(
+            now if first is None else first, now, None if at_step == now else at_step, by
+        )
+
     def load(self, path: str | os.PathLike[str]) -> None:
         stored = self._restore(checkpoints.load(path, self.contents, self._parse))
         if stored.freezing:
-            before = self._frozen_now()
-            self._freeze_as(stored.freezing.now)
+            before = self._freezing.now()
+            self._restore_freezing(stored.freezing, stored.freezing.now, {})
+            self._placed.replan()
             self._frozen_at_first = stored.freezing.first
-            if any(set(keys) - frozen_keys(self._layers()[path]) for path, keys in before.items()):
+            if before - self._freezing.now():
                 logger.warning(
                     "The checkpoint has unfrozen layers that were frozen here. To keep them "
                     "frozen, call freeze() after load()."
@@ -209,10 +226,7 @@ class Progress:
                 "it had something left to change, such as the learning rate, do that by hand.",
                 self.cursor.step,
             )
-        # Repeat what the run froze and unfroze, unless the user has since chosen otherwise.
-        self._frozen_at_first = stored.freezing.first if stored.freezing else self._frozen_now()
-        if stored.freezing and self._frozen_now() in (stored.freezing.first, self._frozen_at_end):
-            self._freeze_as(stored.freezing.now)
+        self._resume_freezing(stored.freezing)
         if record is not None:
             self._warn_of_ignored_rate(fresh.settings.get("learning_rate"), record)
             return record
@@ -222,18 +236,27 @@ class Progress:
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
 
-    def _layers(self) -> dict[str, nn.Module]:
-        return self._placed.routing.placement.layers.by_path
+    def _resume_freezing(self, stored: _Freezing | None) -> None:
+        """Repeat what the run froze and unfroze, unless the user has since chosen otherwise."""
+        now = by_layer(self._freezing.now())
+        self._frozen_at_first = stored.first if stored else now
+        if stored is None:
+            self._freezing.go_on_from(self.cursor.step, weights_of(now))
+            return
+        # A toggle may have put back the very state in which the run began.
+        has_chosen = self._freezing.was_toggled and self._frozen_at_end is not None
+        if now == self._frozen_at_end or (now == stored.first and not has_chosen):
+            self._restore_freezing(stored, stored.now, {})
+        else:
+            self._restore_freezing(stored, now, self._freezing.frozen_by)
 
-    def _frozen_now(self) -> dict[str, list[str]]:
-        modules = self._layers().items()
-        return {
-            path: sorted(frozen_keys(module)) for path, module in modules if frozen_keys(module)
-        }
-
-    def _freeze_as(self, frozen: dict[str, list[str]]) -> None:
-        for path, module in self._layers().items():
-            refill(frozen_keys(module), frozen.get(path, []))
+    def _restore_freezing(
+        self, stored: _Freezing, frozen: dict[str, list[str]], by: Mapping[Weight, str | None]
+    ) -> None:
+        self._freezing.put(weights_of(frozen))
+        self._freezing.notice({(path, key): layer for path, key, layer in stored.by} | dict(by))
+        trained = stored.now if stored.at_step is None else stored.at_step
+        self._freezing.go_on_from(self.cursor.step, weights_of(trained))
 
     def _warn_of_ignored_rate(self, given: float | None, record: RunRecord) -> None:
         rate = learning_rate_of(self.contents.optimizer)

@@ -263,6 +263,7 @@ class RunLog:
             self._note_missing_gpu()
         self.results.follow_placement()
         if record:
+            self.placed.freezing.mark(record)
             record.plan = self.placed.plan()
             record.changed.send()
         self.changed.send()

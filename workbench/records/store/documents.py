@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import convert
 
-from workbench.records.events import PlacementChanged
+from workbench.records.events import FreezingChanged, PlacementChanged
 from workbench.records.logs import Fallback, FallbackLog, Finding
 from workbench.records.plan import Hardware, Plan, PlannedLayer, PlannedOp
 from workbench.records.record import RunRecord
@@ -70,6 +70,7 @@ def log_document(record: RunRecord) -> dict[str, Any]:
         "memory": record.memory,
         "memory_limit": record.memory_limit,
         "placements": record.placements,
+        "freezes": record.freezes,
         "fallbacks": record.fallbacks.rows(),
         "findings": record.findings,
         "ended_as_nan": {"steps": record.values.ended_as_nan, "epochs": record.epochs.ended_as_nan},
@@ -80,6 +81,7 @@ def read_log(record: RunRecord, content: dict[str, Any]) -> None:
     record.memory = int(content["memory"])
     record.memory_limit = convert(content.get("memory_limit"), int | None)
     record.placements = convert(content["placements"], list[PlacementChanged])
+    record.freezes = convert(content.get("freezes", []), list[FreezingChanged])
     record.fallbacks = FallbackLog(convert(content["fallbacks"], list[Fallback]))
     record.findings = convert(content["findings"], list[Finding])
 
