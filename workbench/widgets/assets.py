@@ -37,7 +37,7 @@ def script(entry: str) -> str:
 @functools.cache
 def styles(*extra: str) -> str:
     """The CSS that every panel needs, followed by that of the `extra` files."""
-    names = ("base.css", "panels.css", "compare.css", *extra)
+    names = ("base.css", "panels.css", "health.css", "compare.css", *extra)
     return "".join((STATIC / name).read_text(encoding="utf-8") for name in names)
 
 

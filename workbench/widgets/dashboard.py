@@ -2,6 +2,8 @@
 
 import weakref
 
+from IPython import get_ipython
+
 from workbench.commands import obstacles
 from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.trainer import Trainer
@@ -39,12 +41,18 @@ class Dashboard(RunPanel):
                 live_runs.changed.disconnect(on_other_runs)
 
         live_runs.changed.connect(on_other_runs)
+        _after_each_cell(weakref.WeakMethod(self._notice_freezing))
 
     @property
     def front(self) -> Front | None:
         """The trainer or the session, or `None` once this dashboard no longer controls it."""
         front = self._front()
         return None if front is None or (self.stays and front.run is not self.run) else front
+
+    def _notice_freezing(self) -> None:
+        """A cell may have frozen a layer, and a trainer that is not running would not look."""
+        if front := self.front:
+            log_of(front).placed.notice_freezing()
 
     def _on_model_change(self) -> None:
         front = self._front()
@@ -98,6 +106,7 @@ class Dashboard(RunPanel):
             "place": not controls["hint"],
             "measures": bool(trainer),
             "recomputes": bool(trainer),
+            "freezes": bool(trainer),
             "obstacles": obstacles(trainer) if trainer else {},
             "can_apply": bool(check and check.can_apply),
             "can_undo": log_of(front).results.to_undo is not None,
@@ -109,3 +118,16 @@ class Dashboard(RunPanel):
             return super()._summary()
         layers = log_of(self.front).placed.plan().layers
         return f"No run has begun.\n{layers[:50]}", rows_html(layers)
+
+
+def _after_each_cell(method: weakref.WeakMethod) -> None:
+    """Call `method` for as long as its object lives."""
+
+    def call(result: object) -> None:
+        if alive := method():
+            alive()
+        else:
+            events.unregister("post_run_cell", call)
+
+    if events := getattr(get_ipython(), "events", None):
+        events.register("post_run_cell", call)

@@ -11,6 +11,7 @@ from workbench.records.stamp import Stamp
 from workbench.widgets import state
 from workbench.widgets.controller import Controller
 from workbench.widgets.curves import Curves
+from workbench.widgets.health import Health
 from workbench.widgets.pacing import Pacer
 from workbench.widgets.panel import Panel
 from workbench.widgets.samples import SampleViews
@@ -37,6 +38,7 @@ class RunPanel(Controller):
     def __init__(self, run: Run | None) -> None:
         self._curves: Curves | None = None
         self._samples: SampleViews | None = None
+        self._health: Health | None = None
         self._status = ""
         self._has_failed = False
         self._plan: Plan | None = None
@@ -59,10 +61,11 @@ class RunPanel(Controller):
     def _watch(self, run: Run | None) -> None:
         if self.run is not None:
             record_of(self.run).changed.disconnect(self._on_change)
-        self.run, self._curves, self._samples = run, None, None
+        self.run, self._curves, self._samples, self._health = run, None, None, None
         if run is not None:
             self._curves = Curves(record_of(run))
             self._samples = SampleViews(record_of(run).media)
+            self._health = Health(record_of(run))
             record_of(run).changed.connect(self._on_change)
 
     def _serve_samples(self) -> None:
@@ -104,6 +107,7 @@ class RunPanel(Controller):
     def _sections(self) -> State:
         sections: State = {"controls": self._controls()}
         sections["samples"] = self._samples and self._samples.state()
+        sections["health"] = self._health and self._health.state()
         if (plan := self._current_plan()) is not self._plan:
             self._plan = plan
             sections["plan"] = plan and state.plan_state(plan)

@@ -16,7 +16,7 @@ from workbench.widgets.saved import without_math
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
-    *("others", "recompute_rules", "estimate", "samples", "rate_search", "saved"),
+    *("others", "recompute_rules", "estimate", "samples", "rate_search", "health", "saved"),
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile", "rate_search")

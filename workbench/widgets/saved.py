@@ -84,6 +84,7 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
         _memory_line(record),
         *_sample_lines(record),
         *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
+        *(f"From step {change.step}: {change.summary}" for change in record.freezes[-5:]),
         *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in findings),
         *map(_fallback_line, record.fallbacks.rows()[:MAX_FIGURES]),
         f"Stored in {record.path}" if record.path else "",

@@ -23,6 +23,7 @@ from workbench.records.rows import cell_text
 from workbench.records.run import Run, controls_of, record_of
 from workbench.records.stamp import Stamp, now
 from workbench.widgets.curves import Curves
+from workbench.widgets.health import REPORT_CELLS, Health
 from workbench.widgets.samples import SampleViews
 from workbench.widgets.saved import resume_line
 
@@ -230,4 +231,5 @@ def report_state(record: RunRecord) -> State:
     sections |= results_state(record.attachments, present_of(record))
     sections["progress"] |= {"left": None, "taken": now()}
     sections["samples"] = SampleViews(record.media).for_report()
+    sections["health"] = Health(record, REPORT_CELLS).state()
     return sections | {"plan": record.plan and plan_state(record.plan)}

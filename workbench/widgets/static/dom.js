@@ -22,6 +22,7 @@ export function patch(parent, children) {
 }
 
 const drawn = new WeakMap();
+const create = (tag) => (["svg", "path"].includes(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag));
 
 function reconcile(node, child) {
   if (child instanceof Node) return child;
@@ -34,7 +35,7 @@ function reconcile(node, child) {
   }
   let before = node && drawn.get(node);
   if (before === child) return node;
-  if (before?.tag !== child.tag) [node, before] = [document.createElement(child.tag), null];
+  if (before?.tag !== child.tag) [node, before] = [create(child.tag), null];
   for (const name in { ...before?.props, ...child.props }) {
     if (before?.props[name] !== child.props[name]) assign(node, name, child.props[name]);
   }
@@ -44,7 +45,7 @@ function reconcile(node, child) {
 }
 
 function assign(node, name, value) {
-  if (name.startsWith("on") || name === "checked") node[name] = value ?? null;
+  if (name.startsWith("on") || name === "checked" || name === "selected") node[name] = value ?? null;
   else if (name === "value") {
     const typing = node === document.activeElement && node.type === "text";
     if (!typing) node.value = value ?? "";

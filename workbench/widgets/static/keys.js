@@ -3,6 +3,7 @@
 const GRID = ".wb-tree, .wb-keys";
 const ROW = ".wb-row, tr";
 const STOPS = "button:enabled, .wb-opener";
+const SPARSE = [".wb-recompute:enabled", ".wb-freeze:enabled", "button.wb-spark", ".wb-mark"];
 
 /** Keeps plain keys from JupyterLab's shortcuts, and leaves it those with Ctrl or Cmd, such as Save. */
 export function claimKeys(root) {
@@ -50,8 +51,8 @@ function moveInGrid(event) {
   const [grid, row] = [target.closest(GRID), target.closest(ROW)];
   if (!grid || !row || event.ctrlKey || event.metaKey || event.altKey) return;
   const stopsOf = (line) => [...line.querySelectorAll(STOPS)];
-  // Not every row has a recompute toggle, so from one of those the arrows go to the next.
-  const wanted = target.matches(".wb-recompute") ? ".wb-recompute:enabled" : STOPS;
+  // Not every row has each of these, so from one of them the arrows go to the next of its kind.
+  const wanted = SPARSE.find((kind) => target.matches(kind)) ?? STOPS;
   const [rows, stops] = [[...grid.querySelectorAll(ROW)].filter((line) => line.querySelector(wanted)), stopsOf(row)];
   const [index, column] = [rows.indexOf(row), stops.indexOf(target)];
   const line = { ArrowUp: rows[index - 1] ?? row, ArrowDown: rows[index + 1] ?? row, Home: rows[0], End: rows.at(-1) }[key];

@@ -1,6 +1,9 @@
 // The step as a strip of device segments, and the layer tree with its toggles.
 import { h } from "./dom.js";
 import { count, layerName, plural, shape, whole } from "./format.js";
+import { freezeToggle } from "./freeze.js";
+import { faultMark, sparkline } from "./health_marks.js";
+import { FIGURES, faultsOf, figureChoice, figureOf, statsOf } from "./layer_stats.js";
 import { badge, deviceToggle, empty, heading } from "./parts.js";
 import { CHOSEN_NOTE, KEPT_NOTE, keptBar, recomputeRules, recomputeToggle } from "./recompute.js";
 import { firstRows, nest, opener } from "./tree.js";
@@ -59,7 +62,9 @@ function showsMemory(panel) {
 
 function titles(panel) {
   return h("div.wb-titles", { "aria-hidden": true },
-    h("span.wb-grow"), h("span.wb-shape", null, "Output"), h("span.wb-count", null, "Params"),
+    h("span.wb-grow"), h("span.wb-shape", null, "Output"),
+    statsOf(panel) && h("span.wb-spark", { title: FIGURES[figureOf(panel)].note }, "Trend"),
+    h("span.wb-trains", null, "Params · freeze"),
     showsMemory(panel) && h("span.wb-keeps", { title: KEPT_NOTE }, "Kept · recompute"),
     h("span.wb-device", null, "Device"));
 }
@@ -79,12 +84,16 @@ function layerRow(panel, node, depth, open) {
       node.fallback && !open ? badge("fallback", "warn", "An op in this layer was refused. Open it to see which")
         : other && !open && badge(`+${other.toUpperCase()}`, other, `Part of this layer runs on the ${other.toUpperCase()}`),
       node.recompute === "fallback" && node.inside == null && badge("to fit", "warn", CHOSEN_NOTE),
-      reasonBadges(panel, node)),
+      reasonBadges(panel, node),
+      faultMark(panel, layer)),
     h("span.wb-shape", { title: `Output shape ${shape(node.shape)}` }, shape(node.shape)),
-    h("span.wb-count", {
-      class: frozen ? "wb-frozen" : null,
-      title: `${plural(node.parameters, "parameter")}, ${whole(node.trainable)} trainable`,
-    }, node.parameters ? count(node.parameters) : ""),
+    statsOf(panel) && sparkline(panel, layer),
+    h("span.wb-trains", null,
+      h("span.wb-count", {
+        class: frozen ? "wb-frozen" : null,
+        title: `${plural(node.parameters, "parameter")}, ${whole(node.trainable)} trainable`,
+      }, node.parameters ? count(node.parameters) : ""),
+      freezeToggle(panel, node)),
     showsMemory(panel) && h("span.wb-keeps", null, keptBar(node), recomputeToggle(panel, node)),
     deviceToggle(panel, node));
 }
@@ -96,18 +105,20 @@ function opRow(panel, op, depth) {
       h("code", null, op.op), op.calls > 1 && h("span.wb-muted", null, `×${op.calls}`)),
     h("span.wb-flags", null, reasonBadges(panel, op)),
     h("span.wb-shape", { title: `Output shape ${shape(op.shape)}` }, shape(op.shape)),
-    h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c")),
+    statsOf(panel) && h("span.wb-spark"),
+    h("span.wb-trains", null, h("span.wb-count", null, op.dtype.replace("float", "f").replace("complex", "c"))),
     showsMemory(panel) && h("span.wb-keeps"),
     deviceToggle(panel, op));
 }
 
 function treeRows(panel, roots) {
-  const { opened } = panel.ui;
+  const [{ opened }, faults] = [panel.ui, faultsOf(panel)];
   const words = panel.ui.filter.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = (...texts) => words.every((word) => texts.some((text) => text.toLowerCase().includes(word)));
   // Each entry draws one row, so that rows past the limit cost nothing.
   const visit = (node, depth) => {
-    const found = matches(layerName(node.layer), node.type, node.device, node.recompute ? `recomputed ${node.recompute}` : "");
+    const found = matches(layerName(node.layer), node.type, node.device, node.recompute ? `recomputed ${node.recompute}` : "",
+      node.parameters && !node.trainable ? "frozen" : "", faults.has(node.layer) ? `fault ${faults.get(node.layer)}` : "");
     const ops = found ? node.ops : node.ops.filter((op) => matches(layerName(node.layer), node.type, op.op, op.device, op.reason));
     const wanted = opened.get(node.layer);
     const below = words.length || (wanted ?? node.open) ? node.children.flatMap((child) => visit(child, depth + 1)) : [];
@@ -140,16 +151,17 @@ function strip(panel, plan) {
 export function layersView(panel) {
   const { plan, rules, recompute_rules: recomputed, controls } = panel.state;
   const { filter, opened, selected } = panel.ui;
-  return panel.memo("layers", [plan, rules, recomputed, controls?.place, controls?.recomputes, filter, opened, selected], () => {
+  const health = [faultsOf(panel), figureOf(panel)];
+  return panel.memo("layers", [plan, rules, recomputed, controls?.place, controls?.recomputes, filter, opened, selected, ...health], () => {
     if (!plan) return h("section.wb-layers", null, heading("Layers"), empty("This run has recorded no layers."));
     const roots = panel.memo("tree", [plan], () => buildTree(plan));
     const search = h("input.wb-filter", {
       type: "search", placeholder: "Filter", "aria-label": "Filter layers", value: filter,
-      title: 'By path, type, op, device, reason or "recomputed"',
+      title: 'By path, type, op, device, reason, "recomputed", "frozen" or "fault"',
       oninput: (event) => panel.set({ filter: event.target.value, opened: new Map() }),
     });
     return h("section.wb-layers", null,
-      heading("Layers", search),
+      heading("Layers", statsOf(panel) && figureChoice(panel), search),
       strip(panel, plan),
       h("div.wb-tree", { role: "group", "aria-label": "Layers. The arrow keys move, open and close", tabindex: -1 }, treeRows(panel, roots)),
       otherRules(panel, plan));

@@ -1,6 +1,8 @@
 // The fallback log and the findings.
 import { h } from "./dom.js";
 import { layerName, plural, whole } from "./format.js";
+import { inspect } from "./health_marks.js";
+import { faultsOf, statsOf, toneOf } from "./layer_stats.js";
 import { badge, banner, button, deviceBadge, heading, layerLink } from "./parts.js";
 
 // A missing gradient or a failed compilation is not cured by a rule.
@@ -76,20 +78,37 @@ function restOfError({ state: { progress } }, { message }) {
   return progress?.error.includes(message) && progress.error.split(message)[1];
 }
 
+/** Whether the layer had this fault, and the latest measured step does not show it. */
+function hasCleared(panel, { layer, code }) {
+  return Boolean(statsOf(panel)?.faults(layer).includes(code)) && !faultsOf(panel).has(layer);
+}
+
+/** One that is shown `withLayer` names its layer, and leads to it. */
+export function findingBanner(panel, finding, withLayer = false) {
+  const { code, layer, step, message } = finding;
+  const [stats, cleared] = [statsOf(panel), hasCleared(panel, finding)];
+  const isMeasured = layer ? stats?.rows.has(layer) : stats?.faults(layer).includes(code);
+  return banner(cleared ? "neutral" : toneOf(code),
+    h("span.wb-grow", null,
+      h("b", null, code), ` at step ${whole(step)}`, withLayer && layer && [" in ", layerLink(panel, layer)],
+      cleared && [" ", badge("cleared", "good", "The latest measured step does not show this fault")],
+      ": ", message, withLayer && restOfError(panel, finding)),
+    withLayer && isMeasured && button("Inspect", () => inspect(panel, layer), { "aria-label": `Inspect ${layerName(layer)}`, title: "Show this layer's figures" }));
+}
+
 export function findingsView(panel) {
-  return h("div.wb-findings", null, (panel.state.log?.findings ?? []).map((finding) =>
-    banner(finding.code === "non-finite" ? "bad" : "warn", h("span", null,
-      h("b", null, finding.code), ` at step ${whole(finding.step)}`,
-      finding.layer && [" in ", layerLink(panel, finding.layer)], ": ", finding.message, restOfError(panel, finding)))));
+  return h("div.wb-findings", null, (panel.state.log?.findings ?? []).map((finding) => findingBanner(panel, finding, true)));
 }
 
 export function detailsView(panel) {
   const { details, log, hardware } = panel.state;
   const table = (rows) => h("dl.wb-pairs", null, rows.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]));
+  const history = (changes) => table(changes.map(([step, summary]) => [`from step ${whole(step)}`, summary]));
   const machine = [["GPU", hardware.gpu ?? "none"], ["CPU", hardware.cpu], ...Object.entries(log.versions)];
   return h("div.wb-details", null,
     h("section", null, heading("Settings"), table(details.settings)),
     h("section", null,
-      heading("Placement"), table(details.changes.map(([step, summary]) => [`from step ${whole(step)}`, summary])),
+      heading("Placement"), history(details.changes),
+      details.freezes.length > 0 && [heading("Freezing"), history(details.freezes)],
       heading("Machine"), table(machine)));
 }

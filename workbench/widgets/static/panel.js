@@ -15,7 +15,7 @@ export class Panel {
     Object.assign(this, { view, state, send, plotly, alone });
     this.ui = {
       tab: "training", smoothing: 0.6, scale: "linear", axis: "step",
-      filter: "", opened: new Map(), selected: null,
+      filter: "", opened: new Map(), selected: null, figure: null, inspected: null, healthFilter: "",
       rows: alone && state.summary ? "pair" : "layers", sort: null, descending: true, checkRows: "layers", busy: null,
     };
     this.memos = new Map();
@@ -57,13 +57,18 @@ export class Panel {
     return plot.element;
   }
 
-  /** Opens the layer tree at `layer`, with its ops, and puts the focus on it or on its `op`. */
-  reveal(layer, op = null) {
-    const parents = new Map(this.state.plan.layers.map((row) => [row.layer, row.parent]));
+  /** `ui.opened`, with the row of `layer` and all above it open. */
+  openedTo(layer) {
+    const parents = new Map(this.state.plan?.layers.map((row) => [row.layer, row.parent]));
     const opened = new Map(this.ui.opened);
     for (let path = layer; path != null; path = parents.get(path)) opened.set(path, true);
+    return opened;
+  }
+
+  /** Opens the layer tree at `layer`, with its ops, and puts the focus on it or on its `op`. */
+  reveal(layer, op = null) {
     const hasRow = this.state.plan.ops.some((row) => row.layer === layer && row.op === op);
-    this.set({ tab: "training", filter: "", opened, selected: { layer, op: hasRow ? op : null } });
+    this.set({ tab: "training", filter: "", opened: this.openedTo(layer), selected: { layer, op: hasRow ? op : null } });
     const row = this.root.querySelector(".wb-selected");
     row?.scrollIntoView({ block: "nearest" });
     row?.querySelector(".wb-opener")?.focus({ preventScroll: true });

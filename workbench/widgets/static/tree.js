@@ -1,6 +1,6 @@
 // What the trees of layers share: their nesting, and the button that opens a row.
 import { h } from "./dom.js";
-import { layerName, plural } from "./format.js";
+import { layerName, plural, shape } from "./format.js";
 import { empty } from "./parts.js";
 
 const ROWS_OPEN_AT_FIRST = 20;
@@ -34,10 +34,10 @@ export function nest(rows) {
 }
 
 /** A layer's name and type. `open` is null for one with nothing to show. */
-export function opener(panel, { layer, parent, type }, depth, open) {
+export function opener(panel, { layer, parent, type, shape: output }, depth, open) {
   const short = parent && layer.startsWith(`${parent}.`) ? layer.slice(parent.length + 1) : layerName(layer);
   return h("button.wb-opener", {
-    type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${type})`,
+    type: "button", style: `padding-left:${4 + 12 * Math.min(depth, 8)}px`, title: `${layerName(layer)} (${type})${output ? `, output ${shape(output)}` : ""}`,
     "aria-expanded": open,
     onclick: () => panel.set({ opened: new Map(panel.ui.opened).set(layer, !open), selected: null }),
   }, h("code", null, short), h("span.wb-muted", null, layer === `<${type}>` ? "" : type));

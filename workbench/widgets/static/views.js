@@ -5,6 +5,7 @@ import { curvesView } from "./curves.js";
 import { h } from "./dom.js";
 import { estimateView } from "./estimate.js";
 import { hardwareNote, header, notice } from "./header.js";
+import { healthView } from "./health.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
 import { autoplaceView, profileView } from "./profile.js";
@@ -19,6 +20,7 @@ function trainingView(panel) {
 function tabsOf({ controls, samples, profiles, autoplace, check, details }) {
   return [
     { key: "training", label: "Training", view: trainingView },
+    { key: "health", label: "Health", view: healthView },
     samples && { key: "samples", label: "Samples", view: samplesView },
     (controls?.measures || profiles?.length || autoplace) && { key: "profile", label: "Profile", view: profileView },
     (controls?.measures || check) && { key: "check", label: "Check", view: checkView },
