@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { layerName, number, whole } from "./format.js";
 import { freezeToggle } from "./freeze.js";
 import { heatMap } from "./heat_map.js";
-import { FIGURES, faultText, faultsOf, figureChoice, figureOf, rankOf, statsOf, toneOf } from "./layer_stats.js";
+import { FIGURES, faultText, faultsByRank, faultsOf, figureChoice, figureOf, statsOf, toneOf } from "./layer_stats.js";
 import { findingBanner } from "./log.js";
 import { banner, empty, heading, layerLink } from "./parts.js";
 import { COLORS, layout } from "./plots.js";
@@ -26,9 +26,11 @@ function rowsOf(panel, stats, figure) {
 
 /** The viewer's layer, or else the one with the worst fault, or else the model. */
 function inspectedOf(panel, stats) {
-  const [{ inspected }, faults] = [panel.ui, faultsOf(panel)];
-  if (stats.rows.has(inspected) || panel.state.plan?.layers.some((row) => row.layer === inspected)) return inspected;
-  return [...faults].sort((one, other) => rankOf(one[1]) - rankOf(other[1]))[0]?.[0] ?? stats.layers[0] ?? "";
+  const isKnown = (layer) => stats.rows.has(layer) || panel.state.plan?.layers.some((row) => row.layer === layer);
+  if (isKnown(panel.ui.inspected)) return panel.ui.inspected;
+  // It stays on show once it is cured.
+  panel.ui.worst = faultsByRank(panel)[0]?.[0] ?? panel.ui.worst;
+  return isKnown(panel.ui.worst) ? panel.ui.worst : (stats.layers[0] ?? "");
 }
 
 function curve(steps, values, markers, { share }) {
@@ -44,7 +46,7 @@ function curve(steps, values, markers, { share }) {
       line: { color: COLORS.train, width: 1.6 }, marker: { size: 4 }, hovertemplate: "%{y:.4~g}",
     }],
     layout: layout({
-      xaxis: { nticks: 4, showgrid: false, exponentformat: "SI" }, yaxis: { nticks: 4, ...yaxis },
+      xaxis: { nticks: 5, tickangle: 0, showgrid: false, exponentformat: "SI" }, yaxis: { nticks: 4, ...yaxis },
       hovermode: "x unified", shapes: markers.map(line),
     }),
   };

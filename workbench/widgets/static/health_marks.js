@@ -2,7 +2,7 @@
 import { h } from "./dom.js";
 import { layerName, number, plural, whole } from "./format.js";
 import { showChosenRow } from "./heat_map.js";
-import { FIGURES, faultText, faultsOf, figureOf, rankOf, statsOf, toneOf } from "./layer_stats.js";
+import { FIGURES, faultText, faultsByRank, faultsOf, figureOf, statsOf, toneOf } from "./layer_stats.js";
 
 const [WIDTH, HEIGHT] = [44, 14];
 const LEAST_DECADES = 1; // A line's height stands for at least this, so that noise looks flat.
@@ -49,14 +49,13 @@ export function sparkline(panel, layer) {
   }, h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, "aria-hidden": true }, h("path", { d: outline(heights(values, FIGURES[figure])) })));
 }
 
-/** For each layer with a fault in it or below it: the worst, the first to run among equals, and how many there are. */
+/** For each layer with a fault in it or below it: the worst, and how many there are. */
 function worstBelow(panel) {
   const [{ plan }, faults] = [panel.state, faultsOf(panel)];
   return panel.memo("worst", [plan, faults], () => {
     const parents = new Map(plan.layers.map((row) => [row.layer, row.parent]));
-    const order = (layer) => statsOf(panel)?.rows.get(layer) ?? 0;
     const worst = new Map();
-    for (const [layer, code] of [...faults].sort((one, other) => rankOf(one[1]) - rankOf(other[1]) || order(one[0]) - order(other[0]))) {
+    for (const [layer, code] of faultsByRank(panel)) {
       for (let path = layer; path != null; path = parents.get(path)) {
         if (!worst.has(path)) worst.set(path, { layer, code, count: 0 });
         worst.get(path).count++;
@@ -75,6 +74,6 @@ export function faultMark(panel, path) {
   return h("button.wb-mark", {
     type: "button", class: `wb-${toneOf(code)}${layer === path ? "" : " wb-below"}`,
     "aria-label": `${layerName(path)} fault: ${what}`, title: `${what}\n${finding?.message ?? `${faultText(code)}.`}`,
-    onclick: () => inspect(panel, layer),
+    onclick: () => (statsOf(panel) ? inspect(panel, layer) : panel.reveal(layer)),
   }, "!");
 }

@@ -25,7 +25,7 @@ const FAULTS = {
 const CODES = Object.keys(FAULTS);
 const GRAVE = CODES.indexOf("large-updates");
 
-export const rankOf = (code) => (CODES.includes(code) ? CODES.indexOf(code) : CODES.length);
+const rankOf = (code) => (CODES.includes(code) ? CODES.indexOf(code) : CODES.length);
 export const toneOf = (code) => (rankOf(code) <= GRAVE ? "bad" : "warn");
 export const faultText = (code) => (CODES.includes(code) ? FAULTS[code] : "It is unhealthy");
 
@@ -86,6 +86,12 @@ export function faultsOf(panel) {
     const fatal = (log?.findings ?? []).filter(({ code, layer }) => failed && code === "non-finite" && layer);
     return new Map([...(health?.faults ?? []), ...fatal.map(({ layer, code }) => [layer, code])]);
   });
+}
+
+/** Each unhealthy layer with its code: the worst first, and among equals the first to run. */
+export function faultsByRank(panel) {
+  const order = (layer) => statsOf(panel)?.rows.get(layer) ?? 0;
+  return [...faultsOf(panel)].sort((one, other) => rankOf(one[1]) - rankOf(other[1]) || order(one[0]) - order(other[0]));
 }
 
 /** The viewer's figure, or else the first that the run has. */

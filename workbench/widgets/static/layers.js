@@ -64,7 +64,7 @@ function titles(panel) {
   return h("div.wb-titles", { "aria-hidden": true },
     h("span.wb-grow"), h("span.wb-shape", null, "Output"),
     statsOf(panel) && h("span.wb-spark", { title: FIGURES[figureOf(panel)].note }, "Trend"),
-    h("span.wb-trains", null, "Params · freeze"),
+    h("span.wb-trains", null, "Params"),
     showsMemory(panel) && h("span.wb-keeps", { title: KEPT_NOTE }, "Kept · recompute"),
     h("span.wb-device", null, "Device"));
 }
