@@ -73,7 +73,7 @@ def _freeze(trainer: Trainer, layer: str, frozen: bool) -> None:
         if not any(phase.covers(path) for phase in tasks.update.phases for path in trainable):
             raise WorkbenchError(
                 f"Freezing {layer_name(layer)} would leave nothing to train. Unfreeze another "
-                "layer first, or pause the run."
+                "layer first."
             )
 
     def require_room() -> None:

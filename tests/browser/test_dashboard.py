@@ -121,6 +121,18 @@ def test_a_layer_is_recomputed_mid_run_and_a_second_click_takes_that_back(notebo
     assert notebook.value(rules)[-1] == {"layers": "body", "enabled": False}
 
 
+def test_a_layer_is_frozen_mid_run_by_a_click_and_while_paused_by_a_cell(notebook):
+    output = start(notebook)
+    button(output, "body freeze").click()
+    expect(button(output, "body freeze")).to_have_attribute("aria-pressed", "true")
+    expect(button(output, "<model> freeze")).to_have_attribute("aria-pressed", "mixed")
+    wait_for_plot(output, "loss", "plot.layout.annotations.at(-1)?.text == 'freeze body.layers.0'")
+    button(output, "head freeze").click()
+    expect(output.get_by_role("alert")).to_contain_text("nothing to train")
+    notebook.run("run.pause(); trainer.model.body.unfreeze();")
+    expect(button(output, "body freeze")).to_have_attribute("aria-pressed", "false")
+
+
 def test_a_fallback_is_copied_and_pinned_and_the_learning_rate_is_set(notebook):
     output = start(notebook)
     row = output.locator(".wb-fallback").filter(has_text="unsupported")
@@ -380,7 +392,7 @@ def test_keys_stay_in_the_panel_and_the_focus_is_never_lost(notebook):
         output.locator(".wb-tree [tabindex='0'], .wb-tree button:not([tabindex])")
     ).to_have_count(1)
     keys.press("Tab")
-    for key in ("End", "ArrowUp", "ArrowRight", "ArrowRight", "ArrowRight", "Space"):
+    for key in ("End", "ArrowUp", *["ArrowRight"] * 5, "Space"):
         keys.press(key)
     expect(button(output, "head on cpu")).to_have_attribute("aria-pressed", "true")
 

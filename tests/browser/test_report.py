@@ -5,7 +5,6 @@ import re
 import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -21,28 +20,6 @@ from tests.widgets.records import (
     make_tight_record,
 )
 from workbench.records.logs import Fallback
-from workbench.widgets.report import write_report
-
-
-@pytest.fixture
-def open_report(browser, tmp_path):
-    """Opens a record's report, and fails the test on any request or error of the page."""
-    contexts, problems = [], []
-
-    def open_report(record, **options):
-        address = write_report(record, tmp_path / "report.html").as_uri()
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: problems.append(error.message))
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        page.on("request", lambda request: request.url == address or problems.append(request.url))
-        page.goto(address)
-        return page.locator("main")
-
-    yield open_report
-    for context in contexts:
-        context.close()
-    assert problems == []
 
 
 def test_curves_keep_a_spike_under_smoothing_and_take_a_log_scale(open_report):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.records.events import PlacementChanged
+from workbench.records.layer_stats import BINS, FIGURES, Reading
 from workbench.records.logs import Fallback, Finding
 from workbench.records.memory import LayerMemory, MemoryEstimate
 from workbench.records.plan import LOSS, OPTIMIZER, Hardware, Plan, PlannedLayer, PlannedOp
@@ -35,6 +36,15 @@ def add_steps(record, seconds_per_step=0.01, batch_size=32, **columns):
     seconds = record.seconds + seconds_per_step * np.arange(1, count + 1)
     record.clock.extend({"seconds": seconds, "samples": np.full(count, batch_size, float)}, count)
     record.values.extend(columns, count)
+
+
+def add_reading(record, step, layers=("", "encoder", "head"), faults=None, **figures):
+    """Each of `figures` has a value for every layer, or one for all. The others are NaN."""
+    columns = [np.broadcast_to(figures.get(name, np.nan), len(layers)) for name in FIGURES]
+    ranges = np.tile(np.float32([-2, 6]), (len(layers), 1))
+    histograms = np.tile(np.linspace(0, 255, BINS).astype(np.uint8), (len(layers), 1))
+    table = np.array(columns, np.float32).T
+    record.layer_stats.add(Reading(step, tuple(layers), table, ranges, histograms, faults or {}))
 
 
 def make_record(name="digits", epochs=3, seconds_per_step=0.01, hardware=SIMULATED, **settings):

@@ -38,7 +38,7 @@ function curve(steps, values, markers, { share }) {
   const finite = y.filter((value) => value != null);
   const [low, high] = [Math.min(...finite), Math.max(...finite)];
   const log = low > 0 && high > 100 * low;
-  const yaxis = share ? { range: [-0.05, 1.05], tickformat: ".0%" } : log ? { type: "log" } : { rangemode: "tozero" };
+  const yaxis = share ? { range: [-0.05, 1.05], tickformat: ".0%" } : log ? { type: "log", dtick: Math.ceil(Math.log10(high / low) / 3) } : { rangemode: "tozero" };
   const line = ({ step }) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: COLORS.other, width: 1, dash: "3px,3px" } });
   return {
     data: [{
