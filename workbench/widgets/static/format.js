@@ -1,6 +1,7 @@
 // Numbers and names as short text.
 
 const MISSING = "–";
+const GROUPED = new Intl.NumberFormat("en-US"); // Several times as quick as toLocaleString.
 
 export function number(value, digits = 4) {
   if (value == null) return MISSING;
@@ -13,7 +14,7 @@ export function number(value, digits = 4) {
 }
 
 export function whole(value) {
-  return value == null ? MISSING : Math.round(value).toLocaleString("en-US");
+  return value == null ? MISSING : GROUPED.format(Math.round(value));
 }
 
 function scaled(value, base, units) {

@@ -129,7 +129,7 @@ export function heatMap(panel, rows, steps, figure, inspected) {
     h("div.wb-heat-cells", {
       style: `height:${rows.length * rowHeight}px`, onmousemove, onmouseleave: () => readout.replaceChildren(),
       onclick: (event) => panel.set({ inspected: cellAt(event)[0].layer }),
-    }, canvas, lines, chosen >= 0 && h("i.wb-heat-row", { style: `top:${chosen * rowHeight}px;height:${rowHeight}px` }))),
+    }, canvas, lines, chosen >= 0 && h("i.wb-heat-row", { style: `top:${(chosen + 0.5) * rowHeight}px;height:${rowHeight}px` }))),
     ticks(steps), key, readout);
 }
 
