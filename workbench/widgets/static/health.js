@@ -46,7 +46,7 @@ function curve(steps, values, markers, { share }) {
       line: { color: COLORS.train, width: 1.6 }, marker: { size: 4 }, hovertemplate: "%{y:.4~g}",
     }],
     layout: layout({
-      xaxis: { nticks: 5, tickangle: 0, showgrid: false, exponentformat: "SI" }, yaxis: { nticks: 4, ...yaxis },
+      xaxis: { nticks: 4, tickangle: 0, showgrid: false, exponentformat: "SI" }, yaxis: { nticks: 4, ...yaxis },
       hovermode: "x unified", shapes: markers.map(line),
     }),
   };

@@ -120,7 +120,8 @@ export function heatMap(panel, rows, steps, figure, inspected) {
     panel.set({ inspected: rows[Math.min(Math.max(row, 0), rows.length - 1)].layer });
     showChosenRow(panel);
   };
-  return h("div.wb-heat-map", null,
+  const longest = rows.reduce((most, { layer }) => Math.max(most, layerName(layer).length), 6);
+  return h("div.wb-heat-map", { style: `--wb-names:${7 * longest}px` },
     h("div.wb-heat", {
       tabindex: 0, role: "slider", "aria-orientation": "vertical", "aria-label": "Layer in the heat map", onkeydown,
       "aria-valuemin": 0, "aria-valuemax": rows.length - 1, "aria-valuenow": Math.max(chosen, 0), "aria-valuetext": layerName(inspected),
