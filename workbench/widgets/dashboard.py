@@ -123,11 +123,13 @@ class Dashboard(RunPanel):
 def _after_each_cell(method: weakref.WeakMethod) -> None:
     """Call `method` for as long as its object lives."""
 
+    if (shell := get_ipython()) is None:
+        return
+
     def call(result: object) -> None:
         if alive := method():
             alive()
         else:
-            events.unregister("post_run_cell", call)
+            shell.events.unregister("post_run_cell", call)
 
-    if events := getattr(get_ipython(), "events", None):
-        events.register("post_run_cell", call)
+    shell.events.register("post_run_cell", call)

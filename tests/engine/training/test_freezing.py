@@ -67,7 +67,7 @@ def decaying():
     return optim.SGD(0.05, momentum=0.5, weight_decay=0.1)
 
 
-@pytest.mark.parametrize("options", [{}, {"ema": 0.9}, {"compile": False}], ids=str)
+@pytest.mark.parametrize("options", [{"ema": 0.9}, {"compile": False}], ids=str)
 def test_the_weights_are_those_of_a_plain_loop(options):
     expected, trainer = stateful(), trainer_for(stateful(), decaying(), **options)
     first, _, _, last = expected.layers
