@@ -106,6 +106,7 @@ function markerLabels(markers, steps) {
     label(cluster[0].step, { text: "▾", hovertext: cluster.map(({ step, text }) => `Step ${step}: ${literal(text)}`).join("<br>") }));
   return [...pointers, ...markers.slice(-1).map(({ step, text }) => label(step, {
     text: literal(text.length > 40 ? `${text.slice(0, 39)}…` : text), yshift: -16, xanchor: step > 0.6 * steps ? "right" : "left",
+    bgcolor: "#fff", // The style sheet gives it the theme's colour, to hide the lines behind it.
   }))];
 }
 

@@ -84,7 +84,7 @@ function legend(rows, scale, { signed }) {
   const key = (color, text, kind) => h("span.wb-key", null, h("i", { class: kind, style: `background:${color}` }), text);
   const tones = new Set(rows.flatMap((row) => row.faults.filter(Boolean).map(toneOf)));
   return h("div.wb-line.wb-note", null,
-    h("span.wb-key", null, number(scale.low, 2), h("i.wb-ramp", { style: ramp }), number(scale.high, 2)),
+    h("span.wb-key", null, `${scale.log ? "≤ " : ""}${number(scale.low, 2)}`, h("i.wb-ramp", { style: ramp }), number(scale.high, 2)),
     [signed && "without its sign", scale.log && "log scale"].filter(Boolean).join(", "),
     rows.some(({ values }) => values?.some((value) => Math.abs(value) === Infinity)) && key(`rgb(${NOT_FINITE})`, "infinite"),
     [...tones].sort().map((tone) => key(FAULT_COLORS[tone], tone === "bad" ? "grave fault" : "fault", "wb-dash")));
