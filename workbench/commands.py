@@ -84,6 +84,11 @@ def _freeze(trainer: Trainer, layer: str, frozen: bool) -> None:
         except DeviceError as error:
             raise WorkbenchError(f"Cannot unfreeze {layer_name(layer)}. {error}") from None
 
+    if (live := log_of(trainer).live) and (processes := live.settings.get("processes", 1)) > 1:
+        raise WorkbenchError(
+            f"This run has {processes} processes, and a toggle reaches only this one. Call "
+            "freeze() or unfreeze() from a callback, which runs in all of them."
+        )
     placed.notice_new_layers()
     placed.freezing.toggle(layer, frozen, require_something_to_train if frozen else require_room)
     placed.replan()

@@ -22,6 +22,8 @@ def train(scenario, folder):
                 raise wb.StopTraining
             if scenario == "raise":
                 raise KeyError("mine")
+            if scenario == "freeze":
+                model.layers[0].freeze()
             if scenario == "die":
                 os._exit(9)
 

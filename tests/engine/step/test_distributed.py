@@ -35,7 +35,7 @@ def job(tmp_path_factory):
     launch += ["--hosts", "127.0.0.1", "--starting-port", str(free_ports()[0])]
     launch += ["--env", f"PYTHONPATH={ROOT}", "--python", sys.executable]
     subprocess.run(
-        [*launch, rank.__file__, "train,count,phases,stop,raise,nan", folder],
+        [*launch, rank.__file__, "train,count,phases,stop,raise,nan,freeze", folder],
         check=True,
         timeout=120,
     )
@@ -70,6 +70,7 @@ def test_counts_phases_and_epoch_metrics_are_as_in_one_process(job, tmp_path, sc
     [
         ("stop", "stopped", 2, ("", "")),
         ("raise", "failed", 2, ("Rank 1 failed", "KeyError")),
+        ("freeze", "failed", 2, ("the same parameters", "the same parameters")),
         ("nan", "failed", 1, ("rows 9 of", "rows 9 of")),
     ],
 )

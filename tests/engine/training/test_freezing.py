@@ -240,3 +240,15 @@ def test_a_resume_from_an_earlier_step_drops_the_later_marks(tmp_path):
     again = fit(other := trainer_for(network(), runs_dir=tmp_path), steps=6, resume=earlier)
     assert marks(again) == [(2, "freeze layers.0")]
     assert "layers.0.weight" not in trainable(other.model)
+
+
+def test_the_last_layer_can_be_frozen_under_several_optimizers():
+    def groups():
+        parts = [optim.Adagrad(0.05), optim.SGD(0.05, momentum=0.5)]
+        return optim.MultiOptimizer(parts, [lambda path, weight: weight.ndim == 2])
+
+    trainer, plain = trainer_for(network(), groups(), compile=False), network()
+    fit(trainer, callbacks=clicks(trainer, {1: ["layers.1"], 2: ["layers.1", False]}))
+    changes = {2: plain.layers[1].freeze, 3: plain.layers[1].unfreeze}
+    plainly_trained(plain, optimizer=groups(), before=lambda step: changes.get(step, int)())
+    assert_same(trainer.model, plain)

@@ -5,13 +5,14 @@ If one is gone, its function does no harm, and `assumptions` says what is off.
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.optimizers import Optimizer
+from mlx.optimizers import MultiOptimizer, Optimizer
 
 # The attributes in which a layer and an optimizer keep what a checkpoint stores in its own way.
 BOOKKEEPING = ("_no_grad", "_schedulers", "_initialized")
@@ -33,6 +34,25 @@ def set_training(module: nn.Module, training: bool) -> None:
 def schedules_of(optimizer: Optimizer) -> dict[str, Any]:
     """The optimizer's own dict of schedules, by the name of the setting that each one drives."""
     return vars(optimizer).get("_schedulers", {})
+
+
+def initialise(optimizer: Optimizer, parameters: Any) -> None:
+    """`optimizer.init`, which by itself fails where a list's last layers have since been frozen."""
+    split = getattr(optimizer, "_split_dictionary", None)
+    if split and type(optimizer).init is MultiOptimizer.init:
+        for part, own in zip(vars(optimizer)["optimizers"], split(parameters), strict=True):
+            initialise(part, own)
+    else:
+        optimizer.init(_as_long_as(parameters, vars(optimizer).get(OPTIMIZER_STATE)))
+
+
+def _as_long_as(tree: Any, state: Any) -> Any:
+    if isinstance(tree, dict) and isinstance(state, dict):
+        return {key: _as_long_as(branch, state.get(key)) for key, branch in tree.items()}
+    if isinstance(tree, list) and isinstance(state, list):
+        padded = tree + [{}] * (len(state) - len(tree))
+        return [_as_long_as(*pair) for pair in itertools.zip_longest(padded, state)]
+    return tree
 
 
 def under_checkpoint(function: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from workbench.engine.backend.trees import arrays_in, evaluate, with_arrays
 from workbench.engine.data.batch import Batch
@@ -46,7 +48,8 @@ class Ranks:
         """The mean of `gradients` over the ranks, which MLX sends in a few large messages."""
         if self.size == 1:
             return gradients
-        self._roll_call(0)
+        paths = " ".join(dict(tree_flatten(gradients)))
+        self._roll_call(0, zlib.crc32(paths.encode(errors="replace")) >> 1)
         return self._exchange(gradients, nn.average_gradients)
 
     def total_of_values(self, values: dict[str, float]) -> dict[str, float]:
@@ -89,9 +92,12 @@ class Ranks:
                 if not failed:
                     raise
 
-    def _roll_call(self, answer: int) -> None:
-        answers = [answer * (rank == self.rank) for rank in range(self.size)]
-        answers = self._exchange(mx.array(answers), self._all_sum).tolist()
+    def _roll_call(self, answer: int, subject: int = 0) -> None:
+        """`subject` stands for the parameters that this rank is about to send, if it is."""
+        own = [
+            [word * (rank == self.rank) for rank in range(self.size)] for word in (answer, subject)
+        ]
+        answers, subjects = self._exchange(mx.array(own), self._all_sum).tolist()
         self._ended = any(answers)
         if _FAILED in answers:
             raise WorkbenchError(
@@ -100,6 +106,13 @@ class Ranks:
             )
         if _STOPPED in answers:
             raise StopTraining
+        if len(set(subjects)) > 1:
+            self._ended = True
+            raise WorkbenchError(
+                "The ranks no longer train the same parameters, so the job ends here. Freeze and "
+                "unfreeze the same layers on every rank, at the same step. The weights are those "
+                "of the last whole step."
+            )
 
     def _all_sum(self, arrays: list[mx.array], group: Any) -> list[mx.array]:
         return [mx.distributed.all_sum(array, group=group) for array in arrays]

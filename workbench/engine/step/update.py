@@ -11,6 +11,7 @@ from mlx.optimizers import Optimizer, clip_grad_norm
 from mlx.utils import tree_map, tree_map_with_path
 
 from workbench.engine.backend.calls import LayerCall
+from workbench.engine.backend.internals import initialise
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.step.average import Average
 from workbench.engine.step.phases import Phase, flat, pruned
@@ -77,7 +78,7 @@ class Update:
         trainable = tree_map_with_path(masters.get, self.model.trainable_parameters())
         for phase in self.phases:
             own = phase.under_root(trainable) if phase.root or not phase.path else None
-            phase.optimizer.init(self._served_by(phase, trainable) if own is None else own)
+            initialise(phase.optimizer, self._served_by(phase, trainable) if own is None else own)
         self.average.prepare(self.parameters)
 
     def _served_by(self, phase: Phase, trainable: Any) -> Any:
