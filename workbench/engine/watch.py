@@ -28,7 +28,7 @@ from workbench.engine.training.logged import refuse_for_curves
 from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
-from workbench.engine.training.sampling import can_tape, checked_interval
+from workbench.engine.training.sampling import checked_interval
 from workbench.engine.training.watched_sample import WatchedSample
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.figures import is_monitor
@@ -219,8 +219,7 @@ class Session(Front):
 
     def _begin_sample(self) -> None:
         if self._log.health.schedule.is_due(step := self._record.step + 1):
-            tapes = can_tape(self._record.settings["stats_every"])
-            self._watched = self._loop.tracer.attach(lambda t: WatchedSample(t, step, tapes))
+            self._watched = self._loop.tracer.attach(lambda t: WatchedSample(t, step))
 
     def _end_sample(self) -> WatchedSample | None:
         watched, self._watched = self._watched, None

@@ -137,7 +137,7 @@ def test_a_shared_layer_counts_once():
     rows = figures_of(run := measured(model))
     assert rows[1, ""][1] == pytest.approx(np.sqrt(sum((w**2).sum() for w in weights)))
     assert rows[1, ""][0] == pytest.approx(run.steps["grad_norm"][0])
-    assert rows[1, "layers.0"][:3] == rows[1, "layers.1"][:3]
+    assert rows[1, "layers.0"] == rows[1, "layers.1"]
 
 
 def test_accumulated_batches_are_pooled():
@@ -310,3 +310,49 @@ def test_complex_weights_count():
     model.layers[1].weight = mx.array([3 + 4j] * 4)
     gradient, weight, ratio = figures_of(measured(model, compile=False))[1, "layers.1"][:3]
     assert (weight, ratio) == pytest.approx((10, 0.05 * gradient / 10), 1e-4)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("inside_a_gradient", [True, False])
+def test_what_a_checkpoint_computes_again_is_not_counted(compile, inside_a_gradient):
+    def objective(model, x, y):
+        def forward(x):
+            output = nn.utils.checkpoint(model)(x)
+            return output.sum(), output
+
+        (_, output), slope = mx.value_and_grad(forward)(x) if inside_a_gradient else (forward(x), x)
+        return output.square().mean() + mx.stop_gradient(slope).mean(), {"std": output.std()}
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5))
+    run = measured(model, objective=objective, compile=compile)
+    found = [row.output_std for row in run.layer_stats if row.layer == "layers.1"]
+    np.testing.assert_allclose(found, run.steps["std"], 1e-5)
+
+
+class WithASpareHead(nn.Module):
+    """Its second output fails if it is ever computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(4, 3), nn.Tanh()
+
+    def __call__(self, x):
+        inverses = mx.vmap(lambda a: mx.linalg.inv(a, stream=mx.cpu))(0 * x.reshape(-1, 2, 2))
+        return self.used(x), self.spare(inverses)
+
+
+@pytest.mark.parametrize("loop", ["compiled", "uncompiled", "watched"])
+def test_untaped_code_that_the_loss_ignores_is_not_computed(loop):
+    def objective(model, x, y):
+        return (model(x)[0] - y).square().mean()
+
+    model = WithASpareHead()
+    if loop == "watched":
+        with wb.watch(model, runs_dir=None, verbose=False) as session:
+            loss, gradients = nn.value_and_grad(model, objective)(model, mx.array(X), mx.array(Y))
+            optim.SGD(0.1).update(model, gradients)
+            session.log(loss=loss)
+        run = session.run
+    else:
+        run = measured(model, objective=objective, compile=loop == "compiled")
+    assert {row.layer for row in run.layer_stats if row.output_std > 0} == {"", "used"}

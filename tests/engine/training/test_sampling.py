@@ -196,3 +196,29 @@ def test_a_watched_loop_that_never_logs_lets_go_of_its_first_weights():
             mx.eval(model.parameters())
         mx.synchronize()
         assert mx.get_active_memory() - before < model.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("habit", ["another model", "frozen between", "two logs", "logs first"])
+def test_a_watched_loops_habits_give_no_wrong_figure(habit):
+    model, other, optimizer = network(), network(nn.Tanh()), optim.SGD(0.05, momentum=0.5)
+    with wb.watch(model, runs_dir=None, verbose=False, stats_every=1) as session:
+        for start in range(0, len(X), 8):
+            batch = mx.array(X[start : start + 8]), mx.array(Y[start : start + 8])
+            if habit == "another model":
+                optim.SGD(1).update(other, nn.value_and_grad(other, mse)(other, *batch)[1])
+            loss, gradients = nn.value_and_grad(model.unfreeze(), mse)(model, *batch)
+            if habit == "logs first":
+                session.log(loss=loss)
+            optimizer.update(model, gradients)
+            if habit == "frozen between":
+                model.freeze()
+            if habit != "logs first":
+                session.log(loss=loss)
+            if habit == "two logs":
+                session.log(rate=0.05)
+    expected = figures_by_hand(network())
+    if habit == "two logs":
+        expected = {(2 * step - 1, layer): row for (step, layer), row in expected.items()}
+    if habit == "logs first":
+        expected = {key: [np.nan, row[1], np.nan, *row[3:]] for key, row in expected.items()}
+    assert_figures(session.run, expected)

@@ -27,7 +27,9 @@ def reading_of(sample: Sample, faults: Mapping[str, str], earlier: tuple[str, ..
         if path in sums:
             gradient, weight, update = map(math.sqrt, sums[path])
             figures[row, :3] = gradient, weight, update / weight if weight else math.nan
-        if output := sample.outputs.get(path):
+        if output := next(
+            filter(None, map(sample.outputs.get, (path, *layers.aliases(path)))), None
+        ):
             figures[row, 3:] = output.mean, output.std, output.zeros / output.count
             ranges[row], histograms[row] = (output.low, output.high), _histogram(output)
     return Reading(

@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call, LayerCall
-from workbench.engine.backend.graph import Node, ancestors, read_graph
+from workbench.engine.backend.graph import Node, address_of, ancestors, read_graph
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, is_float
@@ -51,6 +51,13 @@ class Replay:
     def __init__(self, forward: Forward, arrays: Sequence[mx.array]) -> None:
         self.flow, self._ops, self._kernels = forward.flow, forward.ops, forward.cpu_kernels
         self.arrays = forward.constants | {a: arrays[n] for a, n in forward.given.items()}
+
+    def drop_uncomputed(self) -> None:
+        """After the pass has been evaluated, leave out what it turned out not to need."""
+        graph = read_graph(self.arrays.values())
+        lost = {a for a, array in self.arrays.items() if not _is_at_hand(graph[address_of(array)])}
+        self.arrays = {a: array for a, array in self.arrays.items() if a not in lost}
+        self._ops = _computable(self._ops, lost)
 
     def __iter__(self) -> Iterator[tuple[int, mx.array]]:
         """Each point of the flow with its lazy value. No array is held longer than it is needed."""
@@ -93,10 +100,11 @@ class ForwardTape(Taping):
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
         # Outside the loss, a layer is only called again by `mx.checkpoint`, for its gradient.
-        if call.path == OPTIMIZER or not (
-            self.is_taping or call.path == LOSS or call.module is not None
-        ):
-            return proceed(call)
+        is_forward = call.path == LOSS or (self.is_taping and call.path != OPTIMIZER)
+        return self.of_layer(proceed, call) if is_forward else proceed(call)
+
+    def of_layer(self, proceed: Function, call: LayerCall) -> Any:
+        """Tape this call."""
         was_taping, self.is_taping, is_layer = self.is_taping, True, call.module is not None
         caller, order = self.tracer.path, self._begun
         given = self._first_float((call.args, call.kwargs)) if is_layer else None
@@ -126,13 +134,21 @@ class ForwardTape(Taping):
         with observed_by(None):
             graph = read_graph(arrays[address] for address in unknown)
         kinds = _kinds(graph, inputs)
-        aliases = {a: op for a in unknown if (op := self._alias(graph[a], arrays))}
-        lost = {a for a in unknown if a not in aliases and kinds[a] == _UNCOMPUTABLE}
+        repeated = {a for a in unknown if any(map(_begins_a_repeat, _chain(graph[a])))}
+        aliases = {
+            a: op for a in unknown if a not in repeated and (op := self._alias(graph[a], arrays))
+        }
         ends = [a for visit in visits for a in (visit.input, visit.output) if a is not None]
         tape = _with_aliases(tape, aliases, [*ends, *self._results])
-        # MLX never computes what the loss ignores, so that may be larger than the memory.
-        largest = max((arrays[a].nbytes for a in _used(tape, self._results, graph)), default=0)
-        lost |= {address for address, array in arrays.items() if array.nbytes > largest}
+        # MLX never computes what the loss ignores, so that may fail or be larger than the memory.
+        used = _used(tape, self._results, graph)
+        largest = max((arrays[address].nbytes for address in used & arrays.keys()), default=0)
+        lost = repeated | {address for address, array in arrays.items() if array.nbytes > largest}
+        for address in set(unknown) - aliases.keys():
+            if kinds[address] == _UNCOMPUTABLE or not (
+                address in used or _is_at_hand(graph[address])
+            ):
+                lost.add(address)
         tape = _computable(tape, lost)
         flow = flow_of(tape, visits, lost)
         ops, read = leading_to(tape, flow.points)
@@ -172,6 +188,24 @@ def _passed_on(node: Node) -> Node | None:
     return None
 
 
+def _chain(node: Node | None) -> Iterator[Node]:
+    """`node`, and all that it was passed on from."""
+    while node:
+        yield node
+        node = _passed_on(node)
+
+
+def _is_at_hand(node: Node) -> bool:
+    """Whether nothing need be computed for it."""
+    return any(not each.primitive for each in _chain(node))
+
+
+def _begins_a_repeat(node: Node) -> bool:
+    """`mx.checkpoint` calls its function again on inputs that wait for its first results."""
+    awaited = node.inputs[len(node.outputs) :] if node.primitive == "Depends" else ()
+    return any(each.primitive == "CustomTransforms" for each in awaited)
+
+
 def _kinds(graph: dict[int, Node], inputs: set[int]) -> dict[int, int]:
     kinds: dict[int, int] = {}
     for address, node in graph.items():
@@ -203,11 +237,12 @@ def _with_aliases(tape: list[Op], aliases: dict[int, Op], ends: list[int]) -> li
 
 
 def _used(tape: list[Op], results: list[int], graph: dict[int, Node]) -> set[int]:
-    """The taped arrays that `results` are computed from, by the tape or by code that it lacks."""
+    """The arrays that `results` are computed from, by the tape or by code that it lacks."""
     _, sources = leading_to(tape, results)
     untaped = ancestors(graph[address] for address in sources if address in graph)
     ops, _ = leading_to(tape, [*results, *(node.address for node in untaped)])
-    return {*sources, *(address for op in ops for address in (*op.inputs, *op.outputs))}
+    taped = (address for op in ops for address in (*op.inputs, *op.outputs))
+    return {*sources, *taped, *(node.address for node in untaped)}
 
 
 def _computable(tape: list[Op], lost: set[int]) -> list[Op]:
