@@ -49,6 +49,7 @@ def test_the_original_fault_costs_nothing(data, recipe, layer, op, moment):
 
     assert {(row.op, row.to_device) for row in trainer.fallbacks} == {(op, "cpu")}
     assert {row.reason for row in trainer.plan().ops} == {"default", "rule", "fallback"}
+    assert not trainer.run.findings
     for name, value in expected.items():
         np.testing.assert_allclose(weights[name], value, atol=2e-5, err_msg=name)
 
@@ -65,6 +66,7 @@ def test_the_keyword_spotter_learns(data):
     trainer = keywords.make_trainer(speech, steps=40, runs_dir=None, compile=False)
     trainer.fit(*speech.train, steps=40, batch_size=6, verbose=False)
     assert trainer.evaluate(*speech.test)["accuracy"] == 1
+    assert not trainer.run.findings
 
 
 def test_the_published_networks_have_their_published_sizes(data):
@@ -83,6 +85,7 @@ def test_the_published_keyword_network_learns(data):
     before = trainer.evaluate(x, y)["loss"]
     trainer.fit(x, y, steps=8, verbose=False)
     assert trainer.evaluate(x, y)["loss"] < before / 2
+    assert not trainer.run.findings
 
 
 def test_augmentation_shifts_and_adds_noise_only_in_training():
@@ -131,6 +134,7 @@ def test_the_bayesian_network_learns_a_curve_and_its_noise(data):
     assert figures["linear_rmse"] == pytest.approx(linear_rmse, rel=1e-4)
     assert figures["test_rmse"] < 0.4 * linear_rmse
     assert figures["coverage"] > 0.9
+    assert not trainer.run.findings
 
     _, low, high = bayesian.predict(trainer, table, table.test.x[:1])[:, 0]
     noise = table.target_scale * math.exp(trainer.model.log_noise.item())

@@ -176,11 +176,12 @@ def test_a_schedule_may_hold_the_rate_at_zero():
 
 
 def test_a_layer_that_dies_later_is_noticed():
-    trainer = trainer_for(network(nn.ReLU()))
+    trainer = trainer_for(network(nn.ReLU()), stats_every=10)
 
     def kill(event):
         if getattr(event, "step", 0) == 30:
             trainer.model.layers[0].bias -= 100
 
     run = fit(trainer, steps=90, callbacks=[kill])
-    assert (found(run), run.findings[0].step) == ([("no-gradient", "layers.0")], 80)
+    assert found(run) == [("dead-relu", "layers.0"), ("no-gradient", "layers.0")]
+    assert run.findings[1].step == 80

@@ -10,6 +10,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import workbench as wb
+from benchmarks.planted import alarms
 from workbench.recipes import mask_rcnn
 from workbench.recipes.mask_rcnn.data.samples import Instance, Sample, compress
 
@@ -43,7 +44,9 @@ def make(**options):
 
 def fit(trainer):
     batches, held_out = (mask_rcnn.Batches(part, TINY) for part in (SHAPES.train, SHAPES.held_out))
-    return trainer.fit(batches, epochs=2, validation_data=held_out, verbose=False)
+    run = trainer.fit(batches, epochs=2, validation_data=held_out, verbose=False)
+    assert not alarms(run)
+    return run
 
 
 def batch():

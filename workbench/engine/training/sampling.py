@@ -75,6 +75,7 @@ class Health:
         self._rate: float | None = None
 
     def see_rate(self, step: int, rate: float | None) -> None:
+        self._diagnosis.history.see_rate(rate)
         before, self._rate = self._rate, rate
         if rate is not None and before is not None and not before / 2 <= rate <= before * 2:
             self.schedule.begin_again(step)
@@ -82,7 +83,8 @@ class Health:
     def add(self, sample: Sample, loss: float, rate: float | None) -> list[Finding]:
         """Keep a sample's reading, and give a finding for each fault that stands."""
         began = perf_counter()
-        faults = self._diagnosis.see(sample, loss, rate)
+        self._diagnosis.history.see_rate(rate)
+        faults = self._diagnosis.see(sample, loss)
         marks = {fault.layer: fault.code for fault in reversed(faults)}
         self._record.layer_stats.add(self._reading(sample, marks))
         self.schedule.charge(sample.step, sample.seconds + perf_counter() - began)
@@ -100,10 +102,10 @@ class Health:
         """
         readings = self._record.layer_stats.readings
         start = max(sum(reading.step <= calm_step for reading in readings) - 1, 0)
-        if failed and not readings:
-            self._diagnosis.see(failed, math.nan, self._rate)
+        if failed:
+            self._diagnosis.see(failed, math.nan)
         readings = readings[start:] + ([self._reading(failed, {})] if failed else [])
-        return traced_back(finding, self._diagnosis.blame(), readings)
+        return traced_back(finding, self._diagnosis.culprit(), readings)
 
     def _reading(self, sample: Sample, faults: Mapping[str, str]) -> Reading:
         latest = self._record.layer_stats.readings[-1:]

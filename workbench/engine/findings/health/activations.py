@@ -1,6 +1,7 @@
 """Activation functions that pass no gradient, and the layer that feeds them."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,20 +10,23 @@ from workbench.engine.findings.health.evidence import Evidence, Fault
 
 # Over fewer rows than these, a unit that is only sparse looks dead.
 _ROWS_FOR_ALL, _ROWS_FOR_MOST = 32, 128
-_MOST = 0.9
-# The inputs past which each is within a hundredth of its range's end, or half of that for sigmoid.
+_MOST, _FEWEST_UNITS = 0.95, 4
+# Past these inputs, the slope of each is under a fiftieth of its steepest.
 _FLAT_BEYOND = {"tanh": 2.65, "sigmoid": 5.3}
 # A trained layer may saturate much. One that was given large weights need not saturate as much.
 _NEARLY_ALL, _AT_FIRST, _LARGE_WEIGHTS = 0.95, 0.5, 4
 
 
-def dead_relu(evidence: Evidence) -> Fault | None:
+def dead_relu(evidence: Evidence) -> Iterator[Fault]:
     for point, (_, _, activation) in evidence.points.items():
         moments, _, _, alive = evidence.signals[point]
-        if activation != "relu" or alive is None or not math.isfinite(moments.mean):
+        if activation != "relu" or alive is None or len(alive) < _FEWEST_UNITS:
             continue
         rows, dead = moments.count // len(alive), len(alive) - int(alive.sum())
-        if dead < len(alive) * (_MOST if rows >= _ROWS_FOR_MOST else 1) or not moments.low:
+        if (
+            dead < len(alive) * (_MOST if rows >= _ROWS_FOR_MOST else 1)
+            or not -math.inf < moments.mean < 0
+        ):
             continue
         if (layer := evidence.feeder_of(point)) is None or not evidence.may_be_blamed(layer):
             continue
@@ -31,11 +35,13 @@ def dead_relu(evidence: Evidence) -> Fault | None:
             "they are zero for every sample, and pass no gradient. Start that layer with a bias of "
             "zero, lower the learning rate, or use nn.LeakyReLU or nn.GELU."
         )
-        return Fault("dead-relu", layer, message, max(2, math.ceil(_ROWS_FOR_ALL / rows)))
-    return None
+        # Units that are only just below zero often come back, as the layers before them change.
+        is_deep = moments.mean < -1
+        patience = max(2 if is_deep or evidence.is_first else 4, math.ceil(_ROWS_FOR_ALL / rows))
+        yield Fault("dead-relu", layer, message, point, patience, needs_trouble=not is_deep)
 
 
-def saturated(evidence: Evidence) -> Fault | None:
+def saturated(evidence: Evidence) -> Iterator[Fault]:
     for point, (_, _, activation) in evidence.points.items():
         # The model's own answer saturates when it is sure.
         if activation not in _FLAT_BEYOND or point not in evidence.hidden:
@@ -44,7 +50,10 @@ def saturated(evidence: Evidence) -> Fault | None:
         share = float(np.mean(np.abs(values) > _FLAT_BEYOND[activation]))
         if share < _AT_FIRST or (layer := evidence.feeder_of(point)) is None:
             continue
-        is_large = evidence.is_fresh and (evidence.weight_gain(layer) or 0) >= _LARGE_WEIGHTS
+        is_new = evidence.history.is_fresh and evidence.is_first
+        is_large = evidence.stands_out(layer) or (
+            is_new and evidence.weight_gain(layer) >= _LARGE_WEIGHTS
+        )
         if (is_large or share >= _NEARLY_ALL) and evidence.may_be_blamed(layer):
             message = (
                 f"The {activation} after {layer_name(layer)} is saturated: {share:.0%} of its "
@@ -52,7 +61,6 @@ def saturated(evidence: Evidence) -> Fault | None:
                 "and passes almost no gradient. Start that layer with smaller weights, normalise "
                 "its output, or lower the learning rate."
             )
-            return Fault(
-                "saturated", layer, message, 1 if evidence.is_first and len(values) >= 64 else 3
-            )
-    return None
+            patience = 1 if is_large or (evidence.is_first and len(values) >= 64) else 3
+            needs_trouble = not evidence.have_weights_leapt(layer)
+            yield Fault("saturated", layer, message, point, patience, needs_trouble)

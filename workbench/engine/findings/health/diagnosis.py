@@ -1,122 +1,144 @@
 """Follows the faults from one sample to the next, and tells a cause from its effects."""
 
-import math
 from dataclasses import dataclass
 
-from workbench.engine.findings.health import activations, scale, updates
+from workbench.engine.findings.health import activations, scale, updates, vanishing
 from workbench.engine.findings.health.evidence import Evidence, Fault
+from workbench.engine.findings.health.history import HUGE_WEIGHTS, History
 from workbench.engine.step.sample import Sample
 
+# Where two rules find fault with one point, the earlier says it better.
+_RULES = (
+    scale.unscaled_input,
+    scale.near_overflow,
+    activations.dead_relu,
+    activations.saturated,
+    scale.exploding,
+    vanishing.vanishing,
+    updates.large_updates,
+    updates.small_updates,
+)
+_LARGE_VALUES = ("unscaled-input", "near-overflow", "exploding")
 # Each of these soon makes other layers unhealthy too, and can end in a loss that is not finite.
-UPSETTING = ("unscaled-input", "exploding", "near-overflow", "large-updates")
+_UPSETTING = (*_LARGE_VALUES, "large-updates")
 
 
 @dataclass
 class _Case:
-    """A fault that every sample has shown `since` some step, at which the rate was `rate`."""
+    """A fault that has stood `since` some step, at which the learning rate was `rate`.
+
+    Attributes:
+        is_damage: Whether another fault brought it on.
+        is_by_rate: Whether a raised rate did, so that no other fault can have.
+    """
 
     fault: Fault
     since: int
-    rate: float | None
-    samples: int = 0
+    rate: float
+    is_damage: bool
+    is_by_rate: bool
+    samples: int = 1
 
     @property
     def is_sure(self) -> bool:
         return self.samples >= self.fault.patience
 
+    @property
+    def upsets(self) -> bool:
+        return self.fault.code in _UPSETTING and not self.is_damage
+
+    def hides(self, later: "_Case") -> bool:
+        if later.is_by_rate and not self.is_by_rate:
+            return False
+        return self.upsets or not later.upsets or self.fault.layer == later.fault.layer
+
+    def lingers(self, evidence: Evidence) -> bool:
+        """Whether it is still there, though the damage that it did hides it from its rule."""
+        code, layer = self.fault.key
+        if not (self.upsets and self.is_sure):
+            return False
+        if code == "large-updates":
+            is_lowered = 2 * (evidence.history.rate or 0) <= self.rate
+            shows = evidence.is_troubled or evidence.weight_gain(layer) >= HUGE_WEIGHTS
+            return shows and evidence.is_trained(layer) and not is_lowered
+        return code == "exploding" and scale.still_amplifies(evidence, layer)
+
 
 class Diagnosis:
     """The health of one run.
+
+    Faults are in the order in which they appeared, and then in that of the pass. One that an
+    earlier one could explain is hidden until that is cured. One that appears while the run is upset
+    is damage, and is never reported. A run stays upset until its loss has recovered.
 
     Args:
         is_fresh: Whether the run begins with an optimizer that has taken no step.
     """
 
     def __init__(self, is_fresh: bool) -> None:
-        self._is_fresh, self._is_first = is_fresh, True
-        self._has_blown_up = False
-        self._cases: dict[tuple[str, str], _Case] = {}
-        self._matrices: dict[str, updates.Matrix] = {}
-        self._rate: float | None = None
-        self._first_loss, self._best_loss = math.nan, math.inf
+        self.history = History(is_fresh)
+        self._cases: list[_Case] = []
+        self._is_upset = False
 
     @property
     def has_suspects(self) -> bool:
         """Whether the latest sample was the first to show a fault that more must confirm."""
-        return any(case.samples == 1 and not case.is_sure for case in self._cases.values())
+        return any(case.samples == 1 and not case.is_sure for case in self._causes())
 
-    def blame(self) -> tuple[Fault, int] | None:
-        """The run has blown up. Gives the standing fault that explains it, and its first step.
-
-        Until the loss has recovered, any new fault is taken for an effect.
-        """
-        self._has_blown_up = True
-        return (case.fault, case.since) if (case := self._root()) else None
-
-    def see(self, sample: Sample, loss: float, rate: float | None) -> list[Fault]:
+    def see(self, sample: Sample, loss: float) -> list[Fault]:
         """The faults that stand at this sample."""
-        if self._is_first:
-            self._first_loss = loss
-        self._best_loss = min(self._best_loss, loss)
-        is_troubled = not loss < (self._first_loss + self._best_loss) / 2
-        # What may be learned later on is a fault only if it has been there from the start.
-        has_stood = any(
-            code in ("vanishing", "saturated", "exploding", "unscaled-input")
-            for code, _ in self._cases
-        )
-        is_fresh = self._is_fresh and (self._is_first or has_stood)
-        evidence = Evidence(sample, self._is_first, is_fresh, is_troubled)
-        matrices = updates.matrices_of(evidence)
-        found = self._forward_faults(evidence)
-        has_risen = bool(rate and self._rate is not None and rate > self._rate)
-        large = updates.large_updates(evidence, matrices, self._matrices)
-        if large and is_troubled and (not found or (has_risen and not self._cases)):
-            found = [large]
-        elif not found and not has_risen and (small := updates.small_updates(matrices, rate)):
-            found = [small]
-        self._has_blown_up &= is_troubled
-        if self._has_blown_up:
-            found = [fault for fault in found if fault[:2] in self._cases]
-        self._follow(found, evidence, rate)
-        self._matrices, self._rate, self._is_first = matrices, rate, False
-        return [case.fault for case in self._cases.values() if case.is_sure]
+        self.history.see_matrices(sample)
+        evidence = Evidence(sample, loss, self.history)
+        found = _faults(evidence)
+        self._cases = [c for c in self._cases if c.fault.key in found or c.lingers(evidence)]
+        for case in self._cases:
+            latest = found.pop(case.fault.key, case.fault)
+            case.fault, case.samples = case.fault if case.is_sure else latest, case.samples + 1
+        self._is_upset &= evidence.is_troubled
+        self._is_upset |= any(case.upsets and case.is_sure for case in self._cases)
+        for fault in found.values():
+            if evidence.is_troubled or not fault.needs_trouble:
+                self._open(fault, evidence)
+        self.history.end_sample(loss, evidence.gains)
+        return [case.fault for case in self._causes() if case.is_sure]
 
-    def _forward_faults(self, evidence: Evidence) -> list[Fault]:
-        def standing_or_troubled(fault: Fault | None) -> Fault | None:
-            return fault if fault and (evidence.is_troubled or fault[:2] in self._cases) else None
+    def culprit(self) -> Fault | None:
+        """The fault that explains why the loss has blown up."""
+        suspects = sorted((c for c in self._cases if c.upsets), key=lambda c: not c.is_by_rate)
+        return suspects[0].fault if suspects else None
 
-        unscaled, dead = scale.unscaled_input(evidence), activations.dead_relu(evidence)
-        exploding = standing_or_troubled(scale.exploding(evidence))
-        saturated = standing_or_troubled(activations.saturated(evidence))
-        overflow = scale.near_overflow(evidence)
-        if unscaled or overflow or (exploding and saturated and exploding.layer != saturated.layer):
-            saturated = None
-        if saturated or (exploding and overflow and exploding.layer == overflow.layer):
-            exploding = None
-        may_vanish = evidence.is_fresh and not (dead or saturated or unscaled)
-        vanishing = scale.vanishing(evidence) if may_vanish else None
-        return list(filter(None, (unscaled, exploding, overflow, saturated, dead, vanishing)))
+    def _open(self, fault: Fault, evidence: Evidence) -> None:
+        is_of_updates = fault.code == "large-updates"
+        is_by_rate = is_of_updates and self.history.is_rate_raised
+        if is_of_updates:  # Those of one sample stand in for each other, if one layer is frozen.
+            peers = [c for c in self._cases if c.samples == 1 and c.fault.code == fault.code]
+            is_damage = peers[0].is_damage if peers else self._is_upset and not is_by_rate
+        elif evidence.sample.step == 1:  # No update has had the chance to do any.
+            is_damage = False
+        else:
+            is_damage = self._is_upset or (
+                evidence.is_wrecked and fault.layer not in updates.unmoved_layers(evidence)
+            )
+        case = _Case(fault, evidence.sample.step, self.history.rate or 0, is_damage, is_by_rate)
+        self._cases.append(case)
+        self._is_upset |= case.upsets and case.is_sure
 
-    def _follow(self, found: list[Fault], evidence: Evidence, rate: float | None) -> None:
-        cases, root = {}, self._root()
-        if root and root.fault[:2] not in (fault[:2] for fault in found):
-            root = root if found and _still_upsets(root, evidence, rate) else None
-        for fault in found:
-            case = self._cases.get(fault[:2]) or _Case(fault, evidence.sample.step, rate)
-            if not (root and case.since > root.since):  # Otherwise it is only an effect.
-                case.fault, case.samples = case.fault if case.is_sure else fault, case.samples + 1
-                cases[fault[:2]] = case
-        self._cases = ({root.fault[:2]: root} if root else {}) | cases
-
-    def _root(self) -> _Case | None:
-        sure = (c for c in self._cases.values() if c.is_sure and c.fault.code in UPSETTING)
-        return min(sure, key=lambda case: case.since, default=None)
+    def _causes(self) -> list[_Case]:
+        cases = [case for case in self._cases if not case.is_damage]
+        return [c for n, c in enumerate(cases) if not any(e.hides(c) for e in cases[:n])]
 
 
-def _still_upsets(case: _Case, evidence: Evidence, rate: float | None) -> bool:
-    """Whether a cause is still there, though its effects have come to hide it."""
-    code, layer, *_ = case.fault
-    if code == "large-updates":
-        is_lowered = rate is not None and case.rate is not None and rate <= case.rate / 2
-        return evidence.is_trained(layer) and not is_lowered
-    return code != "unscaled-input" and scale.amplifies(evidence, layer)
+def _faults(evidence: Evidence) -> dict[tuple[str, str], Fault]:
+    """All that the rules find, with the likeliest cause first."""
+    faults = [fault for rule in _RULES for fault in rule(evidence)]
+    places = {point: place for place, point in enumerate(evidence.points)}
+    faults.sort(key=lambda fault: places.get(fault.point or 0, len(places)))
+    if evidence.sample.step > 1 and any(fault.code == "large-updates" for fault in faults):
+        # They have made the outputs what they are, but not in a layer that they hardly touch.
+        unmoved = set() if evidence.history.is_rate_raised else updates.unmoved_layers(evidence)
+        unmoved &= {fault.layer for fault in faults if fault.code in _LARGE_VALUES}
+        faults.sort(key=lambda f: 1 if f.code == "large-updates" else 2 * (f.layer not in unmoved))
+    found: dict[tuple[str, str], Fault] = {}
+    for fault in faults:
+        found.setdefault(fault.key, fault)
+    return found

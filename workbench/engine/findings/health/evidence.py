@@ -2,25 +2,40 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.findings.health.history import HUGE_WEIGHTS, History, gain_of
 from workbench.engine.step.sample import Sample, Signal, Weight
 from workbench.engine.tracing.dataflow import Point
 
 _MOST_LINKS = 64
+_LEAP, _STANDING_OUT = 10, 8
 
 
 class Fault(NamedTuple):
-    """`patience` is the number of samples in a row that must show it before it is believed."""
+    """What one sample shows.
+
+    Attributes:
+        point: Where in the pass it is. A fault of the updates has none.
+        patience: The number of samples in a row that must show it before it is believed.
+        needs_trouble: Whether it may be just what the model has learned, while the loss is good.
+    """
 
     code: str
     layer: str
     message: str
+    point: int | None = None
     patience: int = 1
+    needs_trouble: bool = False
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.code, self.layer
 
 
 class Link(NamedTuple):
@@ -36,16 +51,17 @@ class Evidence:
 
     Attributes:
         is_first: Whether it is the first sample of its run.
-        is_fresh: Whether it is also the optimizer's first, so that the weights are as they began.
-        is_troubled: Whether the loss has lost half of what it had gained. If not, large values
-            may be just what the model has learned.
+        is_troubled: Whether the loss has lost half of what it had gained, or has gained nothing.
         weights: Each layer's own parameters, by their paths.
         inputs: For each point that a layer with weights takes, the first such layer.
+        gains: By how much the largest matrix of each of those would scale a random input.
     """
 
-    def __init__(self, sample: Sample, is_first: bool, is_fresh: bool, is_troubled: bool) -> None:
-        self.sample, self.is_first, self.is_fresh = sample, is_first, is_fresh
-        self.is_troubled, self.layers = is_troubled, sample.routing.placement.layers
+    def __init__(self, sample: Sample, loss: float, history: History) -> None:
+        self.sample, self.loss, self.history = sample, loss, history
+        self.is_first = not history.samples
+        self.is_troubled = not loss < (history.first_loss + history.best_loss) / 2
+        self.layers = sample.routing.placement.layers
         main = sample.main
         self.signals: dict[int, Signal] = main.signals if main else {}
         points = main.flow.points.items() if main else ()
@@ -57,6 +73,31 @@ class Evidence:
         for visit in main.flow.visits if main else ():
             if visit.layer in self.weights and visit.input in self.points:
                 self.inputs.setdefault(visit.input, visit.layer)
+        self.gains = {
+            layer: max(map(gain_of, self.matrices(layer).values()), default=0.0)
+            for layer in self.weights
+        }
+        self._typical: dict[int, float] = {}
+
+    def stands_out(self, layer: str) -> bool:
+        """Whether its weights are huge, and not just because long training has grown them all."""
+        if (gain := self.weight_gain(layer)) < HUGE_WEIGHTS:
+            return False
+        others = [other for path, other in self.gains.items() if other and path != layer]
+        return gain >= _STANDING_OUT * statistics.median(others or [0])
+
+    def have_weights_leapt(self, layer: str) -> bool:
+        """Whether they are ten times larger or smaller than at the last sample."""
+        before, now = self.history.gains.get(layer, 0), self.weight_gain(layer)
+        return 0 < _LEAP * now <= before or now >= _LEAP * before > 1
+
+    @functools.cached_property
+    def is_wrecked(self) -> bool:
+        """Whether several layers have blown up between samples, so that none was seen first."""
+        huge = [layer for layer, gain in self.gains.items() if gain >= HUGE_WEIGHTS]
+        if self.is_first:
+            return self.history.is_fresh and len(huge) > 1
+        return sum(map(self.have_weights_leapt, huge)) > 1
 
     def is_trained(self, layer: str) -> bool:
         return any(weight.update is not None for weight in self.weights.get(layer, {}).values())
@@ -73,9 +114,8 @@ class Evidence:
     def matrices(self, layer: str) -> dict[str, Weight]:
         return {p: w for p, w in self.weights.get(layer, {}).items() if len(w.shape) > 1}
 
-    def weight_gain(self, layer: str) -> float | None:
-        """By how much the layer's largest matrix would scale a random input."""
-        return max(map(gain_of, self.matrices(layer).values()), default=None)
+    def weight_gain(self, layer: str) -> float:
+        return self.gains.get(layer, 0.0)
 
     def is_normalisation(self, layer: str) -> bool:
         """Whether it has only vectors for weights, and those have been shaped by training."""
@@ -90,11 +130,22 @@ class Evidence:
     def rms(self, point: int | None) -> float:
         return 1.0 if point is None else self.signals[point].moments.rms
 
+    def variation(self, point: int | None) -> float:
+        return 1.0 if point is None else self.signals[point].variation
+
     def typical(self, point: int) -> float:
         """About the root mean square, but blind to masks and to a few massive features."""
-        sizes = np.abs(self.signals[point].moments.sample)
-        sizes = sizes[sizes > 0]
-        return 2.6 * float(np.partition(sizes, n := 3 * len(sizes) // 10)[n]) if len(sizes) else 0.0
+        if point not in self._typical:
+            sizes = np.abs(self.signals[point].moments.sample)
+            sizes = sizes[sizes > 0]
+            # Three tenths of a normal distribution lie within 1 / 2.6 of zero.
+            low = float(np.partition(sizes, n := 3 * len(sizes) // 10)[n]) if len(sizes) else 0.0
+            self._typical[point] = 2.6 * low
+        return self._typical[point]
+
+    def gain(self, link: Link) -> float:
+        before = self.rms(link.source)
+        return self.typical(link.point) / before if before else 0.0
 
     def way_to(self, point: int, size: Callable[[int], float]) -> Iterator[Link]:
         """The links that lead to `point`, backwards, each from its source of greatest `size`."""
@@ -136,8 +187,3 @@ class Evidence:
 
 def _largest(groups: list[list[float]]) -> float:
     return max([1.0, *(size for sizes in groups for size in sizes if math.isfinite(size))])
-
-
-def gain_of(weight: Weight) -> float:
-    """By how much a matrix scales a random input. MLX's layers have their outputs first."""
-    return math.sqrt(weight.square / max(weight.shape[0], 1))

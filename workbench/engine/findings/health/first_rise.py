@@ -1,6 +1,7 @@
 """Finds the layer whose figures rose first in a run that has blown up."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,55 +11,48 @@ from workbench.engine.placement.layers import lineage
 from workbench.records.layer_stats import Reading
 from workbench.records.logs import Finding
 
-_LEAST_RISE = 3
-_NAMES = {"weight_norm": "the norm of its weights", "output_std": "the spread of its outputs"}
+_LEAST_RISE = 5
+_LEAST_START = 0.01  # A layer that began near zero was meant to grow.
 
 
-def traced_back(
-    finding: Finding, cause: tuple[Fault, int] | None, readings: Sequence[Reading]
-) -> Finding:
-    """`finding`, put down to the first layer at fault.
+def traced_back(finding: Finding, culprit: Fault | None, readings: Sequence[Reading]) -> Finding:
+    """`finding`, put down to the first layer at fault if one can be named.
 
     Args:
-        cause: A fault that the diagnosis has found, and the step since which it stands.
+        culprit: The fault that the diagnosis blames.
         readings: They begin with the last at which the loss was calm.
     """
-    earlier = [reading for reading in readings if not cause or reading.step < cause[1]]
-    if rise := _first_rise(earlier):
-        layer, story = rise
-    elif cause:
-        layer, story = cause[0].layer, cause[0].message
-    else:
+    if not (cause := (culprit.layer, culprit.message) if culprit else _first_rise(readings)):
         return finding
+    layer, story = cause
     message = f"{finding.message} The trouble began in {layer_name(layer)}. {story}"
     return dataclasses.replace(finding, layer=layer, message=message)
 
 
 def _first_rise(readings: Sequence[Reading]) -> tuple[str, str] | None:
-    for reading in readings[1:]:
+    for before, reading in itertools.pairwise(readings):
         # Weights come first, since one layer's weights raise the outputs of all that follow.
-        for figure, name in _NAMES.items():
-            calm, now = readings[0].column(figure), reading.column(figure)
-            parents = {
-                above
-                for layer in now
-                for above in lineage(layer)[:-1]
-                if not math.isnan(now[layer])
-            }
-            rises = {
-                layer: value / calm[layer]
-                for layer, value in now.items()
-                # A layer that began near zero was meant to grow.
-                if calm.get(layer, 0) > 1e-2
-                and layer not in parents
-                and value >= _LEAST_RISE * calm[layer]
-            }
-            if rises:
-                top = max(filter(math.isfinite, rises.values()), default=_LEAST_RISE)
-                least = top / 2 if figure == "weight_norm" else _LEAST_RISE
-                layer = next(layer for layer, rise in rises.items() if rise >= least)
-                return layer, (
-                    f"From step {readings[0].step} to {reading.step}, {name} rose from "
-                    f"{calm[layer]:.3g} to {now[layer]:.3g}."
-                )
+        if rises := _rises(readings[0], reading, "weight_norm"):
+            if len(rises) > 1 and reading.step > before.step + 1:
+                return None  # No sample saw which of them was first.
+            layer, what = max(rises, key=rises.__getitem__), "the norm of its weights"
+        elif rises := _rises(readings[0], reading, "output_std"):
+            layer, what = next(iter(rises)), "the spread of its outputs"
+        else:
+            continue
+        steps = f"From step {readings[0].step} to {reading.step}"
+        return layer, f"{steps}, {what} grew {rises[layer]:.3g} times."
     return None
+
+
+def _rises(calm: Reading, reading: Reading, figure: str) -> dict[str, float]:
+    """The factor for each innermost layer in which the figure has risen, in their order."""
+    start, now = calm.column(figure), reading.column(figure)
+    known = [layer for layer, value in now.items() if not math.isnan(value)]
+    parents = {above for layer in known for above in lineage(layer)[:-1]}
+    return {
+        layer: now[layer] / start[layer]
+        for layer in known
+        if layer not in parents
+        and now[layer] >= _LEAST_RISE * start.get(layer, 0) > _LEAST_RISE * _LEAST_START
+    }

@@ -5,97 +5,98 @@ Only matrices are judged. A bias, like a matrix that starts at zero, has no size
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from workbench.engine.backend.calls import layer_name
-from workbench.engine.findings.health.evidence import Evidence, Fault, gain_of
+from workbench.engine.findings.health.evidence import Evidence, Fault
+from workbench.engine.findings.health.history import gain_of
 
 _LEAST_GAIN = 0.1
-# One update of the first size wipes a layer out. The second is too much only if it goes on.
-_HUGE, _LARGE, _SETTLING_STEPS = 4, 0.5, 16
-_TINY, _TINY_RATE = 1e-6, 1e-6
-PATIENCE_FOR_SMALL = 5
+# One update of the first size wipes a layer out. The second is too much if the loss shows it.
+_HUGE, _LARGE = 10, 2
+# Fine-tuning goes down to rates of about 5e-7.
+_TINY, _TINY_RATE, _AT_A_TINY_RATE = 1e-6, 2e-7, 1e-4
 
 
 class Matrix(NamedTuple):
-    """The norms of a trained matrix, of its update and of its gradient."""
+    """A trained matrix.
+
+    Attributes:
+        ratio: The norm of its update, over its own.
+        pull: The same for its gradient. It is NaN if that was not seen.
+        growth: How many times larger it is than it began, and at least one.
+    """
 
     layer: str
-    norm: float
-    update: float
-    gradient: float
-    is_rounded: bool
+    ratio: float
+    pull: float
+    growth: float
+    dtype: mx.Dtype
 
 
-def matrices_of(evidence: Evidence) -> dict[str, Matrix]:
-    """By path, those that have an ordinary size, in the order in which their layers run."""
-    sample = evidence.sample
-    ran = [visit.layer for visit in sample.main.flow.visits] if sample.main else []
-    return {
-        path: Matrix(
-            layer,
-            math.sqrt(weight.square),
-            math.sqrt(weight.update),
-            math.sqrt(sample.gradients[path]),
-            weight.dtype == mx.bfloat16,
-        )
-        for layer in dict.fromkeys([*ran, *evidence.weights])
-        for path, weight in evidence.matrices(layer).items()
-        if weight.update is not None and path in sample.gradients and gain_of(weight) >= _LEAST_GAIN
-    }
+def _matrices(evidence: Evidence) -> Iterator[Matrix]:
+    """Those that began with an ordinary size, in the order in which their layers run."""
+    for layer in dict.fromkeys([*(p.layer for p in evidence.points.values()), *evidence.weights]):
+        for path, weight in evidence.matrices(layer).items():
+            first = evidence.history.first_gains[path]
+            if weight.update is not None and min(first, gain_of(weight)) >= _LEAST_GAIN:
+                squares = weight.update, evidence.sample.gradients.get(path, math.nan)
+                ratio, pull = (math.sqrt(square / weight.square) for square in squares)
+                yield Matrix(layer, ratio, pull, max(gain_of(weight) / first, 1), weight.dtype)
 
 
-def large_updates(
-    evidence: Evidence, matrices: Mapping[str, Matrix], earlier: Mapping[str, Matrix]
-) -> Fault | None:
-    """A leap that no sample saw has made the weights large, so their `earlier` norms count too."""
+def large_updates(evidence: Evidence) -> Iterator[Fault]:
+    """They are held against the weights as those began, since they soon make them large too."""
     if sum(bool(evidence.matrices(layer)) for layer in evidence.weights) < 2:
-        return None  # A linear model may be right to leap to its solution.
-    ratios = {
-        path: m.update / min(m.norm, earlier.get(path, m).norm) for path, m in matrices.items()
-    }
-    is_huge = max(ratios.values(), default=0) >= _HUGE * evidence.target_size
-    if not is_huge:
-        ratios = {path: matrix.update / matrix.norm for path, matrix in matrices.items()}
-    top = max(filter(math.isfinite, ratios.values()), default=0)
-    if top < _LARGE or not (is_huge or evidence.sample.step >= _SETTLING_STEPS):
-        return None
-    large = [path for path, ratio in ratios.items() if ratio >= max(_LARGE, top / 10)]
-    layer, others = matrices[large[0]].layer, len({matrices[path].layer for path in large}) - 1
-    message = (
-        f"The updates of {layer_name(layer)} are too large: one step changes its weights by "
-        f"{ratios[large[0]]:.2g} times their size{_too(others)}. A hundredth or less is usual. "
-        "Lower the learning rate, or set clip_norm."
-    )
-    return Fault("large-updates", layer, message, 1 if is_huge else 3)
+        return  # A linear model may be right to leap to its solution.
+    ratios: dict[str, float] = {}
+    for matrix in _matrices(evidence):
+        ratios[matrix.layer] = max(ratios.get(matrix.layer, 0), matrix.ratio * matrix.growth)
+    top, first_loss = max(ratios.values(), default=0), evidence.history.first_loss
+    is_huge = top >= _HUGE * evidence.target_size
+    if not (is_huge or evidence.loss > first_loss + abs(first_loss)):
+        return
+    large = [layer for layer, ratio in ratios.items() if ratio >= max(_LARGE, top / 30)]
+    for layer in large:
+        message = (
+            f"The updates of {layer_name(layer)} are too large: one step changes its weights by "
+            f"{ratios[layer]:.3g} times their first size{_too(len(large) - 1)}. A hundredth or "
+            "less is usual. Lower the learning rate, or set clip_norm."
+        )
+        yield Fault("large-updates", layer, message, patience=1 if is_huge else 3)
 
 
-def small_updates(matrices: Mapping[str, Matrix], rate: float | None) -> Fault | None:
+def unmoved_layers(evidence: Evidence) -> set[str]:
+    """Those that learn, but whose updates are as nothing beside the largest."""
+    matrices = list(_matrices(evidence))
+    top = max((matrix.ratio for matrix in matrices), default=0)
+    return {matrix.layer for matrix in matrices if 0 < matrix.ratio < top / 1000}
+
+
+def small_updates(evidence: Evidence) -> Iterator[Fault]:
     """Where the optimizer is the cause. A small gradient may just mean that a layer has learned."""
-    moving = [m for m in matrices.values() if m.gradient > 0 and m.update > 0 and not m.is_rounded]
-    tiny = [matrix for matrix in moving if matrix.update < _TINY * matrix.norm]
-    if others := [matrix for matrix in moving if matrix.update >= _TINY * matrix.norm]:
-        usual = statistics.median(m.update / m.norm for m in others)
-        pull = statistics.median(m.gradient / m.norm for m in others)
-        tiny = [
-            m
-            for m in tiny
-            if m.update < 1e-3 * usual * m.norm and m.gradient > 0.03 * pull * m.norm
-        ]
-    elif rate is None or rate > _TINY_RATE:
-        return None
-    if not tiny:
-        return None
-    layer, ratio = tiny[0].layer, tiny[0].update / tiny[0].norm
-    message = (
-        f"The updates of {layer_name(layer)} are too small to matter: one step changes its weights "
-        f"by {ratio:.1g} of their size{_too(len({m.layer for m in tiny}) - 1)}. About a thousandth "
-        f"is usual. Raise {'its' if others else 'the'} learning rate."
-    )
-    return Fault("small-updates", layer, message, PATIENCE_FOR_SMALL)
+    # Updates that 16 bits round away, or that move nothing at all, have findings of their own.
+    moving = [m for m in _matrices(evidence) if m.pull > 0 and m.ratio and m.dtype != mx.bfloat16]
+    if not moving:
+        return
+    usual = statistics.median(matrix.ratio for matrix in moving)
+    history = evidence.history
+    if is_global := 0 < (history.rate or 0) <= _TINY_RATE and usual < _AT_A_TINY_RATE:
+        tiny = [] if history.is_rate_scheduled else moving
+    else:  # A layer stands still, though its gradient is like the others'.
+        pull = statistics.median(matrix.pull for matrix in moving)
+        tiny = [m for m in moving if m.ratio < min(_TINY, usual / 1000) and m.pull > pull / 30]
+    layers = {matrix.layer: matrix.ratio for matrix in tiny}
+    for layer, ratio in layers.items():
+        message = (
+            f"The updates of {layer_name(layer)} are too small to matter: one step changes its "
+            f"weights by {ratio:.1g} of their size{_too(len(layers) - 1)}. About a thousandth is "
+            f"usual. Raise {'the' if is_global else 'its'} learning rate."
+        )
+        yield Fault("small-updates", layer, message, patience=3)
 
 
 def _too(others: int) -> str:
