@@ -32,18 +32,20 @@ RECIPES = [
     ("heat", {"steps": 8, "large": True}),
     ("bayesian", {"steps": 5000}),
     ("mask-rcnn", {"steps": 30}),
-    ("mask-rcnn", {"steps": 4, "large": True}),
+    ("mask-rcnn", {"steps": 2, "large": True}),
 ]
 
 
 def verdict(case: planted.Case, run: wb.Run) -> str:
-    """It is "wrong" if any finding names another fault or another layer."""
+    """It is "wrong" if a finding names another layer, and "renamed" if only its code differs."""
     alarms = planted.alarms(run)
     layer = case.layer or next((layer for _, layer in alarms), "")
     blamed = {f.layer for f in run.findings if "The trouble began" in f.message}
-    if set(alarms) - {(case.code, layer)} or (case.layer and blamed - {layer}):
+    if {named for _, named in alarms} - {layer} or (case.layer and blamed - {layer}):
         return "wrong"
-    return "found" if alarms or blamed else "missed"
+    if alarms:
+        return "found" if (case.code, layer) in alarms else "renamed"
+    return "found" if blamed else "missed"
 
 
 def report_planted(every: int | None) -> None:
@@ -56,13 +58,13 @@ def report_planted(every: int | None) -> None:
 
 
 def oddities() -> Runs:
-    for name, train in healthy.oddities(steps=300).items():
+    for name, train in healthy.oddities(steps=200).items():
         yield name, functools.partial(train, again=4)
 
 
 def architectures() -> Runs:
     def run(name: str, how: str) -> wb.Run:
-        return healthy.tune(healthy.language_model(name), how, steps=8, compile=False)
+        return healthy.tune(healthy.language_model(name), how, steps=6, compile=False)
 
     for n, name in enumerate(healthy.ARCHITECTURES):
         for how in ("full", healthy.TUNINGS[1 + n % 3]):

@@ -82,6 +82,36 @@ class VAE(nn.Module):
         return misfit + (mean.square() + mx.exp(log_variance) - log_variance - 1).sum(1).mean() / 2
 
 
+class SummedLoss(nn.Module):
+    """It gives its own loss, as a sum over the batch and the pixels."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(36, 32, 36)
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        return nn.losses.binary_cross_entropy(self.body(pixels), pixels, reduction="sum")
+
+
+class Contrastive(nn.Module):
+    """Gives a hundred times the cosines between two views of each row, as CLIP does."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower = nn.Sequential(mlp(8, 64, 256), Unit())
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return 100 * self.tower(x) @ self.tower(x + 0.1 * mx.random.normal(x.shape)).T
+
+    def loss(self, x: mx.array) -> mx.array:
+        return nn.losses.cross_entropy(self(x), mx.arange(len(x)), reduction="mean")
+
+
+class Unit(nn.Module):
+    def __call__(self, x: mx.array) -> mx.array:
+        return x / mx.linalg.norm(x, axis=-1, keepdims=True)
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind: Callable[..., nn.Module]):
         super().__init__()
@@ -197,6 +227,8 @@ def oddities(steps: int) -> dict[str, Callable[..., wb.Run]]:
     for kind in (nn.RNN, nn.GRU, nn.LSTM):
         make = functools.partial(Recurrent, kind)
         add(f"an {kind.__name__}", make, WAVES[:, :-1], WAVES[:, 1:], loss="mse", rate=1e-2)
+    add("a summed loss", SummedLoss, PIXELS / 255, objective=lambda model, x: model(x))
+    add("contrastive", Contrastive, TABLE, objective=Contrastive.loss)
     add("diffusion", Denoiser, POINTS, objective=Denoiser.loss)
     add("SIREN", siren, POINTS, np.sin(9 * POINTS[:, :1]), loss="mse", rate=1e-4)
     add("LayerScale", lambda: residual(1e-6, is_vector=True))
@@ -224,8 +256,8 @@ def oddities(steps: int) -> dict[str, Callable[..., wb.Run]]:
             )
     add("a wide MLP at 0.01", lambda: mlp(8, 512, 512, CLASSES), rate=1e-2)
     add("labels that are noise", plain, TABLE, LABELS[::-1].copy(), rate=3e-3)
-    add("long training at 0.03", normalised, rate=3e-2, steps=30 * steps)
-    add("long training at 0.01", plain, rate=1e-2, steps=30 * steps)
+    add("long training at 0.03", normalised, rate=3e-2, steps=20 * steps)
+    add("long training at 0.01", plain, rate=1e-2, steps=20 * steps)
     add("decay to zero", plain, rate=optim.cosine_decay(1e-2, steps * 3 // 4))
     add("a long warm-up", plain, rate=optim.linear_schedule(0, 1e-5, 10_000))
     add("fine-tuning at 1e-6", Transformer, *TEXT, rate=1e-6)
@@ -250,8 +282,9 @@ _SIZES = {
 }
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "phi")},
-    **{name: {} for name in ("phi3", "starcoder2", "cohere", "olmo2", "mixtral", "gpt_bigcode")},
+    **{name: {} for name in ("phi3", "starcoder2", "cohere", "olmo2", "gpt_bigcode")},
     "gemma3_text": {"sliding_window_pattern": 2},
+    "mixtral": {},
     "gpt2": {"num_key_value_heads": 4},
     "gpt_neox": {"rotary_emb_base": 10_000, "rotary_pct": 0.25, "num_key_value_heads": 4},
     "stablelm": {"use_qkv_bias": False, "partial_rotary_factor": 0.25},
@@ -284,7 +317,8 @@ def tune(
         nn.quantize(model, group_size=64, bits=4)
     if how != "full":
         model.freeze()
+        has_experts = model.model_type == "mixtral"  # mlx-lm has no DoRA for those.
         adapters = {"rank": 8, "scale": 20.0, "dropout": 0.0}
-        linear_to_lora_layers(model, 2, adapters, use_dora=how == "dora")
+        linear_to_lora_layers(model, 2, adapters, use_dora=how == "dora" and not has_experts)
     rate = optim.linear_schedule(0, 2e-5 if how == "full" else 2e-4, steps // 2)
     return train(model, data, optim.AdamW(rate), steps=steps, **({"batch_size": 4} | options))

@@ -267,7 +267,7 @@ def _of_rates(model: str, optimizer: str) -> Iterator[Case]:
         yield replace(small, title=f"rate {low:g}", rate=low)
     if model not in ("mlp", "cnn"):  # MultiOptimizer cannot split a list that has activations.
         own = {"layer": HIDDEN[model][1], "is_own_rate": True}
-        yield replace(large, title="own rate large", rate=rate * 3, **own)
+        yield replace(large, title="own rate large", rate={"adam": 1, "sgd": 1e3}[optimizer], **own)
         yield replace(small, title="own rate 1e-8", rate=1e-8, **own)
 
 

@@ -15,6 +15,7 @@ QUICK = {"compile": False, "stats_every": 1}
         *("a linear model", "an autoencoder of pixels", "diffusion", "SIREN", "LayerScale"),
         *("branches that start at zero", "squeeze and excitation", "GPT's start in an MLP"),
         *("ten ReLU layers", "batches of one", "a wide MLP at 0.01", "a long warm-up", "a VAE"),
+        *("a summed loss", "contrastive"),
     ],
 )
 def test_an_oddity(name):

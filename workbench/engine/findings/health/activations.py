@@ -23,10 +23,8 @@ def dead_relu(evidence: Evidence) -> Iterator[Fault]:
         if activation != "relu" or alive is None or len(alive) < _FEWEST_UNITS:
             continue
         rows, dead = moments.count // len(alive), len(alive) - int(alive.sum())
-        if (
-            dead < len(alive) * (_MOST if rows >= _ROWS_FOR_MOST else 1)
-            or not -math.inf < moments.mean < 0
-        ):
+        least = len(alive) * (_MOST if rows >= _ROWS_FOR_MOST else 1)
+        if dead < least or not -math.inf < moments.mean < 0:  # One that starts at zero is meant to.
             continue
         if (layer := evidence.feeder_of(point)) is None or not evidence.may_be_blamed(layer):
             continue

@@ -25,7 +25,7 @@ _UPSETTING = (*_LARGE_VALUES, "large-updates")
 
 @dataclass
 class _Case:
-    """A fault that has stood `since` some step, at which the learning rate was `rate`.
+    """A fault that has stood for so many `samples`, and began at this learning `rate`.
 
     Attributes:
         is_damage: Whether another fault brought it on.
@@ -33,7 +33,6 @@ class _Case:
     """
 
     fault: Fault
-    since: int
     rate: float
     is_damage: bool
     is_by_rate: bool
@@ -99,7 +98,7 @@ class Diagnosis:
         for fault in found.values():
             if evidence.is_troubled or not fault.needs_trouble:
                 self._open(fault, evidence)
-        self.history.end_sample(loss, evidence.gains)
+        self.history.end_sample(sample.step, loss, evidence.gains)
         return [case.fault for case in self._causes() if case.is_sure]
 
     def culprit(self) -> Fault | None:
@@ -108,20 +107,28 @@ class Diagnosis:
         return suspects[0].fault if suspects else None
 
     def _open(self, fault: Fault, evidence: Evidence) -> None:
-        is_of_updates = fault.code == "large-updates"
-        is_by_rate = is_of_updates and self.history.is_rate_raised
-        if is_of_updates:  # Those of one sample stand in for each other, if one layer is frozen.
-            peers = [c for c in self._cases if c.samples == 1 and c.fault.code == fault.code]
-            is_damage = peers[0].is_damage if peers else self._is_upset and not is_by_rate
-        elif evidence.sample.step == 1:  # No update has had the chance to do any.
-            is_damage = False
-        else:
-            is_damage = self._is_upset or (
-                evidence.is_wrecked and fault.layer not in updates.unmoved_layers(evidence)
-            )
-        case = _Case(fault, evidence.sample.step, self.history.rate or 0, is_damage, is_by_rate)
+        is_by_rate = fault.code == "large-updates" and self.history.is_rate_raised
+        is_damage = not is_by_rate and self._is_damage(fault, evidence)
+        case = _Case(fault, self.history.rate or 0, is_damage, is_by_rate)
         self._cases.append(case)
         self._is_upset |= case.upsets and case.is_sure
+
+    def _is_damage(self, fault: Fault, evidence: Evidence) -> bool:
+        """It is also taken for that if its cause may have come and gone between two samples."""
+        if fault.code == "large-updates":
+            # The layers of one sample stand in for each other, in case the first is frozen.
+            for case in self._cases:
+                if case.samples == 1 and case.fault.code == fault.code:
+                    return case.is_damage
+            return self._is_upset or (
+                not evidence.follows_a_sample and updates.is_runaway(evidence)
+            )
+        if evidence.sample.step == 1:  # No update has had the chance to do any.
+            return False
+        if self._is_upset:
+            return True
+        others = evidence.blown_up - {fault.layer}
+        return bool(others) and fault.layer not in updates.unmoved_layers(evidence)
 
     def _causes(self) -> list[_Case]:
         cases = [case for case in self._cases if not case.is_damage]

@@ -59,7 +59,8 @@ class Evidence:
 
     def __init__(self, sample: Sample, loss: float, history: History) -> None:
         self.sample, self.loss, self.history = sample, loss, history
-        self.is_first = not history.samples
+        self.is_first = not history.step
+        self.follows_a_sample = sample.step == history.step + 1
         self.is_troubled = not loss < (history.first_loss + history.best_loss) / 2
         self.layers = sample.routing.placement.layers
         main = sample.main
@@ -92,12 +93,12 @@ class Evidence:
         return 0 < _LEAP * now <= before or now >= _LEAP * before > 1
 
     @functools.cached_property
-    def is_wrecked(self) -> bool:
-        """Whether several layers have blown up between samples, so that none was seen first."""
-        huge = [layer for layer, gain in self.gains.items() if gain >= HUGE_WEIGHTS]
+    def blown_up(self) -> set[str]:
+        """The layers whose weights have become huge at steps that were not sampled."""
+        huge = {layer for layer, gain in self.gains.items() if gain >= HUGE_WEIGHTS}
         if self.is_first:
-            return self.history.is_fresh and len(huge) > 1
-        return sum(map(self.have_weights_leapt, huge)) > 1
+            return huge if self.history.is_fresh and self.sample.step > 1 else set()
+        return set(filter(self.have_weights_leapt, huge))
 
     def is_trained(self, layer: str) -> bool:
         return any(weight.update is not None for weight in self.weights.get(layer, {}).values())

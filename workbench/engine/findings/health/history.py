@@ -22,6 +22,7 @@ class History:
 
     Attributes:
         is_fresh: Whether the run began with an optimizer that had taken no step.
+        step: That of the last sample, or 0.
         rate: The latest learning rate, if the optimizer has one.
         is_rate_raised: Whether someone has raised it since the last sample.
         is_rate_scheduled: Whether it came to its value by degrees.
@@ -30,7 +31,7 @@ class History:
     """
 
     is_fresh: bool
-    samples: int = 0
+    step: int = 0
     first_loss: float = math.nan
     best_loss: float = math.inf
     rate: float | None = None
@@ -48,13 +49,13 @@ class History:
 
     def see_matrices(self, sample: Sample) -> None:
         # Steps that no sample saw may have blown them up. A stack of experts has no true gain.
-        is_late = self.is_fresh and not self.samples and sample.step > 1
+        is_late = self.is_fresh and not self.step and sample.step > 1
         for path, weight in sample.weights.items():
             if len(weight.shape) > 1 and path not in self.first_gains:
                 is_blown_up = is_late and len(weight.shape) != 3 and gain_of(weight) >= HUGE_WEIGHTS
                 self.first_gains[path] = 1 if is_blown_up else gain_of(weight)
 
-    def end_sample(self, loss: float, gains: dict[str, float]) -> None:
-        self.first_loss = self.first_loss if self.samples else loss
+    def end_sample(self, step: int, loss: float, gains: dict[str, float]) -> None:
+        self.first_loss = self.first_loss if self.step else loss
         self.best_loss, self.gains = min(self.best_loss, loss), gains
-        self.samples, self.is_rate_raised = self.samples + 1, False
+        self.step, self.is_rate_raised = step, False

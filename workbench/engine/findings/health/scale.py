@@ -62,12 +62,22 @@ def exploding(evidence: Evidence) -> Iterator[Fault]:
 
 def _amplifies(evidence: Evidence, link: Link, excess: float) -> bool:
     """Whether it explodes by itself, on the way to values that are `excess` times too large."""
-    if 1 < evidence.target_size > evidence.rms(link.point) / 3:
+    if evidence.target_size > max(1, evidence.rms(link.point) / 3):
         return False  # Large targets need large weights.
     if evidence.weight_gain(link.layer) >= HUGE_WEIGHTS:
         multiplies = evidence.rms(link.point) >= _GAIN * evidence.rms(link.source)
         return multiplies and evidence.stands_out(link.layer)
-    return excess >= 5 and evidence.gain(link) >= _PLAIN_GAIN
+    return excess >= 5 and evidence.gain(link) >= _PLAIN_GAIN and _only_scales(evidence, link)
+
+
+def _only_scales(evidence: Evidence, link: Link) -> bool:
+    """A sum, such as a loss, is large by nature. So may be what prepares the data."""
+    count = evidence.signals[link.point].moments.count
+    if evidence.matrices(link.layer):
+        return count > 1
+    if link.source is None or evidence.feeder_of(link.source) is None:
+        return False
+    return count >= evidence.signals[link.source].moments.count
 
 
 def _start_of_growth(evidence: Evidence, links: list[Link], excess: float) -> list[Link]:

@@ -76,16 +76,21 @@ def unmoved_layers(evidence: Evidence) -> set[str]:
     return {matrix.layer for matrix in matrices if 0 < matrix.ratio < top / 1000}
 
 
+def is_runaway(evidence: Evidence) -> bool:
+    """Whether updates outgrow weights that have blown up. No adaptive optimizer's can do that."""
+    return bool(evidence.blown_up) and any(m.ratio > _LARGE for m in _matrices(evidence))
+
+
 def small_updates(evidence: Evidence) -> Iterator[Fault]:
     """Where the optimizer is the cause. A small gradient may just mean that a layer has learned."""
     # Updates that 16 bits round away, or that move nothing at all, have findings of their own.
-    moving = [m for m in _matrices(evidence) if m.pull > 0 and m.ratio and m.dtype != mx.bfloat16]
-    if not moving:
+    matrices = [m for m in _matrices(evidence) if m.pull > 0 and m.dtype != mx.bfloat16]
+    if not (moving := [matrix for matrix in matrices if matrix.ratio]):
         return
     usual = statistics.median(matrix.ratio for matrix in moving)
     history = evidence.history
     if is_global := 0 < (history.rate or 0) <= _TINY_RATE and usual < _AT_A_TINY_RATE:
-        tiny = [] if history.is_rate_scheduled else moving
+        tiny = [] if history.is_rate_scheduled else matrices
     else:  # A layer stands still, though its gradient is like the others'.
         pull = statistics.median(matrix.pull for matrix in moving)
         tiny = [m for m in moving if m.ratio < min(_TINY, usual / 1000) and m.pull > pull / 30]
