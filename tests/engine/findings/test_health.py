@@ -18,7 +18,7 @@ from benchmarks.planted import (
     scale_weights,
     set_bias,
 )
-from tests.engine.plain import fit, network, trainer_for
+from tests.engine.plain import after_step, fit, network, trainer_for
 from workbench.records.run import record_of
 
 CASES = {str(case): case for case in cases()}
@@ -157,11 +157,12 @@ def test_a_loss_that_diverges_is_traced_back():
 
 @pytest.mark.parametrize("op", [lambda x: mx.log(x - 50), lambda x: (x - x) / (x - x)])
 def test_an_op_outside_its_domain_keeps_the_blame(op):
-    model = network(lambda x: op(x) if len(x) == 4 else x)
-    trainer = trainer_for(model, optim.Adam(0.3), **QUICK)
+    model = network(nn.LayerNorm(4), lambda x: op(x) if len(x) == 4 else x)
+    trainer = trainer_for(model, **QUICK)
+    harmless = after_step(lambda step: step == 2 and scale_weights(8)(model.layers[0]))
     with pytest.raises(wb.NonFiniteError):
-        fit(trainer)
-    assert [(f.code, f.layer) for f in trainer.run.findings] == [("non-finite", "layers.1")]
+        fit(trainer, callbacks=[harmless])
+    assert [(f.code, f.layer) for f in trainer.run.findings] == [("non-finite", "layers.2")]
 
 
 @pytest.mark.parametrize(

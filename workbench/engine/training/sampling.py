@@ -105,7 +105,9 @@ class Health:
         if failed:
             self._diagnosis.see(failed, math.nan)
         readings = readings[start:] + ([self._reading(failed, {})] if failed else [])
-        return traced_back(finding, self._diagnosis.culprit(), readings)
+        # Figures rise in a healthy run too, so they prove nothing if the loss was calm to the last.
+        is_sudden = finding.step <= calm_step + 1
+        return traced_back(finding, self._diagnosis.culprit(), [] if is_sudden else readings)
 
     def _reading(self, sample: Sample, faults: Mapping[str, str]) -> Reading:
         latest = self._record.layer_stats.readings[-1:]

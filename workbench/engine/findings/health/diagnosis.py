@@ -102,7 +102,10 @@ class Diagnosis:
         return [case.fault for case in self._causes() if case.is_sure]
 
     def culprit(self) -> Fault | None:
-        """The fault that explains why the loss has blown up."""
+        """The loss has blown up. Gives the fault that explains it; whatever follows is damage."""
+        self._is_upset = bool(self.history.step)
+        for case in self._cases:
+            case.is_damage |= not case.is_sure
         suspects = sorted((c for c in self._cases if c.upsets), key=lambda c: not c.is_by_rate)
         return suspects[0].fault if suspects else None
 
