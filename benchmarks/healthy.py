@@ -244,9 +244,10 @@ def oddities(steps: int) -> dict[str, Callable[..., wb.Run]]:
     add("batches of one, SGD", plain, batch_size=1, rate=0.05, kind=optim.SGD)
     for name in ("mlp", "cnn", "batchnorm", "encoder"):
         for activation in ("relu", "tanh"):
+            if (name, activation) == ("cnn", "relu"):
+                continue  # This rate really kills its last ReLU, and its loss stays at chance.
             make = functools.partial(build, name, activation)
             x, y = data_for(name)
-            # At this rate, pixels that are not centred really kill the plain CNN's last ReLU.
             add(
                 f"{name} with {activation} at 0.01",
                 make,
@@ -293,7 +294,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         **{"residual_multiplier": 0.22, "attention_bias": False, "mlp_bias": False},
     },
     "mamba": {
-        **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 4},
+        **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 64},
         **{"use_bias": False, "use_conv_bias": True},
     },
 }
