@@ -99,6 +99,15 @@ def test_freezing_the_layer_clears_its_mark():
     assert [*marks(run).values()] == [{case.layer: case.code}] * 3 + [{}] * 2
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_remedy_says_if_the_layer_is_frozen(is_frozen):
+    trainer = DEAD.trainer(**QUICK)
+    if is_frozen:
+        layer_at(trainer.model, DEAD.layer).freeze()
+    (finding,) = replace(DEAD, steps=2).fit(trainer, {0: DEAD.plant}).findings
+    assert ("until you unfreeze it" in finding.message) == is_frozen
+
+
 def test_after_a_cure_the_next_fault_is_found():
     cure = replace(EXPLODING, change=scale_weights(1 / 300))
     events = {0: EXPLODING.plant, 2: cure.plant, 4: DEAD.plant}

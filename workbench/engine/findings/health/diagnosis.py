@@ -21,6 +21,7 @@ _RULES = (
 _LARGE_VALUES = ("unscaled-input", "near-overflow", "exploding")
 # Each of these soon makes other layers unhealthy too, and can end in a loss that is not finite.
 _UPSETTING = (*_LARGE_VALUES, "large-updates")
+_FROZEN = "That layer is frozen, so training cannot change it until you unfreeze it."
 
 
 @dataclass
@@ -150,5 +151,7 @@ def _faults(evidence: Evidence) -> dict[tuple[str, str], Fault]:
         faults.sort(key=lambda f: 1 if f.code == "large-updates" else 2 * (f.layer not in unmoved))
     found: dict[tuple[str, str], Fault] = {}
     for fault in faults:
+        if evidence.is_frozen(fault.layer):
+            fault = fault._replace(message=f"{fault.message} {_FROZEN}")
         found.setdefault(fault.key, fault)
     return found

@@ -103,13 +103,20 @@ class Evidence:
     def is_trained(self, layer: str) -> bool:
         return any(weight.update is not None for weight in self.weights.get(layer, {}).values())
 
+    def is_frozen(self, layer: str) -> bool:
+        return layer in self.weights and not self._counts[layer][1]
+
     def may_be_blamed(self, layer: str) -> bool:
         """A frozen part of a mostly frozen model was trained elsewhere, and is as it should be."""
         return self.is_trained(layer) or self._is_mostly_trained
 
     @functools.cached_property
+    def _counts(self) -> dict[str, tuple[int, int]]:
+        return self.layers.parameter_counts()
+
+    @property
     def _is_mostly_trained(self) -> bool:
-        parameters, trainable = self.layers.parameter_counts()[""]
+        parameters, trainable = self._counts[""]
         return trainable >= parameters / 2
 
     def matrices(self, layer: str) -> dict[str, Weight]:
