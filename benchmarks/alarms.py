@@ -20,6 +20,7 @@ import numpy as np
 import workbench as wb
 from benchmarks import healthy, planted
 from benchmarks.memory_models import MODELS
+from benchmarks.models import WORKLOADS
 from workbench.recipes import load_recipe
 
 Runs = Iterator[tuple[str, Callable[[], wb.Run]]]
@@ -78,7 +79,8 @@ def benchmarks() -> Runs:
         rows = slice(None if name == "heat" else 8)
         batches = [tuple(part[rows] for part in workload.batch(random)) for _ in range(8)]
         options = {"objective": workload.objective, "compile": False, "steps": len(batches)}
-        optimizer = optim.Adam(workload.learning_rate)
+        # The memory benchmark trains its own models at this rate.
+        optimizer = optim.Adam(workload.learning_rate if name in WORKLOADS else 1e-4)
         return healthy.train(workload.build(), (batches,), optimizer, **options)
 
     for name in MODELS:

@@ -15,7 +15,7 @@ from workbench.engine.findings.health.evidence import Evidence, Fault, Link
 # The least that a sound start leaves of a signal: in a layer, in a table, and in a pooling.
 _USUAL_GAIN, _USUAL_ENTRY, _USUAL_POOLING = 0.4, 0.02, 0.005
 # A faint signal is a fault if layers have shrunk it that much more than is usual, or it is lost.
-_FAINT, _SHRINKAGE, _LOST = 3e-3, 0.02, 1e-6
+_FAINT, _SHRINKAGE, _LOST = 3e-3, 0.02, 1e-7
 
 
 def vanishing(evidence: Evidence) -> Iterator[Fault]:
