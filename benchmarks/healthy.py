@@ -26,6 +26,7 @@ from benchmarks.planted import (
 TABLE, LABELS = data_for("mlp")
 IMAGES, TEXT = data_for("cnn"), data_for("encoder")
 PIXELS = 255 * IMAGES[0].reshape(ROWS, -1)
+CENTRED = (PIXELS - PIXELS.mean(0)) / PIXELS.std(0)
 PRICES = 2e5 + 5e4 * TABLE[:, :1]
 _random = np.random.default_rng(0)
 POINTS = _random.uniform(-1, 1, (ROWS, 2)).astype(np.float32)
@@ -179,6 +180,61 @@ class Excited(nn.Module):
         return self.head((x * mx.sigmoid(self.gate(x.mean((1, 2), keepdims=True)))).mean((1, 2)))
 
 
+class Pixels(nn.Module):
+    """It scales its own input, and has weights beside those of its layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.positions = mx.random.normal((36, 32)) / 6, mx.zeros((1, 32))
+        self.rest = mlp(32, 32, CLASSES)
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        return self.rest(nn.relu((pixels / 255) @ self.first + self.positions))
+
+
+class Cosines(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = mx.random.normal((CLASSES, 400))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return 64 * (Unit()(x) @ Unit()(self.weight).T)
+
+
+class Fourier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.waves, self.rest = initialised(nn.Linear(2, 16), 20).freeze(), mlp(32, 32, 1)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        angles = self.waves(x)
+        return self.rest(mx.concatenate([mx.sin(angles), mx.cos(angles)], axis=1))
+
+
+def grid() -> nn.Module:
+    """A table that starts at 1e-4, as the hash grids of Instant NGP do."""
+    cell = nn.Sequential(lambda x: (16 * x[:, 0] + 16).astype(mx.int32), nn.Embedding(32, 8))
+    return nn.Sequential(initialised(cell, 6e-5), mlp(8, 32, 32, 1))
+
+
+def masked() -> nn.Module:
+    """Four fifths of its answers are ruled out."""
+    return nn.Sequential(mlp(8, 32, 20), lambda x: mx.where(mx.arange(20) < CLASSES, x, -1e9))
+
+
+def hollow() -> nn.Module:
+    model = build("mlp", "tanh")
+    scale_weights(0)(model.layers[2])
+    return model
+
+
+def switches() -> nn.Module:
+    """It has been trained until most of its tanh units are saturated."""
+    model = mlp(36, 32, CLASSES, activation=nn.Tanh)
+    train(model, (CENTRED, IMAGES[1]), optim.Adam(0.15), steps=40, compile=False, stats_every=0)
+    return model
+
+
 def normalised() -> nn.Module:
     """Nothing holds back the growth of weights that a BatchNorm follows."""
     blocks = [f for n in (8, 32, 32) for f in (nn.Linear(n, 32), nn.BatchNorm(32), nn.ReLU())]
@@ -223,6 +279,28 @@ def oddities(steps: int) -> dict[str, Callable[..., wb.Run]]:
         )
     add("a linear model", lambda: mlp(8, 1), TABLE, PRICES, loss="mse", rate=0.1, kind=optim.SGD)
     add("an autoencoder of pixels", Autoencoder, PIXELS, PIXELS, loss="mse")
+    raw = PIXELS.astype(np.uint8)
+    add(
+        "an autoencoder of bytes",
+        Autoencoder,
+        raw,
+        objective=lambda m, x: (m(x) - x).square().mean(),
+    )
+    add(
+        "an answer that is scaled to whole numbers",
+        lambda: nn.Sequential(mlp(8, 32, 1), lambda x: 5e4 * x + 2e5),
+        *(TABLE, PRICES.astype(np.int32)),
+        loss="mse",
+    )
+    add("a model that scales its pixels", Pixels, PIXELS, LABELS)
+    add("decibels before a BatchNorm", normalised, 20 * TABLE - 50, LABELS)
+    add("cosines", lambda: nn.Sequential(mlp(8, 32, 400), Cosines()))
+    add("Fourier features", Fourier, POINTS, np.sin(9 * POINTS[:, :1]), loss="mse")
+    add("a hash grid", grid, POINTS, np.sin(9 * POINTS[:, :1]), loss="mse", rate=1e-2)
+    add("masked actions", masked)
+    add("a hidden layer that starts at zero", hollow, rate=0.01, kind=optim.SGD)
+    add("a start at 0.01", lambda: initialised(mlp(8, 64, 64, 64, CLASSES), 0.01), rate=3e-3)
+    add("trained switches", switches, CENTRED, IMAGES[1])
     add("a VAE", VAE, PIXELS / 255, objective=VAE.loss)
     for kind in (nn.RNN, nn.GRU, nn.LSTM):
         make = functools.partial(Recurrent, kind)

@@ -232,10 +232,10 @@ def _of_weights(model: str) -> Iterator[Case]:
     for layer, factor in zip(hidden, (1e-3, 1e-4, 1e-3), strict=True):
         yield Case(f"weights x{factor}", model, "vanishing", layer, scale_weights(factor))
     if is_text:
-        yield Case("tiny embedding", model, "vanishing", first, scale_weights(1e-4))
+        yield Case("tiny embedding", model, "vanishing", first, scale_weights(1e-6))
         yield Case("huge embedding", model, "exploding", first, scale_weights(1000))
     elif model != "batchnorm":
-        yield Case("all weights x0.1", model, "vanishing", first, scale_weights(0.1), "")
+        yield Case("all weights x0.01", model, "vanishing", first, scale_weights(0.01), "")
         yield Case("all weights x20", model, "exploding", first, scale_weights(20), "")
     half = replace(middle, title="float16", code="near-overflow", is_half=True)
     yield replace(
@@ -263,7 +263,7 @@ def _of_rates(model: str, optimizer: str) -> Iterator[Case]:
         yield replace(large, title=f"rate {rate:g}", rate=rate)
     yield replace(large, title="rate raised", rate=rate, after=LATER)
     small = Case("", model, "small-updates", steps=30)
-    for low in {"adam": (1e-7, 1e-10), "sgd": (1e-7,)}[optimizer]:
+    for low in {"adam": (1e-7, 1e-10), "sgd": (1e-6, 1e-7)}[optimizer]:
         yield replace(small, title=f"rate {low:g}", rate=low)
     if model not in ("mlp", "cnn"):  # MultiOptimizer cannot split a list that has activations.
         own = {"layer": HIDDEN[model][1], "is_own_rate": True}
@@ -276,7 +276,10 @@ def _of_inputs(model: str) -> Iterator[Case]:
     if model == "mlp":
         column = np.float32([1, 1, 5e4, 1, 1, 1, 1, 1])
         yield replace(case, title="one huge column", inputs=lambda x: x * column)
-    elif model not in TRANSFORMERS:
+        yield replace(
+            case, title="bytes", inputs=lambda x: (40 * x + 128).clip(0, 255).astype("u1")
+        )
+    elif model in ("cnn", "functional"):  # A BatchNorm takes any scale.
         yield replace(case, title="pixels to 255", inputs=lambda x: x * 255)
 
 

@@ -8,12 +8,17 @@ import mlx.optimizers as optim
 import pytest
 
 import workbench as wb
+from benchmarks import healthy
 from benchmarks.planted import (
+    ACTIVATIONS,
     HIDDEN,
     Case,
     alarms,
+    build,
     cases,
+    data_for,
     layer_at,
+    mlp,
     scale_output,
     scale_weights,
     set_bias,
@@ -51,7 +56,7 @@ def set_rate(rate):
         "output x300 in cnn at layers.2, adam",
         "all weights x20 in cnn at layers.0, adam",
         "weights x0.001 in cnn at layers.4, adam",
-        "all weights x0.1 in functional at convs.0, sgd",
+        "all weights x0.01 in functional at convs.0, sgd",
         "tiny embedding in blocks at tokens, sgd",
         "bias -100 in functional at convs.0, sgd",
         "bias -5 in batchnorm at norms.1, adam",
@@ -62,7 +67,9 @@ def set_rate(rate):
         "own rate large in blocks at body.layers.1.up, sgd",
         "own rate 1e-8 in functional at convs.1, sgd",
         "own rate 1e-8 in blocks at body.layers.1.up, sgd",
-        "pixels to 255 in batchnorm at convs.0, adam",
+        "pixels to 255 in cnn at layers.0, adam",
+        "bytes in mlp at layers.0, sgd",
+        "weights x300 in cnn at layers.7, adam",
         "one huge column in mlp at layers.0, adam",
         "float16 in functional at convs.1, sgd",
         "float16 in blocks at body.layers.1.up, sgd",
@@ -174,17 +181,9 @@ def test_an_op_outside_its_domain_keeps_the_blame(op):
     assert [(f.code, f.layer) for f in trainer.run.findings] == [("non-finite", "layers.2")]
 
 
-@pytest.mark.parametrize(
-    ("case", "is_compiled"),
-    [
-        (EXPLODING, False),
-        (DEAD, False),
-        (Case("", "mlp", "large-updates", "layers.0", rate=1), True),
-    ],
-)
-def test_a_watched_loop(case, is_compiled):
+def watched(case, optimizer, is_compiled, steps_per_log=1):
     case.plant(trainer := case.trainer())
-    model, optimizer = trainer.model, optim.SGD(1e3 if case.rate else 1e-3)
+    model = trainer.model
     x, y = (mx.array(part[:32]) for part in case.data())
 
     def step():
@@ -198,5 +197,85 @@ def test_a_watched_loop(case, is_compiled):
     step = mx.compile(step, inputs=state, outputs=state) if is_compiled else step
     with wb.watch(model, runs_dir=None, verbose=False, stats_every=1) as session:
         for _ in range(2):
-            session.log(loss=step())
-    assert alarms(session.run) == [(case.code, case.layer)]
+            session.log(loss=[step().item() for _ in range(steps_per_log)][-1])
+    return session.run
+
+
+@pytest.mark.parametrize(
+    ("case", "rate"),
+    [(EXPLODING, 1e-3), (DEAD, 1e-3), (Case("", "mlp", "large-updates", "layers.0"), 1e4)],
+)
+def test_a_watched_loop(case, rate):
+    assert alarms(watched(case, optim.SGD(rate), is_compiled=False)) == [(case.code, case.layer)]
+
+
+def test_the_change_over_many_unseen_steps_is_not_taken_for_one_update():
+    small = Case("", "mlp", layer="layers.0", change=scale_weights(0.25))
+    run = watched(small, optim.Lion(0.01), is_compiled=True, steps_per_log=300)
+    assert max(row.update_ratio for row in run.layer_stats if row.weight_norm > 0) > 10
+    assert not alarms(run)
+
+
+class Positioned(nn.Module):
+    """It has weights of its own beside its layers', and turns its values before the ReLU."""
+
+    def __init__(self, factor=1):
+        super().__init__()
+        self.first, self.positions = nn.Linear(6, 48), mx.random.normal((1, 6, 48))
+        self.rest, self.factor = mlp(288, 16, 4), factor
+
+    def __call__(self, images):
+        x = self.first(images[..., 0]) + self.positions
+        return self.rest(nn.relu(x.swapaxes(1, 2)).flatten(1) * self.factor)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(
+    ("pixels", "bias", "factor", "alarm"),
+    [
+        (255, 0, 1, ("unscaled-input", "first")),
+        (1, -20, 1, ("dead-relu", "first")),
+        (1, 0, 300, ("exploding", "")),
+    ],
+)
+def test_a_parent_is_blamed_only_for_its_own_code(pixels, bias, factor, alarm, every):
+    set_bias(bias)((model := Positioned(factor)).first)
+    x, y = data_for("cnn")
+    run = healthy.train(model, (pixels * x, y), steps=6, compile=False, stats_every=every)
+    assert alarms(run) == [alarm]
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "steps"),
+    [(lambda: build("mlp"), 0.1, 16), (lambda: mlp(8, *[16] * 8, 4), 1, 101)],
+)
+def test_a_faint_start_is_a_fault_once_it_has_failed_to_heal(model, change, steps):
+    mx.random.seed(0)
+    scale_weights(change)(model := model())
+    run = healthy.train(model, optimizer=optim.SGD(0.01), steps=steps, compile=False)
+    assert [(f.code, f.layer, f.step) for f in run.findings] == [("vanishing", "layers.0", steps)]
+
+
+def test_a_schedule_that_never_leaves_tiny_rates_stays_marked():
+    rate = optim.join_schedules(
+        [optim.linear_schedule(0, 1e-8, 2), optim.cosine_decay(1e-8, 9)], [2]
+    )
+    run = healthy.train(build("mlp"), optimizer=optim.Adam(rate), steps=10, **QUICK)
+    assert marks(run)[10] == {"layers.0": "small-updates"}
+
+
+@pytest.mark.parametrize(("activation", "code"), [("tanh", "saturated"), ("relu", "exploding")])
+def test_a_mark_stays_on_its_layer_while_a_large_start_stands(activation, code):
+    mx.random.seed(0)
+    model = healthy.initialised(mlp(8, 64, 64, 64, 4, activation=ACTIVATIONS[activation]), 1)
+    run = healthy.train(model, optimizer=optim.SGD(1e-5), steps=8, **QUICK)
+    assert [(f.code, f.step) for f in run.findings] == [(code, 1)]
+    assert [*marks(run).values()] == [{run.findings[0].layer: code}] * 8
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_expert_that_gets_no_rows(activation):
+    expert = mlp(4, 8, 4, activation=ACTIVATIONS[activation])
+    model = network(lambda x: mx.concatenate([x, expert(x[:0]).reshape(0, x.shape[1])]))
+    model.expert = expert
+    assert fit(trainer_for(model, **QUICK)).status == "finished"

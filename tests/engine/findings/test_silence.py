@@ -15,14 +15,24 @@ QUICK = {"compile": False, "stats_every": 1}
         *("a linear model", "an autoencoder of pixels", "diffusion", "SIREN", "LayerScale"),
         *("branches that start at zero", "squeeze and excitation", "GPT's start in an MLP"),
         *("ten ReLU layers", "batches of one", "a wide MLP at 0.01", "a long warm-up", "a VAE"),
-        *("a summed loss", "contrastive"),
+        *("a summed loss", "contrastive", "an autoencoder of bytes", "cosines", "a hash grid"),
+        *("an answer that is scaled to whole numbers", "a model that scales its pixels"),
+        *("decibels before a BatchNorm", "Fourier features", "masked actions", "trained switches"),
     ],
 )
 def test_an_oddity(name):
     assert not alarms(ODDITIES[name](**QUICK))
 
 
-@pytest.mark.parametrize("name", ["large targets at 0.1", "decay to zero"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "large targets at 0.1",
+        "decay to zero",
+        "a start at 0.01",
+        "a hidden layer that starts at zero",
+    ],
+)
 def test_an_oddity_that_takes_longer_to_show(name):
     assert not alarms(healthy.oddities(steps=20)[name](**QUICK))
 

@@ -60,7 +60,7 @@ class Moments:
 
 @np.errstate(all="ignore")
 def moments_of(array: mx.array) -> Moments:
-    """Those of an array of floats that is not empty. The default device does the large sums."""
+    """Those of a real array that is not empty. The default device does the large sums."""
     parts = []
     for (block,) in _blocks(array):
         mean, ends = _sum(block) / block.size, (block.min().item(), block.max().item())
@@ -81,6 +81,20 @@ def squared_norm(array: mx.array, origin: mx.array | None = None) -> float:
     if origin is None:
         return sum(_sum_of_squares(block) for (block,) in _blocks(array))
     return sum(_sum_of_squares(block - start) for block, start in _blocks(array, origin))
+
+
+@np.errstate(all="ignore")
+def has_related_rows(matrix: mx.array) -> bool:
+    """Whether its rows are more alike than chance makes them, as they are after training."""
+    if len(matrix) < 2 or matrix.dtype == mx.complex64:
+        return False
+    rows = host_view(matrix)[:32]
+    rows = _floats(rows.reshape(len(rows), -1)[:, :: rows[0].size // 512 + 1], matrix.dtype)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    cosines = np.einsum("ik,jk", rows, rows)[np.triu_indices(len(rows), 1)]
+    # For random rows, each of these is about a chi-square with a mean of 1 and a variance of 2.
+    squares = rows.shape[1] * np.nan_to_num(cosines) ** 2
+    return bool(squares.mean() > 1 + 4 * math.sqrt(2 / len(squares)))
 
 
 def _blocks(*arrays: mx.array) -> Iterator[list[Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.engine.backend.internals import forget_failed_tasks
 from workbench.engine.backend.mlx_errors import is_failed_factorisation, is_incurable
-from workbench.engine.backend.moments import Moments, moments_of, squared_norm
+from workbench.engine.backend.moments import Moments, has_related_rows, moments_of, squared_norm
 from workbench.engine.backend.trees import arrays_in, evaluate, host_view, is_float
 from workbench.engine.devices.device import logger, use_stream
 from workbench.engine.placement.routing import Routing
@@ -47,12 +47,17 @@ class Pass:
 
 
 class Weight(NamedTuple):
-    """The squared norms of a parameter and of its update, which is `None` if it is not trained."""
+    """The squared norms of a parameter and of its update, which is `None` if it is not trained.
+
+    Attributes:
+        is_learned: Whether it is a large matrix that training has shaped, and not a random draw.
+    """
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
     square: float
     update: float | None
+    is_learned: bool
 
 
 class Sample:
@@ -85,7 +90,7 @@ class Sample:
         evaluate(replay.arrays)
         with self.timed():
             for address, array in replay:
-                layer, _, activation = replay.flow.points[address]
+                layer, _, activation, _ = replay.flow.points[address]
                 with self._on_device_of(layer, array), self._surviving_a_refusal(layer):
                     measured.signals[address] = _signal(array, activation == "relu")
         self._latest = measured
@@ -122,7 +127,9 @@ class Sample:
             if updated is not None:
                 is_comparable = updated.shape == weight.shape
                 update = squared_norm(updated, weight) if is_comparable else math.nan
-            self.weights[path] = Weight(weight.shape, weight.dtype, squared_norm(weight), update)
+            square = squared_norm(weight)
+            is_learned = weight.ndim > 1 and square > len(weight) and has_related_rows(weight)
+            self.weights[path] = Weight(weight.shape, weight.dtype, square, update, is_learned)
 
     def measure_gradient(self, path: str, gradient: mx.array) -> None:
         if mx.issubdtype(gradient.dtype, mx.inexact):

@@ -150,7 +150,7 @@ class ForwardTape(Taping):
             ):
                 lost.add(address)
         tape = _computable(tape, lost)
-        flow = flow_of(tape, visits, lost)
+        flow = flow_of(tape, visits, arrays, lost)
         ops, read = leading_to(tape, flow.points)
         borrowed = [a for a in read if a not in inputs and kinds[a] == _VARIABLE]
         positions = {address: n for n, address in enumerate((*self._inputs, *borrowed))}

@@ -18,7 +18,7 @@ _NEARLY_ALL, _AT_FIRST, _LARGE_WEIGHTS = 0.95, 0.5, 4
 
 
 def dead_relu(evidence: Evidence) -> Iterator[Fault]:
-    for point, (_, _, activation) in evidence.points.items():
+    for point, (_, _, activation, _) in evidence.points.items():
         moments, _, _, alive = evidence.signals[point]
         if activation != "relu" or alive is None or len(alive) < _FEWEST_UNITS:
             continue
@@ -40,7 +40,7 @@ def dead_relu(evidence: Evidence) -> Iterator[Fault]:
 
 
 def saturated(evidence: Evidence) -> Iterator[Fault]:
-    for point, (_, _, activation) in evidence.points.items():
+    for point, (_, _, activation, _) in evidence.points.items():
         # The model's own answer saturates when it is sure.
         if activation not in _FLAT_BEYOND or point not in evidence.hidden:
             continue
@@ -48,11 +48,15 @@ def saturated(evidence: Evidence) -> Iterator[Fault]:
         share = float(np.mean(np.abs(values) > _FLAT_BEYOND[activation]))
         if share < _AT_FIRST or (layer := evidence.feeder_of(point)) is None:
             continue
-        is_new = evidence.history.is_fresh and evidence.is_first
         is_large = evidence.stands_out(layer) or (
-            is_new and evidence.weight_gain(layer) >= _LARGE_WEIGHTS
+            evidence.weight_gain(layer) >= _LARGE_WEIGHTS and not evidence.is_learned(layer)
         )
-        if (is_large or share >= _NEARLY_ALL) and evidence.may_be_blamed(layer):
+        # Learned units may work as switches. They are of no use if every sample sets them alike.
+        are_switches = evidence.is_learned(layer) and 3 * evidence.variation(point) > evidence.rms(
+            point
+        )
+        is_stuck = share >= _NEARLY_ALL and not are_switches
+        if (is_large or is_stuck) and evidence.may_be_blamed(layer):
             message = (
                 f"The {activation} after {layer_name(layer)} is saturated: {share:.0%} of its "
                 f"inputs, which are about {evidence.rms(point):.3g} in size, lie where it is flat "

@@ -26,7 +26,7 @@ _FROZEN = "That layer is frozen, so training cannot change it until you unfreeze
 
 @dataclass
 class _Case:
-    """A fault that has stood for so many `samples`, and began at this learning `rate`.
+    """A fault that `began` at that step and learning `rate`, and has stood for so many `samples`.
 
     Attributes:
         is_damage: Whether another fault brought it on.
@@ -34,26 +34,32 @@ class _Case:
     """
 
     fault: Fault
+    began: int
     rate: float
     is_damage: bool
     is_by_rate: bool
     samples: int = 1
+    steps: int = 0
 
     @property
     def is_sure(self) -> bool:
-        return self.samples >= self.fault.patience
+        return self.samples >= self.fault.patience and self.steps >= self.fault.steps
 
     @property
     def upsets(self) -> bool:
         return self.fault.code in _UPSETTING and not self.is_damage
 
     def hides(self, later: "_Case") -> bool:
-        if later.is_by_rate and not self.is_by_rate:
+        if (later.is_by_rate and not self.is_by_rate) or self.steps < self.fault.steps:
             return False
         return self.upsets or not later.upsets or self.fault.layer == later.fault.layer
 
-    def lingers(self, evidence: Evidence) -> bool:
-        """Whether it is still there, though the damage that it did hides it from its rule."""
+    def lingers(self, evidence: Evidence, codes: set[str]) -> bool:
+        """Whether it is still there, though the damage that it did hides it from its rule.
+
+        Args:
+            codes: Those of the faults that the rules have found.
+        """
         code, layer = self.fault.key
         if not (self.upsets and self.is_sure):
             return False
@@ -61,7 +67,9 @@ class _Case:
             is_lowered = 2 * (evidence.history.rate or 0) <= self.rate
             shows = evidence.is_troubled or evidence.weight_gain(layer) >= HUGE_WEIGHTS
             return shows and evidence.is_trained(layer) and not is_lowered
-        return code == "exploding" and scale.still_amplifies(evidence, layer)
+        # Of several layers that amplify, one batch may blame the first and the next the second.
+        shares_in_it = code in codes and evidence.weight_gain(layer) > 1
+        return code == "exploding" and (shares_in_it or scale.still_amplifies(evidence, layer))
 
 
 class Diagnosis:
@@ -83,17 +91,19 @@ class Diagnosis:
     @property
     def has_suspects(self) -> bool:
         """Whether the latest sample was the first to show a fault that more must confirm."""
-        return any(case.samples == 1 and not case.is_sure for case in self._causes())
+        return any(case.samples == 1 < case.fault.patience for case in self._causes())
 
     def see(self, sample: Sample, loss: float) -> list[Fault]:
         """The faults that stand at this sample."""
         self.history.see_matrices(sample)
         evidence = Evidence(sample, loss, self.history)
         found = _faults(evidence)
-        self._cases = [c for c in self._cases if c.fault.key in found or c.lingers(evidence)]
+        codes = {code for code, _ in found}
+        self._cases = [c for c in self._cases if c.fault.key in found or c.lingers(evidence, codes)]
         for case in self._cases:
             latest = found.pop(case.fault.key, case.fault)
             case.fault, case.samples = case.fault if case.is_sure else latest, case.samples + 1
+            case.steps = sample.step - case.began
         self._is_upset &= evidence.is_troubled
         self._is_upset |= any(case.upsets and case.is_sure for case in self._cases)
         for fault in found.values():
@@ -113,7 +123,7 @@ class Diagnosis:
     def _open(self, fault: Fault, evidence: Evidence) -> None:
         is_by_rate = fault.code == "large-updates" and self.history.is_rate_raised
         is_damage = not is_by_rate and self._is_damage(fault, evidence)
-        case = _Case(fault, self.history.rate or 0, is_damage, is_by_rate)
+        case = _Case(fault, evidence.sample.step, self.history.rate or 0, is_damage, is_by_rate)
         self._cases.append(case)
         self._is_upset |= case.upsets and case.is_sure
 

@@ -25,7 +25,8 @@ class History:
         step: That of the last sample, or 0.
         rate: The latest learning rate, if the optimizer has one.
         is_rate_raised: Whether someone has raised it since the last sample.
-        is_rate_scheduled: Whether it came to its value by degrees.
+        is_warming_up: Whether its last change was a small rise.
+        peak_rate: Its highest value, since someone last cut it at a stroke.
         first_gains: Each matrix's when it was first seen, by its path.
         gains: Each layer's at the last sample.
     """
@@ -36,16 +37,18 @@ class History:
     best_loss: float = math.inf
     rate: float | None = None
     is_rate_raised: bool = False
-    is_rate_scheduled: bool = False
+    is_warming_up: bool = False
+    peak_rate: float = 0.0
     first_gains: dict[str, float] = field(default_factory=dict)
     gains: dict[str, float] = field(default_factory=dict)
 
     def see_rate(self, rate: float | None) -> None:
-        if rate is not None and self.rate is not None and rate != self.rate:
-            factor = rate / self.rate if self.rate else 1
-            self.is_rate_raised |= factor >= _RAISED
-            self.is_rate_scheduled = _LOWERED < factor < _RAISED
-        self.rate = self.rate if rate is None else rate
+        if rate is None or rate == self.rate:
+            return
+        factor = rate / self.rate if self.rate else 1
+        self.is_rate_raised |= factor >= _RAISED
+        self.is_warming_up = self.rate is not None and 1 <= factor < _RAISED
+        self.rate, self.peak_rate = rate, max(rate, self.peak_rate * (not 0 < factor <= _LOWERED))
 
     def see_matrices(self, sample: Sample) -> None:
         # Steps that no sample saw may have blown them up. A stack of experts has no true gain.

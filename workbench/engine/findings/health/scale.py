@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from workbench.engine.backend.calls import layer_name
 from workbench.engine.findings.health.evidence import Evidence, Fault, Link
@@ -13,9 +14,10 @@ from workbench.engine.findings.health.history import HUGE_WEIGHTS
 _LARGE_INPUT, _SMALL_INPUT = 20, 1e-4
 # One layer explodes if it has huge weights and multiplies by the first, or else by the second.
 _GAIN, _PLAIN_GAIN = 10, 100
-# Several do if their outputs reach this many times the usual size, at first and later on.
-_GROWTH, _LATER_GROWTH, _LEAST_GAIN = 100, 1000, 1.2
+# Several do if their outputs reach this many times the usual size, when drawn and when learned.
+_GROWTH, _LEARNED_GROWTH, _LEAST_GAIN = 100, 1000, 1.2
 _FLOAT16_LIMIT = 65504
+_NORMS = (nn.BatchNorm, nn.GroupNorm, nn.InstanceNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 def unscaled_input(evidence: Evidence) -> Iterator[Fault]:
@@ -25,7 +27,8 @@ def unscaled_input(evidence: Evidence) -> Iterator[Fault]:
             continue
         size = moments.rms
         is_small = 0 < size * max(gain, 1) < _SMALL_INPUT
-        if is_small or _LARGE_INPUT <= size * min(10 * gain, 1) < math.inf:
+        is_large = _LARGE_INPUT <= size * min(10 * gain, 1) < math.inf
+        if is_small or (is_large and not _is_normalised_next(evidence, layer)):
             message = (
                 f"The input of {layer_name(layer)} runs from {moments.low:.3g} to "
                 f"{moments.high:.3g}, and a layer learns best from values of about 1. Scale the "
@@ -36,13 +39,21 @@ def unscaled_input(evidence: Evidence) -> Iterator[Fault]:
             return  # Other layers may take the same data.
 
 
+def _is_normalised_next(evidence: Evidence, layer: str) -> bool:
+    """Then the size of its input makes no difference, as with decibels before a BatchNorm."""
+    outputs = {visit.output for visit in evidence.flow.visits if visit.layer == layer}
+    readers = {p.layer for p in evidence.points.values() if not outputs.isdisjoint(p.sources)}
+    modules = map(evidence.layers.by_path.get, readers)
+    return bool(readers) and all(isinstance(module, _NORMS) for module in modules)
+
+
 def exploding(evidence: Evidence) -> Iterator[Fault]:
-    for point, (layer, *_) in evidence.points.items():
+    for point, (layer, _, activation, _) in evidence.points.items():
         is_hidden = point in evidence.hidden
         usual = evidence.target_size if is_hidden else evidence.data_size
-        if is_hidden and not (layer in evidence.weights or point in evidence.inputs):
+        if is_hidden and not (evidence.is_weighted(point) or point in evidence.inputs):
             continue  # A layer with no weights may be meant to take large values, such as times.
-        if not (size := evidence.rms(point)) > usual:
+        if not (size := evidence.rms(point)) > usual or activation == "periodic":
             continue
         links, excess = _climb_to(evidence, point), evidence.typical(point) / usual
         amplifiers = [link for link in links if _amplifies(evidence, link, excess)]
@@ -64,8 +75,10 @@ def _amplifies(evidence: Evidence, link: Link, excess: float) -> bool:
     """Whether it explodes by itself, on the way to values that are `excess` times too large."""
     if evidence.target_size > max(1, evidence.rms(link.point) / 3):
         return False  # Large targets need large weights.
-    if evidence.weight_gain(link.layer) >= HUGE_WEIGHTS:
-        multiplies = evidence.rms(link.point) >= _GAIN * evidence.rms(link.source)
+    if evidence.is_weighted(link.point) and evidence.weight_gain(link.layer) >= HUGE_WEIGHTS:
+        # A head that gives cosines normalises its input and its weights, and scales to about 4.
+        is_own = link.source is not None and evidence.points[link.source].layer == link.layer
+        multiplies = evidence.rms(link.point) >= _GAIN * max(evidence.rms(link.source), is_own / 2)
         return multiplies and evidence.stands_out(link.layer)
     return excess >= 5 and evidence.gain(link) >= _PLAIN_GAIN and _only_scales(evidence, link)
 
@@ -73,7 +86,7 @@ def _amplifies(evidence: Evidence, link: Link, excess: float) -> bool:
 def _only_scales(evidence: Evidence, link: Link) -> bool:
     """A sum, such as a loss, is large by nature. So may be what prepares the data."""
     count = evidence.signals[link.point].moments.count
-    if evidence.matrices(link.layer):
+    if evidence.is_weighted(link.point) and evidence.matrices(link.layer):
         return count > 1
     if link.source is None or evidence.feeder_of(link.source) is None:
         return False
@@ -82,16 +95,16 @@ def _only_scales(evidence: Evidence, link: Link) -> bool:
 
 def _start_of_growth(evidence: Evidence, links: list[Link], excess: float) -> list[Link]:
     """The link from which several layers explode together, if they do."""
-    growth = _GROWTH if evidence.history.is_fresh and evidence.is_first else _LATER_GROWTH
-    if excess < growth:
+    if excess < _GROWTH:
         return []
     # Pretrained transformers have massive values too, but only two matrices follow a norm there.
-    since_norm = itertools.takewhile(
-        lambda link: link.layer not in evidence.weights or evidence.matrices(link.layer),
-        links[::-1],
-    )
+    weighted = (link for link in links[::-1] if evidence.is_weighted(link.point))
+    since_norm = itertools.takewhile(lambda link: evidence.matrices(link.layer), weighted)
     chain = [link for link in since_norm if evidence.weight_gain(link.layer) > 1][::-1]
     chain = [link for link in chain if evidence.gain(link) >= _LEAST_GAIN]
+    growth = _LEARNED_GROWTH if any(evidence.is_learned(k.layer) for k in chain) else _GROWTH
+    if excess < growth:
+        return []
     if len(chain) < 3 or evidence.rms(links[-1].point) < growth * evidence.rms(chain[0].source):
         return []
     return chain[:1]

@@ -19,6 +19,7 @@ _LEAST_GAIN = 0.1
 _HUGE, _LARGE = 10, 2
 # Fine-tuning goes down to rates of about 5e-7.
 _TINY, _TINY_RATE, _AT_A_TINY_RATE = 1e-6, 2e-7, 1e-4
+_TINY_SHARE_OF_GRADIENT = 5e-6
 
 
 class Matrix(NamedTuple):
@@ -39,7 +40,8 @@ class Matrix(NamedTuple):
 
 def _matrices(evidence: Evidence) -> Iterator[Matrix]:
     """Those that began with an ordinary size, in the order in which their layers run."""
-    for layer in dict.fromkeys([*(p.layer for p in evidence.points.values()), *evidence.weights]):
+    ran = [point.layer for a, point in evidence.points.items() if evidence.is_weighted(a)]
+    for layer in dict.fromkeys([*ran, *evidence.weights]):
         for path, weight in evidence.matrices(layer).items():
             first = evidence.history.first_gains[path]
             if weight.update is not None and min(first, gain_of(weight)) >= _LEAST_GAIN:
@@ -52,6 +54,8 @@ def large_updates(evidence: Evidence) -> Iterator[Fault]:
     """They are held against the weights as those began, since they soon make them large too."""
     if sum(bool(evidence.matrices(layer)) for layer in evidence.weights) < 2:
         return  # A linear model may be right to leap to its solution.
+    if not evidence.sample.gradients:
+        return  # The optimizer was not seen, so the change may be that of many steps.
     ratios: dict[str, float] = {}
     for matrix in _matrices(evidence):
         ratios[matrix.layer] = max(ratios.get(matrix.layer, 0), matrix.ratio * matrix.growth)
@@ -64,7 +68,7 @@ def large_updates(evidence: Evidence) -> Iterator[Fault]:
         message = (
             f"The updates of {layer_name(layer)} are too large: one step changes its weights by "
             f"{ratios[layer]:.3g} times their first size{_too(len(large) - 1)}. A hundredth or "
-            "less is usual. Lower the learning rate, or set clip_norm."
+            "less is usual. Lower the learning rate. Under SGD, clip_norm helps too."
         )
         yield Fault("large-updates", layer, message, patience=1 if is_huge else 3)
 
@@ -88,18 +92,21 @@ def small_updates(evidence: Evidence) -> Iterator[Fault]:
     if not (moving := [matrix for matrix in matrices if matrix.ratio]):
         return
     usual = statistics.median(matrix.ratio for matrix in moving)
+    pull = statistics.median(matrix.pull for matrix in moving)
     history = evidence.history
-    if is_global := 0 < (history.rate or 0) <= _TINY_RATE and usual < _AT_A_TINY_RATE:
-        tiny = [] if history.is_rate_scheduled else matrices
+    # A decay ends with tiny updates, so they are judged as they would be at its peak.
+    at_peak = usual * history.peak_rate / history.rate if history.rate else math.inf
+    is_tiny_rate = history.peak_rate <= _TINY_RATE and at_peak < _AT_A_TINY_RATE
+    if is_global := is_tiny_rate or at_peak < min(_TINY, _TINY_SHARE_OF_GRADIENT * pull):
+        tiny = [] if history.is_warming_up else matrices
     else:  # A layer stands still, though its gradient is like the others'.
-        pull = statistics.median(matrix.pull for matrix in moving)
         tiny = [m for m in moving if m.ratio < min(_TINY, usual / 1000) and m.pull > pull / 30]
     layers = {matrix.layer: matrix.ratio for matrix in tiny}
     for layer, ratio in layers.items():
         message = (
             f"The updates of {layer_name(layer)} are too small to matter: one step changes its "
             f"weights by {ratio:.1g} of their size{_too(len(layers) - 1)}. About a thousandth is "
-            f"usual. Raise {'the' if is_global else 'its'} learning rate."
+            f"usual. Raise {'the' if is_global else 'its'} learning rate, unless a warm-up will."
         )
         yield Fault("small-updates", layer, message, patience=3)
 
