@@ -295,6 +295,12 @@ def oddities(steps: int) -> dict[str, Callable[..., wb.Run]]:
     add("a model that scales its pixels", Pixels, PIXELS, LABELS)
     add("decibels before a BatchNorm", normalised, 20 * TABLE - 50, LABELS)
     add("cosines", lambda: nn.Sequential(mlp(8, 32, 400), Cosines()))
+    add("a temperature", lambda: nn.Sequential(mlp(8, 32, CLASSES), Unit(), lambda x: 100 * x))
+    add(
+        "pixels that the loss scales back",
+        *(Autoencoder, PIXELS, PIXELS / 255),
+        loss=lambda answer, y: (answer / 255 - y).square().mean(),
+    )
     add("Fourier features", Fourier, POINTS, np.sin(9 * POINTS[:, :1]), loss="mse")
     add("a hash grid", grid, POINTS, np.sin(9 * POINTS[:, :1]), loss="mse", rate=1e-2)
     add("masked actions", masked)

@@ -52,9 +52,12 @@ class ResNet(nn.Module):
 
 def wide(width: int, layers: int) -> Workload:
     def build() -> nn.Module:
-        return nn.Sequential(
+        model = nn.Sequential(
             *(f for _ in range(layers) for f in (nn.Linear(width, width), nn.Tanh()))
         )
+        # From MLX's own start, the signal would vanish in so many layers.
+        start = nn.init.glorot_uniform()
+        return model.apply(lambda weight: start(weight) if weight.ndim == 2 else weight)
 
     title = f"{layers} layers, {layers * width * (width + 1) / 1e6:.0f}M parameters"
     return Workload(title, build, cross_entropy, labelled(16, width, classes=width))

@@ -1,5 +1,6 @@
 """Each planted fault is put down to its layer, and to no other."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import mlx.core as mx
@@ -164,6 +165,33 @@ def test_a_loss_that_overflows_is_traced_back(change, after):
 def test_a_layer_that_multiplies_its_output_is_blamed_and_not_the_loss():
     case = replace(EXPLODING, change=scale_output(300), loss="mse", optimizer="sgd")
     assert layer_of(case.run(compile=False), "non-finite") == MIDDLE
+
+
+@pytest.mark.parametrize("size", [1, 9, 90])
+@pytest.mark.parametrize("layer", HIDDEN["cnn"][::2])
+def test_large_targets_do_not_excuse_a_hidden_factor(size, layer):
+    case = Case("", "cnn", "exploding", layer, scale_output(300), loss="mse", optimizer="sgd")
+    case.plant(trainer := case.trainer(compile=False))
+    x, y = case.data()
+    with suppress(wb.NonFiniteError):
+        trainer.fit(x, size * y, steps=8, batch_size=16, verbose=False)
+    assert alarms(trainer.run) == [("exploding", layer)]
+    assert {f.layer for f in trainer.run.findings if f.code != "no-gradient"} == {layer}
+
+
+def test_of_several_large_matrices_the_first_is_named():
+    mx.random.seed(0)
+    model = healthy.initialised(mlp(8, 16, 400, 16, 4), 1)
+    assert alarms(healthy.train(model, steps=2, **QUICK)) == [("exploding", "layers.0")]
+
+
+def test_a_transformer_whose_matrices_are_all_huge():
+    model = build("blocks")
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            scale_weights(100)(layer)
+    run = healthy.train(model, data_for("blocks"), steps=2, **QUICK)
+    assert alarms(run) == [("exploding", "body.layers.0.qkv")]
 
 
 def test_a_loss_that_diverges_is_traced_back():

@@ -18,6 +18,7 @@ QUICK = {"compile": False, "stats_every": 1}
         *("a summed loss", "contrastive", "an autoencoder of bytes", "cosines", "a hash grid"),
         *("an answer that is scaled to whole numbers", "a model that scales its pixels"),
         *("decibels before a BatchNorm", "Fourier features", "masked actions", "trained switches"),
+        *("a temperature", "pixels that the loss scales back"),
     ],
 )
 def test_an_oddity(name):

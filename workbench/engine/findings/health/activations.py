@@ -14,7 +14,7 @@ _MOST, _FEWEST_UNITS = 0.95, 4
 # Past these inputs, the slope of each is under a fiftieth of its steepest.
 _FLAT_BEYOND = {"tanh": 2.65, "sigmoid": 5.3}
 # A trained layer may saturate much. One that was given large weights need not saturate as much.
-_NEARLY_ALL, _AT_FIRST, _LARGE_WEIGHTS = 0.95, 0.5, 4
+_NEARLY_ALL, _HALF, _SOME, _LARGE_WEIGHTS = 0.95, 0.5, 0.25, 4
 
 
 def dead_relu(evidence: Evidence) -> Iterator[Fault]:
@@ -46,10 +46,14 @@ def saturated(evidence: Evidence) -> Iterator[Fault]:
             continue
         values = evidence.signals[point].moments.sample
         share = float(np.mean(np.abs(values) > _FLAT_BEYOND[activation]))
-        if share < _AT_FIRST or (layer := evidence.feeder_of(point)) is None:
+        if share < _SOME or (layer := evidence.feeder_of(point)) is None:
             continue
+        # A few rows may look random though they are learned, so they must be larger.
+        least = _LARGE_WEIGHTS * (1 if evidence.rows(layer) >= 16 else 2)
         is_large = evidence.stands_out(layer) or (
-            evidence.weight_gain(layer) >= _LARGE_WEIGHTS and not evidence.is_learned(layer)
+            share >= _HALF
+            and evidence.weight_gain(layer) >= least
+            and not evidence.is_learned(layer)
         )
         # Learned units may work as switches. They are of no use if every sample sets them alike.
         are_switches = evidence.is_learned(layer) and 3 * evidence.variation(point) > evidence.rms(

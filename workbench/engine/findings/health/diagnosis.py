@@ -87,6 +87,7 @@ class Diagnosis:
         self.history = History(is_fresh)
         self._cases: list[_Case] = []
         self._is_upset = False
+        self._upset_by: Fault | None = None
 
     @property
     def has_suspects(self) -> bool:
@@ -110,7 +111,10 @@ class Diagnosis:
             if evidence.is_troubled or not fault.needs_trouble:
                 self._open(fault, evidence)
         self.history.end_sample(sample.step, loss, evidence.gains)
-        return [case.fault for case in self._causes() if case.is_sure]
+        faults = [case.fault for case in self._causes() if case.is_sure]
+        earlier = self._upset_by if self._is_upset else None
+        self._upset_by = next((fault for fault in faults if fault.code in _UPSETTING), earlier)
+        return faults
 
     def culprit(self) -> Fault | None:
         """The loss has blown up. Gives the fault that explains it; whatever follows is damage."""
@@ -118,7 +122,8 @@ class Diagnosis:
         for case in self._cases:
             case.is_damage |= not case.is_sure
         suspects = sorted((c for c in self._cases if c.upsets), key=lambda c: not c.is_by_rate)
-        return suspects[0].fault if suspects else None
+        # The damage may have hidden the fault, though the run has never recovered from it.
+        return suspects[0].fault if suspects else self._upset_by
 
     def _open(self, fault: Fault, evidence: Evidence) -> None:
         is_by_rate = fault.code == "large-updates" and self.history.is_rate_raised

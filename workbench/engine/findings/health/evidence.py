@@ -16,7 +16,7 @@ from workbench.engine.tracing.dataflow import Flow
 
 _MOST_LINKS = 64
 _LEAP = 10
-# Huge weights stand out if they are so many times the others', when drawn and when learned.
+# Huge weights that may be learned, and those that are, must be so many times the others'.
 _STANDING_OUT, _LEARNED_STANDING_OUT = 8, 100
 _MASKED = -1e4
 
@@ -99,10 +99,19 @@ class Evidence:
     def is_learned(self, layer: str) -> bool:
         return any(weight.is_learned for weight in self.matrices(layer).values())
 
+    def is_drawn(self, layer: str) -> bool:
+        """Whether it is plainly random. Of a few rows, one cannot tell."""
+        return self.rows(layer) >= 8 and not self.is_learned(layer)
+
+    def rows(self, layer: str) -> int:
+        return max((weight.shape[0] for weight in self.matrices(layer).values()), default=0)
+
     def stands_out(self, layer: str) -> bool:
         """Whether its weights are huge, and not just because long training has grown them."""
         if (gain := self.weight_gain(layer)) < HUGE_WEIGHTS:
             return False
+        if self.is_drawn(layer):
+            return True
         others = [other for path, other in self.gains.items() if other and path != layer]
         is_grown = self.is_learned(layer) and not self.have_weights_leapt(layer)
         factor = _LEARNED_STANDING_OUT if is_grown else _STANDING_OUT
@@ -174,7 +183,7 @@ class Evidence:
 
     def gain(self, link: Link) -> float:
         before = self.rms(link.source)
-        return self.typical(link.point) / before if before else 0.0
+        return min(self.typical(link.point), self.rms(link.point)) / before if before else 0.0
 
     def way_to(self, point: int, size: Callable[[int], float]) -> Iterator[Link]:
         """The links that lead to `point`, backwards, each from its source of greatest `size`."""

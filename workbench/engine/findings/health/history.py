@@ -43,7 +43,7 @@ class History:
     gains: dict[str, float] = field(default_factory=dict)
 
     def see_rate(self, rate: float | None) -> None:
-        if rate is None or rate == self.rate:
+        if rate is None or (rate := abs(rate)) == self.rate:
             return
         factor = rate / self.rate if self.rate else 1
         self.is_rate_raised |= factor >= _RAISED

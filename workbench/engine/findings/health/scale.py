@@ -14,6 +14,7 @@ from workbench.engine.findings.health.history import HUGE_WEIGHTS
 _LARGE_INPUT, _SMALL_INPUT = 20, 1e-4
 # One layer explodes if it has huge weights and multiplies by the first, or else by the second.
 _GAIN, _PLAIN_GAIN = 10, 100
+_ANSWER_GAIN = 120  # CLIP multiplies its cosines by up to 100.
 # Several do if their outputs reach this many times the usual size, when drawn and when learned.
 _GROWTH, _LEARNED_GROWTH, _LEAST_GAIN = 100, 1000, 1.2
 _FLOAT16_LIMIT = 65504
@@ -53,11 +54,12 @@ def exploding(evidence: Evidence) -> Iterator[Fault]:
         usual = evidence.target_size if is_hidden else evidence.data_size
         if is_hidden and not (evidence.is_weighted(point) or point in evidence.inputs):
             continue  # A layer with no weights may be meant to take large values, such as times.
-        if not (size := evidence.rms(point)) > usual or activation == "periodic":
+        if not (size := evidence.rms(point)) > 1 or activation == "periodic":
             continue
-        links, excess = _climb_to(evidence, point), evidence.typical(point) / usual
-        amplifiers = [link for link in links if _amplifies(evidence, link, excess)]
-        for link in amplifiers or _start_of_growth(evidence, links, excess):
+        links, typical = _climb_to(evidence, point), evidence.typical(point)
+        amplifiers = [link for link in links if _amplifies(evidence, link, point, usual)]
+        amplifiers = [_first_with(evidence, links[: links.index(k) + 1]) for k in amplifiers]
+        for link in amplifiers or _start_of_growth(evidence, links, typical / usual):
             if not evidence.may_be_blamed(link.layer) or evidence.is_normalisation(link.layer):
                 return  # All that follows is large for the same reason.
             where = f", and they reach {size:.3g} in {layer_name(layer)}" * (link.point != point)
@@ -71,26 +73,47 @@ def exploding(evidence: Evidence) -> Iterator[Fault]:
             yield Fault("exploding", link.layer, message, link.point, needs_trouble=not has_leapt)
 
 
-def _amplifies(evidence: Evidence, link: Link, excess: float) -> bool:
-    """Whether it explodes by itself, on the way to values that are `excess` times too large."""
-    if evidence.target_size > max(1, evidence.rms(link.point) / 3):
-        return False  # Large targets need large weights.
-    if evidence.is_weighted(link.point) and evidence.weight_gain(link.layer) >= HUGE_WEIGHTS:
-        # A head that gives cosines normalises its input and its weights, and scales to about 4.
+def _amplifies(evidence: Evidence, link: Link, end: int, usual: float) -> bool:
+    """Whether it explodes by itself, on the way to `end`, where values of `usual` size would do."""
+    is_weighted, is_hidden = evidence.is_weighted(link.point), link.point in evidence.hidden
+    if is_hidden and (not is_weighted or evidence.is_drawn(link.layer)):
+        usual = 1
+    elif evidence.target_size > max(1, evidence.rms(link.point) / 3):
+        return False  # Large targets need a large answer, and weights learn to give it.
+    if is_weighted and evidence.weight_gain(link.layer) >= HUGE_WEIGHTS:
+        # A layer that prepares its own input may normalise its weights too, to give cosines.
         is_own = link.source is not None and evidence.points[link.source].layer == link.layer
-        multiplies = evidence.rms(link.point) >= _GAIN * max(evidence.rms(link.source), is_own / 2)
-        return multiplies and evidence.stands_out(link.layer)
-    return excess >= 5 and evidence.gain(link) >= _PLAIN_GAIN and _only_scales(evidence, link)
+        if is_own and evidence.weight_gain(link.layer) < _PLAIN_GAIN:
+            return False
+        multiplies = evidence.rms(link.point) >= _GAIN * evidence.rms(link.source)
+        return multiplies and evidence.rms(end) > usual and evidence.stands_out(link.layer)
+    least_size, least_gain = (2, _PLAIN_GAIN) if is_hidden else (5, _ANSWER_GAIN)
+    is_large = evidence.gain(link) >= least_gain and evidence.typical(end) >= least_size * usual
+    return is_large and _only_scales(evidence, link)
+
+
+def _first_with(evidence: Evidence, links: list[Link]) -> Link:
+    """The last of `links`, or the first of the large random matrices that lead straight to it."""
+    first = links[-1]
+    for link in links[-2::-1]:
+        if evidence.is_weighted(link.point):
+            is_large = evidence.weight_gain(link.layer) > 2 and evidence.gain(link) >= _LEAST_GAIN
+            if not (is_large and evidence.is_product(link.point) and evidence.is_drawn(link.layer)):
+                break
+            first = link
+    return first
 
 
 def _only_scales(evidence: Evidence, link: Link) -> bool:
-    """A sum, such as a loss, is large by nature. So may be what prepares the data."""
+    """A sum, such as a loss, is large by nature. So may be what prepares the data, or pixels."""
     count = evidence.signals[link.point].moments.count
     if evidence.is_weighted(link.point) and evidence.matrices(link.layer):
         return count > 1
     if link.source is None or evidence.feeder_of(link.source) is None:
         return False
-    return count >= evidence.signals[link.source].moments.count
+    source = evidence.signals[link.source].moments
+    are_shares = 0 < source.low <= source.high <= 1 and source.mean > 0.3
+    return count >= source.count and (link.point in evidence.hidden or not are_shares)
 
 
 def _start_of_growth(evidence: Evidence, links: list[Link], excess: float) -> list[Link]:

@@ -55,7 +55,7 @@ def _cause(evidence: Evidence, point: int) -> tuple[str, int] | None:
         weak = [(k, s) for k, s in zip(links, shares, strict=False) if s * s <= min(shares)]
         is_one = any(share < _WEAK and _is_transform(evidence, link) for link, share in weak)
         return weak[-1][0].layer, 0 if is_one or min(totals) < _BROKEN else _STEPS_TO_HEAL
-    weighted = [link for link in links if evidence.is_weighted(link.point)]
+    weighted = [link for link in links if evidence.is_product(link.point)]
     if len(weighted) < 3:
         return None
     top = max(weighted, key=lambda link: evidence.variation(link.source))
