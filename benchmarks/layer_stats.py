@@ -71,7 +71,7 @@ def deep_record(steps: int) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=["mlp", "digits", "heat", "transformer"])
-    parser.add_argument("--seconds", type=float, default=90, help="the length of each run")
+    parser.add_argument("--seconds", type=float, default=200, help="the length of each run")
     arguments = parser.parse_args()
     logging.getLogger("workbench").setLevel(logging.ERROR)
     print(
