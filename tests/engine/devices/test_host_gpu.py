@@ -42,7 +42,7 @@ def evaluated(model):
 
 def test_a_step_runs_on_the_gpu_unless_it_is_placed_on_the_cpu(host_gpu):
     for device, products in (("auto", 6), ("cpu", 0)):
-        trainer = trainer_for(evaluated(stateful()), device=device)
+        trainer = trainer_for(evaluated(stateful()), device=device, stats_every=0)
         host_gpu.launches()
         fit(trainer)
         launches = host_gpu.launches()
@@ -60,17 +60,21 @@ def zoo_trained(name, **options):
 def test_with_each_primitive_refused_in_turn_the_weights_are_the_cpus(name, host_gpu):
     expected, train = zoo_trained(name, device="cpu")
     train()
-    _, train = zoo_trained(name)
-    host_gpu.launches()
-    train()
-    # Metal has no kernel for the primitive that only ends an evaluation.
-    primitives = sorted(host_gpu.launches().keys() - {"Synchronize"})
-    assert {"RandomBits", "Matmul", "Multiply"} < set(primitives)
-    for primitive in primitives:
+
+    def primitives(**options):
+        _, train = zoo_trained(name, **options)
+        host_gpu.launches()
+        train()
+        # Metal has no kernel for the primitive that only ends an evaluation.
+        return host_gpu.launches().keys() - {"Synchronize"}
+
+    of_the_step = primitives(stats_every=0)
+    assert {"RandomBits", "Matmul", "Multiply"} < of_the_step
+    for primitive in sorted(primitives()):
         trainer, train = zoo_trained(name)
         with host_gpu.fault(primitive):
             train()
-        assert trainer.fallbacks, primitive
+        assert trainer.fallbacks or primitive not in of_the_step, primitive
         # `mx.grad` itself passes every weight through an AsType, so that leaves nothing there.
         stays = any(op.device == "gpu" for op in trainer.plan().ops)
         assert stays == (primitive != "AsType"), primitive
@@ -99,11 +103,14 @@ def test_a_primitive_that_only_the_backward_pass_has_moves_its_forward_op(host_g
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("at", ["eval", "synchronize"])
 @pytest.mark.parametrize("cause", [DISPLAY, TIMEOUT, RESET])
-def test_a_failed_command_buffer_costs_one_row_and_nothing_else(cause, at, compile, host_gpu):
-    trainer = trainer_for(evaluated(stateful()), compile=compile)
+@pytest.mark.parametrize(("every", "step"), [(0, 5), (None, 3)])  # A sample multiplies once more.
+def test_a_failed_command_buffer_costs_one_row_and_nothing_else(
+    cause, at, compile, every, step, host_gpu
+):
+    trainer = trainer_for(evaluated(stateful()), compile=compile, stats_every=every)
     with host_gpu.fault("AddMM", FAILED.format(cause), at=at, after=9, times=1):
         run = fit(trainer, epochs=2)
-    assert [(row.kind, row.first_step, row.count) for row in run.fallbacks] == [("retry", 5, 1)]
+    assert [(row.kind, row.first_step, row.count) for row in run.fallbacks] == [("retry", step, 1)]
     assert_same(trainer.model, plainly_trained(stateful(), epochs=2))
 
 
@@ -177,7 +184,7 @@ def test_first_weights_that_the_gpu_cannot_draw_get_a_remedy(host_gpu):
     ],
 )
 def test_a_failure_that_stays_names_its_own_remedy(cause, times, remedy, host_gpu):
-    trainer, expected = trainer_for(evaluated(stateful())), trainer_for(stateful())
+    trainer, expected = trainer_for(evaluated(stateful()), stats_every=0), trainer_for(stateful())
     fault = host_gpu.fault("AddMM", FAILED.format(cause), at="synchronize", after=4, times=times)
     with fault, pytest.raises(wb.DeviceError, match=rf"(?s)at step 3.*{remedy}"):
         fit(trainer)

@@ -164,7 +164,7 @@ def test_an_ordinary_step_adds_one_kernel_for_each_parameter(host_gpu, optimizer
 
     counts, x = [], mx.ones((8, 4))
     fit(
-        trainer_for(make(), optimizer(0.01)),
+        trainer_for(make(), optimizer(0.01), stats_every=3),
         callbacks=[after_step(lambda _: counts.append(kernels()))],
     )
     model, by_hand = make(), optimizer(0.01)

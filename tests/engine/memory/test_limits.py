@@ -184,7 +184,7 @@ def test_an_impossible_allocation_is_refused_and_is_no_crash():
 @pytest.mark.parametrize("at", ["eval", "synchronize"])
 @pytest.mark.parametrize(("layers", "cure"), [((), "split"), ((nn.BatchNorm,), "recompute")])
 def test_a_device_that_runs_out_of_memory_gets_a_leaner_step(host_gpu, at, layers, cure):
-    free, failing = trainer_with(chain(*layers)), trainer_with(chain(*layers))
+    free, failing = trainer_with(chain(*layers)), trainer_with(chain(*layers), stats_every=0)
     fit(free, *data(), batch_size=ROWS, epochs=4)
     with host_gpu.fault("AddMM", OUT_OF_MEMORY, at=at, after=30, times=1):
         fit(failing, *data(), batch_size=ROWS, epochs=4)

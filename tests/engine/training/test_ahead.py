@@ -178,7 +178,7 @@ def test_a_label_out_of_range_never_reaches_the_device(started):
 
 @pytest.mark.parametrize("at", ["eval", "synchronize"])
 def test_an_early_step_that_the_gpu_fails_in_is_run_again(host_gpu, started, at):
-    trainer = trainer_for(stateful())
+    trainer = trainer_for(stateful(), stats_every=0)
     with host_gpu.fault("AddMM", TIMEOUT, at=at, after=24, times=1):
         run = seeded_fit(trainer, noisy_batches())
     assert started and [(row.kind, row.first_step) for row in run.fallbacks] == [("retry", 13)]

@@ -101,8 +101,10 @@ def _blocks(*arrays: mx.array) -> Iterator[list[Any]]:
     size, has_float64 = arrays[0].size, any(array.dtype == mx.float64 for array in arrays)
     if size >= _LEAST_FOR_GPU and not has_float64 and mx.default_device() == mx.gpu:
         flat, end = [array.reshape(-1) for array in arrays], size - size % _ROW
-        for start in range(0, end, _GPU_BLOCK):
-            part = slice(start, min(start + _GPU_BLOCK, end))
+        # A block's squares take memory, so it is a small part of the array.
+        block = min(max(size // 16 // _ROW * _ROW, _LEAST_FOR_GPU), _GPU_BLOCK)
+        for start in range(0, end, block):
+            part = slice(start, min(start + block, end))
             yield [array[part].astype(mx.float32).reshape(-1, _ROW) for array in flat]
         arrays, size = tuple(array[end:] for array in flat), size - end
     views = list(map(host_view, arrays)) if size else []
