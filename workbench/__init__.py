@@ -1,5 +1,6 @@
 """A JupyterLab workbench for training MLX models on the Apple GPU."""
 
+from workbench import commands  # noqa: F401  (lets every run take commands from other processes)
 from workbench.engine.devices.device import devices, has_gpu
 from workbench.engine.devices.simulated import SimulatedGPU
 from workbench.engine.estimate import estimate_memory

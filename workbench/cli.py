@@ -72,6 +72,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--runs-dir", default="runs", metavar="FOLDER", help="default: ./runs")
     train.add_argument("--json", action="store_true", help="end with the figures on one line")
 
+    run = add(_run)
+    run.usage = "workbench run [--detach] (SCRIPT | -m MODULE) [ARGS]"
+    run.add_argument("--detach", action="store_true", help="return at once; store the output")
+    run.add_argument("-m", action="store_true", dest="is_module", help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+
     add(_doctor).add_argument("--json", action="store_true", help="for a bug report")
 
     report = add(_report)
@@ -186,6 +192,13 @@ def _summarise(arguments: argparse.Namespace, outcome: Outcome) -> dict[str, Any
         "fallbacks": [dataclasses.asdict(row) for row in run.fallbacks],
         "run": str(run.path),
     }
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """Run any MLX script under a supervisor, which stores its runs and cures its crashes."""
+    from workbench.supervisor import script
+
+    return script.run(arguments.script, arguments.is_module, arguments.detach)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

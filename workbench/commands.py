@@ -14,11 +14,16 @@ from workbench.engine.step.phases import flat
 from workbench.engine.trainer import Trainer, has_a_batch, planner_of, tasks_of
 from workbench.engine.training import live_runs
 from workbench.engine.training.front import log_of
-from workbench.errors import DeviceError, WorkbenchError
+from workbench.engine.training.listener import Listener
+from workbench.errors import DeviceError, WorkbenchError, suggest
 from workbench.profiler import autoplace, profile
 from workbench.records.run import Run
 
 _MEASUREMENTS = {"profile": profile, "autoplace": autoplace, "check": check}
+_ACTIONS = (
+    *("pause", "resume", "stop", "place", "recompute", "freeze", "learning_rate"),
+    *(*_MEASUREMENTS, "undo", "apply"),
+)
 
 
 def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = None) -> None:
@@ -40,6 +45,7 @@ def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = N
         case {"action": "freeze", "layer": layer, "frozen": on} if isinstance(front, Trainer):
             _freeze(front, layer, on)
         case {"action": "learning_rate", "value": text} if isinstance(front, Trainer):
+            _require_one_process(front, "Set trainer.optimizer.learning_rate")
             tasks_of(front).schedules.set_rate(_parse_rate(text))
         case {"action": "profile" | "autoplace" | "check" as action} if front:
             if reason := obstacles(front).get(action):
@@ -49,6 +55,30 @@ def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = N
             results.to_undo.undo()
         case {"action": "apply"} if results and results.check:
             results.check.apply()
+
+
+def _carry_out_from_afar(command: Mapping[str, Any], run: Run, front: Any) -> None:
+    """A sender cannot see what this release and this kind of run offer, so it is told."""
+    action = command.get("action")
+    if action not in _ACTIONS or "run" in command:
+        raise WorkbenchError(f"{action!r} is not a command. {suggest(action, _ACTIONS)}")
+    if action not in _ACTIONS[:4] and not isinstance(front, Trainer):
+        raise WorkbenchError(f"{action!r} needs a wb.Trainer, and this run has a loop of its own.")
+    carry_out(command, run, front)
+
+
+def offers(front: Any) -> dict[str, Any]:
+    """What a panel can ask of a trainer or a session now, beside placing, as plain JSON."""
+    trainer, results = front if isinstance(front, Trainer) else None, log_of(front).results
+    return {
+        "measures": bool(trainer),
+        "recomputes": bool(trainer),
+        "freezes": bool(trainer),
+        "obstacles": obstacles(trainer) if trainer else {},
+        "can_apply": bool(results.check and results.check.can_apply),
+        "can_undo": results.to_undo is not None,
+        "followed": results.followed,
+    }
 
 
 def obstacles(trainer: Trainer) -> dict[str, str]:
@@ -84,14 +114,18 @@ def _freeze(trainer: Trainer, layer: str, frozen: bool) -> None:
         except DeviceError as error:
             raise WorkbenchError(f"Cannot unfreeze {layer_name(layer)}. {error}") from None
 
-    if (live := log_of(trainer).live) and (processes := live.settings.get("processes", 1)) > 1:
-        raise WorkbenchError(
-            f"This run has {processes} processes, and a toggle reaches only this one. Call "
-            "freeze() or unfreeze() from a callback, which runs in all of them."
-        )
+    _require_one_process(trainer, "Call freeze() or unfreeze()")
     placed.notice_new_layers()
     placed.freezing.toggle(layer, frozen, require_something_to_train if frozen else require_room)
     placed.replan()
+
+
+def _require_one_process(trainer: Trainer, remedy: str) -> None:
+    if (live := log_of(trainer).live) and (processes := live.settings.get("processes", 1)) > 1:
+        raise WorkbenchError(
+            f"This run has {processes} processes, and a toggle reaches only this one. {remedy} "
+            "from a callback, which runs in all of them."
+        )
 
 
 def _parse_rate(text: str) -> float:
@@ -101,3 +135,6 @@ def _parse_rate(text: str) -> float:
     raise WorkbenchError(
         f"{text!r} is not a learning rate. Type a number that is 0 or more, such as 0.001 or 1e-3."
     )
+
+
+Listener.carry_out, Listener.offers = _carry_out_from_afar, offers

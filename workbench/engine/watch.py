@@ -24,6 +24,7 @@ from workbench.engine.tracing.watch_tracer import WatchedLoop
 from workbench.engine.training.config import checked_config
 from workbench.engine.training.front import Front
 from workbench.engine.training.interrupts import process_end
+from workbench.engine.training.listener import Listener
 from workbench.engine.training.logged import refuse_for_curves
 from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
@@ -76,9 +77,10 @@ class _Controls:
     def __init__(self, session: "Session", record: RunRecord) -> None:
         self.front, self._record = session, record
         self.takes_clicks = self.stopping = False
+        self.listener: Listener
 
     def pause(self) -> None:
-        if not self.takes_clicks:
+        if not (self.takes_clicks or self.listener.is_serving):
             raise WorkbenchError(
                 "Cannot pause a loop that never calls `await session.tick()`, which is where it "
                 "would wait. Add that line to the loop."
@@ -124,10 +126,14 @@ class Session(Front):
         self._watched: WatchedSample | None = None
         self._label: float | None = None  # The latest `step=`.
         with ExitStack() as stack:
+            writer = None
             if self._runs_dir is not None:
-                stack.callback(RunWriter(record, as_path(self._runs_dir, "runs_dir")).close)
+                writer = RunWriter(record, as_path(self._runs_dir, "runs_dir"))
+                stack.callback(writer.close)
             self._log.begin(Run(record, self._controls))
             stack.push(lambda kind, error, traceback: self._finish(error))
+            self._controls.listener = Listener(self, lambda _: writer and writer.flush(), False)
+            stack.callback(self._controls.listener.close)
             process_end.add(self._log.end)
             stack.callback(process_end.remove, self._log.end)
             if self._verbose and in_notebook():
@@ -172,6 +178,8 @@ class Session(Front):
             if held_out:
                 record.add_epoch(self._means.values() | held_out)
                 self._means = Means()
+            if not self._controls.takes_clicks:  # Otherwise a pause must wait in `tick`.
+                self._controls.listener.serve_while_paused(lambda: self._controls.stopping)
         if self._controls.stopping:
             raise StopTraining
 
@@ -179,13 +187,17 @@ class Session(Front):
         """Let the dashboard's clicks in, and wait here while paused. Call it once a step."""
         record = self._open_record("tick")
         self._controls.takes_clicks = True
-        if record.status == "running" and perf_counter() < self._last_tick + _TICK_SECONDS:
+        with observed_by(None):
+            self._controls.listener.serve()
+        is_soon = perf_counter() < self._last_tick + _TICK_SECONDS
+        if record.status == "running" and is_soon and not self._controls.stopping:
             return
         with observed_by(None):
             await asyncio.sleep(0.002)
             paused_at = perf_counter()
             while record.status == "paused" and not self._controls.stopping:
                 await asyncio.sleep(_TICK_SECONDS)
+                self._controls.listener.serve()
         self._last_tick = perf_counter()
         self._log.leave_out(self._last_tick - paused_at)
         if self._controls.stopping:

@@ -49,9 +49,15 @@ class RunRecord:
         attachments: The latest "profile", "check" and "autoplace", and the `EARLIER_PROFILE`.
         memory: Bytes that MLX held after the latest step.
         memory_limit: The bytes that its steps are kept under, where that is known.
-        error: Why a failed run failed.
+        error: Why a failed or crashed run ended.
+        notice: While a supervisor keeps it live and no process trains it, what is going on.
+        offers: What its trainer can be asked from another process, as `commands.offers` gives it.
+        is_supervised: Whether it was read from a folder that names a supervisor.
+        successor: For a run that is followed, the one that took its place.
+        writes: Whether this process holds its folder.
         changed: Sent after every step and every other change. Listeners must be quick.
         is_on_show: Whether a cell has shown it since it began, so its error need not be printed.
+        remote: For a run that was opened from its folder, the `Remote` that controls it.
         refresh: Reads what is new in the folder of a run that another process is writing.
         owns_folder: Whether changes are still stored in `path`, once the run has ended.
     """
@@ -79,9 +85,13 @@ class RunRecord:
         self.attachments: dict[str, dict[str, Any]] = {}
         self.memory = 0
         self.memory_limit: int | None = None
-        self.error = ""
+        self.error = self.notice = ""
+        self.offers: dict[str, Any] = {}
+        self.is_supervised = self.writes = False
+        self.successor: RunRecord | None = None
         self.is_on_show = False
         self.changed = Signal()
+        self.remote: Any = None
         self.refresh: Callable[[], object] = lambda: None
         self.owns_folder: Callable[[], bool] = lambda: False
         self._open_epoch: dict[str, float] | None = None

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from workbench.display import HasPanel, data_frame, panels
-from workbench.errors import WorkbenchError
+from workbench.errors import PlacementError, WorkbenchError
 from workbench.records.layer_stats import LayerStat
 from workbench.records.logs import Fallback, Finding
 from workbench.records.media.rows import Sample, Samples
@@ -36,7 +36,7 @@ class Controls(Protocol):
 
 
 class Run(HasPanel):
-    """One call of `fit` or `start`, live or reopened by `load_run`.
+    """One call of `fit` or `start`, in this process or another, or reopened by `load_run`.
 
     Example:
         >>> run = trainer.start(x, y, epochs=3)
@@ -51,16 +51,18 @@ class Run(HasPanel):
 
     def _latest(self) -> RunRecord:
         self._record.refresh()
+        while self._record.successor:
+            self._record = self._record.successor
         return self._record
 
     @property
     def name(self) -> str:
-        return self._record.name
+        return self._latest().name
 
     @property
     def path(self) -> Path | None:
         """The run's folder, or `None` if it is not stored."""
-        return self._record.path
+        return self._latest().path
 
     @property
     def status(self) -> str:
@@ -131,28 +133,42 @@ class Run(HasPanel):
 
     def pause(self) -> None:
         """Hold the run after the current step."""
-        if controls := self._live_controls("pause"):
-            controls.pause()
+        self._control("pause")
 
     def resume(self) -> None:
         """Go on after `pause`."""
-        if controls := self._live_controls("resume"):
-            controls.resume()
+        self._control("resume")
 
     def stop(self) -> None:
         """End the run after the current step, keeping its weights."""
-        if controls := self._live_controls("stop"):
-            controls.stop()
+        self._control("stop")
 
-    def _live_controls(self, action: str) -> Controls | None:
-        if not self._latest().live:
-            return None
-        if self._controls is None:
+    def place(self, layers: Any, device: Any, *, op: str | None = None) -> None:
+        """As `Trainer.place`. A run in another process takes paths, globs and module classes.
+
+        Example:
+            >>> wb.load_run("runs/digits-20260301-101500").place("encoder", "cpu")
+        """
+        record = self._latest()
+        if self._controls and (front := self._controls.front) and front.run is self:
+            front.place(layers, device, op=op)
+        elif record.live and record.remote:
+            word = device if isinstance(device, str) else getattr(device, "type", device)
+            command = {"action": "place", "layer": _selectors(layers), "op": op and str(op)}
+            record.remote.carry_out(command | {"device": str(getattr(word, "name", word))})
+        else:
             raise WorkbenchError(
-                f"Cannot {action} the run {self.name!r}: it was opened from its folder, and only "
-                "the process that trains it controls it. Use the Run there, or interrupt it."
+                f"Cannot place layers in the run {self.name!r}, whose status is "
+                f"{record.status!r}. Call place on the trainer that resumes it."
             )
-        return self._controls
+
+    def _control(self, action: str) -> None:
+        if not (record := self._latest()).live:
+            return
+        if self._controls is not None:
+            getattr(self._controls, action)()
+        elif record.remote:
+            record.remote.carry_out({"action": action})
 
     def __await__(self) -> Generator[Any, None, "Run"]:
         return self._wait().__await__()
@@ -179,6 +195,20 @@ class Run(HasPanel):
         parts = [f"Run {self.name!r}: {record.status}", counted(record.step, "step")]
         parts += [f"{name} {value:.4g}" for name, value in record.final_values().items()]
         return ", ".join(parts) + (" (simulated GPU)" if record.hardware.simulated else "")
+
+
+def _selectors(layers: Any) -> Any:
+    """`layers` as text, which is all that goes to another process."""
+    if isinstance(layers, list | tuple):
+        return [_selectors(each) for each in layers]
+    if isinstance(layers, type):
+        return f"class:{layers.__name__}"
+    if not isinstance(layers, str):
+        raise PlacementError(
+            f"Cannot place a {type(layers).__name__} in another process, which has layers of its "
+            "own. Pass a layer's path, a glob or a module class."
+        )
+    return layers
 
 
 def record_of(run: Run) -> RunRecord:

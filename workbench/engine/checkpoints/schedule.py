@@ -157,6 +157,9 @@ class Checkpointer:
             score = self._score(len(self._record.epochs), self._record.step)
             self._retention.judge_latest(run, score)
 
+    def flush(self) -> None:
+        self._writer.flush()
+
     def close(self) -> None:
         """Store the record's final state, and free the folder."""
         self._held = self._validated = self._frozen = None

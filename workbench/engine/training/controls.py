@@ -12,6 +12,7 @@ from workbench.engine.devices.device import logger
 from workbench.engine.tracing.error_notes import with_short_tracebacks
 from workbench.engine.training.front import Front
 from workbench.engine.training.interrupts import process_end
+from workbench.engine.training.listener import POLL_SECONDS, Listener
 from workbench.engine.training.loop import Loop
 from workbench.errors import StopTraining, WorkbenchError
 
@@ -43,17 +44,26 @@ class LoopControls:
     def front(self) -> Front | None:
         return self._front()
 
+    def listen(self, takes_over: bool) -> None:
+        """Once the run has its folder."""
+        self._listener = Listener(self._kept_front, self._loop.store, takes_over)
+
     def run(self, show: Callable[[], object]) -> None:
         process_end.add(self._end_with_process)
         with self._loop.interrupts.installed():
             try:
                 with self._random.in_use():
                     show()
-                    next(self._loop.run(should_yield=lambda: False), None)
+                    self._serve()
+                    for _ in self._loop.run(self._listener.has_news):
+                        self._serve()
             except BaseException as cause:
                 self._end(cause)
             else:
                 self._end(None)
+
+    def _serve(self) -> None:
+        self._listener.serve_while_paused(self._unpaused.is_set)
 
     def start(self) -> None:
         process_end.add(self._end_with_process)
@@ -70,7 +80,9 @@ class LoopControls:
                 self._advance(slices)
                 await asyncio.sleep(_YIELD_SECONDS)
                 paused_at = perf_counter()
-                await self._unpaused.wait()
+                while self._serve_between_slices() and not self._unpaused.is_set():
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._unpaused.wait(), POLL_SECONDS)
                 if self._record.live:  # Otherwise the log may be timing the trainer's next run.
                     log.leave_out(perf_counter() - paused_at)
         except (Exception, KeyboardInterrupt) as error:
@@ -78,6 +90,12 @@ class LoopControls:
             self._error = error
             if isinstance(error, Exception) and not self._record.is_on_show:
                 logger.error("The run %r failed: %s", self._record.name, self._record.error)
+
+    def _serve_between_slices(self) -> bool:
+        """Gives whether the run is still live."""
+        if self._record.live:
+            self._listener.serve()
+        return self._record.live
 
     @with_short_tracebacks
     def _advance(self, slices: Iterator[None]) -> None:
@@ -97,7 +115,8 @@ class LoopControls:
             self._advancing = False
 
     def _slice_is_over(self) -> bool:
-        return perf_counter() > self._until or not self._unpaused.is_set()
+        is_wanted = not self._unpaused.is_set() or self._listener.has_news()
+        return is_wanted or perf_counter() > self._until
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         _tasks.discard(task)
@@ -108,6 +127,7 @@ class LoopControls:
     def _end(self, cause: BaseException | None) -> None:
         try:
             with self._loop.interrupts.installed():
+                self._listener.close()
                 self._loop.end(cause)
         finally:
             process_end.remove(self._end_with_process)
@@ -115,7 +135,7 @@ class LoopControls:
                 set_key(self._random.key)
                 self._random.key = None
             # A Run that is kept for its curves must not keep the model's memory.
-            del self._loop, self._kept_front
+            del self._loop, self._kept_front, self._listener
 
     def _end_with_process(self, cause: BaseException) -> None:
         # A run on another thread is in the middle of a step, and only that thread may use MLX.
@@ -124,7 +144,7 @@ class LoopControls:
             self._end(cause)
 
     def pause(self) -> None:
-        if not self.takes_clicks:
+        if not (self.takes_clicks or self._listener.is_serving):
             raise WorkbenchError(
                 "Cannot pause a run of fit(), which blocks, so that nothing could resume it. "
                 "Use trainer.start(...) instead."

@@ -82,6 +82,7 @@ class Launcher:
             loop = self._make_loop(request, ranks)
             controls = LoopControls(loop, self.progress.random, front, in_background)
             loop.begin(controls, self._runs_dir if ranks.rank == 0 else None)
+            controls.listen(takes_over=False)
         except BaseException as error:
             if self._log.live:
                 self._log.end(error)

@@ -102,6 +102,11 @@ class Loop:
                 yield
                 self._user_code_ran = True
 
+    def store(self, has_changed: bool) -> None:
+        """Write the record now, after a command that `has_changed` the training or not."""
+        if self._checkpointer:
+            self._checkpointer.flush()
+
     def stop(self) -> None:
         """Make `run` raise `StopTraining` before its next step."""
         self._stopping = True

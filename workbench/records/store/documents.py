@@ -73,6 +73,7 @@ def log_document(record: RunRecord) -> dict[str, Any]:
         "freezes": record.freezes,
         "fallbacks": record.fallbacks.rows(),
         "findings": record.findings,
+        "offers": record.offers if record.live else {},
         "ended_as_nan": {"steps": record.values.ended_as_nan, "epochs": record.epochs.ended_as_nan},
     }
 
@@ -84,6 +85,7 @@ def read_log(record: RunRecord, content: dict[str, Any]) -> None:
     record.freezes = convert(content.get("freezes", []), list[FreezingChanged])
     record.fallbacks = FallbackLog(convert(content["fallbacks"], list[Fallback]))
     record.findings = convert(content["findings"], list[Finding])
+    record.offers = convert(content.get("offers", {}), dict[str, Any])
 
 
 def read_endings(record: RunRecord, stored: dict[str, list[str]] | None) -> None:

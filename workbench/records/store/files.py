@@ -13,7 +13,7 @@ from workbench.errors import CheckpointError
 from workbench.records.plain import plain
 from workbench.records.run import Run
 
-VERSIONS = {"run": 1, "checkpoint": 2}
+VERSIONS = {"run": 1, "checkpoint": 2, "supervisor": 1}
 _FLOAT = "$float"
 
 

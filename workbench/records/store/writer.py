@@ -60,6 +60,7 @@ class RunWriter:
             record.path = self._take_over(folder, prepare) if folder else self._create(prepare)
             record.media.folders.insert(0, record.path / FOLDER)
             record.changed.connect(self._on_change)
+            record.writes = True
 
     @contextmanager
     def surviving_faults(self, faults: Any = OSError) -> Iterator[None]:
@@ -104,7 +105,7 @@ class RunWriter:
             self.flush()
         finally:
             self._lock.release()
-            self._lock = None
+            self._lock, self._record.writes = None, False
         self._record.owns_folder = self._owns_folder
         self._record.changed.connect(self._on_late_change)
 

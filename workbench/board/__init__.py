@@ -1,0 +1,1 @@
+"""`workbench board`: the runs of a folder in a browser, with no notebook."""

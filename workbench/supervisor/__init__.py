@@ -1,0 +1,1 @@
+"""Runs a script or a function in a child process, and goes on with it after a crash."""
