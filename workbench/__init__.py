@@ -25,6 +25,7 @@ from workbench.records.events import EpochFinished, StepFinished
 from workbench.records.plan import Plan
 from workbench.records.run import Run
 from workbench.records.store import load_run
+from workbench.supervisor.function import launch
 
 __all__ = [
     "CheckpointError",
@@ -49,6 +50,7 @@ __all__ = [
     "estimate_memory",
     "find_learning_rate",
     "has_gpu",
+    "launch",
     "load_run",
     "profile",
     "watch",

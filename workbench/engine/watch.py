@@ -18,6 +18,7 @@ from workbench.engine.backend.observer import observed_by
 from workbench.engine.devices.device import Device, has_gpu, make_default
 from workbench.engine.kernels.buffers import trim_cache
 from workbench.engine.step.means import Means
+from workbench.engine.tracing.crash_probe import LiveProbe
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.engine.tracing.watch_tracer import WatchedLoop
@@ -30,6 +31,7 @@ from workbench.engine.training.logged_values import converted
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.engine.training.run_log import RunLog
 from workbench.engine.training.sampling import checked_interval
+from workbench.engine.training.supervised import writer_for
 from workbench.engine.training.watched_sample import WatchedSample
 from workbench.errors import StopTraining, WorkbenchError
 from workbench.records.figures import is_monitor
@@ -37,8 +39,6 @@ from workbench.records.logs import Fallback, Finding
 from workbench.records.plan import LOSS, OPTIMIZER
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
-from workbench.records.store.files import as_path
-from workbench.records.store.writer import RunWriter
 
 _TICK_SECONDS = 0.05
 
@@ -126,13 +126,11 @@ class Session(Front):
         self._watched: WatchedSample | None = None
         self._label: float | None = None  # The latest `step=`.
         with ExitStack() as stack:
-            writer = None
-            if self._runs_dir is not None:
-                writer = RunWriter(record, as_path(self._runs_dir, "runs_dir"))
+            if writer := writer_for(record, self._runs_dir):
                 stack.callback(writer.close)
             self._log.begin(Run(record, self._controls))
             stack.push(lambda kind, error, traceback: self._finish(error))
-            self._controls.listener = Listener(self, lambda _: writer and writer.flush(), False)
+            self._controls.listener = Listener(self, lambda _: writer.flush() if writer else None)
             stack.callback(self._controls.listener.close)
             process_end.add(self._log.end)
             stack.callback(process_end.remove, self._log.end)
@@ -142,6 +140,8 @@ class Session(Front):
             stack.enter_context(_defaults_restored())
             stack.callback(mx.clear_cache)
             self._renew_default_stream()
+            self._probe = LiveProbe(self._loop.tracer)
+            stack.callback(self._probe.close)
             self._begin_sample()
             stack.callback(self._end_sample)
             modules = routing.placement.layers.by_path.values()
@@ -230,7 +230,8 @@ class Session(Front):
         trim_cache(self._placed.routing.devices.named("auto").working_set)
 
     def _begin_sample(self) -> None:
-        if self._log.health.schedule.is_due(step := self._record.step + 1):
+        self._probe.begin_step(step := self._record.step + 1)
+        if self._log.health.schedule.is_due(step):
             self._watched = self._loop.tracer.attach(lambda t: WatchedSample(t, step))
 
     def _end_sample(self) -> WatchedSample | None:

@@ -8,15 +8,20 @@ from workbench.records.rows import Rows
 
 Cause = tuple[str, str, str]
 
-_MEMORY_CURES = {"split": "batch split", "recompute": "layers recomputed", "wait": "device paced"}
+_MEMORY_CURES = {
+    "split": "batch split",
+    "recompute": "layers recomputed",
+    "wait": "device paced",
+    "limit": "limit lowered",
+}
 
 
 @dataclass(frozen=True)
 class Fallback:
     """One cause of a fallback.
 
-    `kind` is "unsupported", "dtype", "compile", "gradient", "memory", "retry" or "no-gpu".
-    The `op` of a "memory" row is what made the step fit: "split", "recompute" or "wait".
+    `kind` is "unsupported", "dtype", "compile", "gradient", "memory", "retry", "crash" or "no-gpu".
+    The `op` of a "memory" row is the cure: "split", "recompute", "wait" or a lower "limit".
     """
 
     layer: str

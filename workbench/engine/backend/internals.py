@@ -86,6 +86,11 @@ def failing_array() -> mx.array:
     return mx.block_masked_mm(half, half, 32, mx.ones((1, 1), mx.bool_)).reshape(())
 
 
+def crashing_array() -> mx.array:
+    """A scalar that lies outside any address space. MLX does not check an index."""
+    return mx.take(mx.zeros((1,)), mx.array(2**58, mx.int64))
+
+
 def forget_failed_tasks(streams: Iterable[mx.Stream]) -> None:
     """Call this after an op has failed on a CPU stream's own thread, as LAPACK's do.
 

@@ -41,7 +41,7 @@ _READS_A_VALUE = "[eval] Attempting to eval an array during function transformat
 
 @dataclass(frozen=True)
 class Refusal:
-    """`device` would not run an op. `kind` is "unsupported", "dtype" or "gradient"."""
+    """`device` would not run an op. `kind` is "unsupported", "dtype", "gradient" or "crash"."""
 
     device: str
     kind: str

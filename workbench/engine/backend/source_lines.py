@@ -14,11 +14,14 @@ import mlx.nn
 
 _PACKAGE = Path(__file__).parents[2]
 _OURS = (
-    *(str(_PACKAGE / part) for part in ("engine", "profiler", "widgets")),
+    *(str(_PACKAGE / part) for part in ("engine", "profiler", "supervisor", "widgets")),
     contextlib.__file__,
 )
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LIBRARIES = (*_OURS, str(Path(mlx.nn.__file__).parents[1]) + "/")
+
+# In a worker, the names of the cells that its function came from, by their files.
+cell_names: dict[str, str] = {}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,7 +45,8 @@ def shown_name(filename: str) -> str:
     """A file as its user knows it. A notebook's cell has a temporary file, and is "Cell In[7]"."""
     ipython = sys.modules.get("IPython")
     shell = ipython and ipython.get_ipython()
-    return " ".join((shell and shell.compile.format_code_name(filename)) or [filename])
+    name = cell_names.get(filename, filename)
+    return " ".join((shell and shell.compile.format_code_name(filename)) or [name])
 
 
 def callers(boundary: FrameType | None = None) -> tuple[str, str]:

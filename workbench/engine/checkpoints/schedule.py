@@ -100,6 +100,9 @@ class Checkpointer:
         """Whether the next step is followed by a checkpoint."""
         return monotonic() >= self._due
 
+    def make_due(self) -> None:
+        self._due = 0.0
+
     def checkpoint(self, moment: str) -> None:
         """Write a checkpoint if one is due. `moment` is "start", "step", "epoch" or "end"."""
         if moment == "step" and not self.is_due:

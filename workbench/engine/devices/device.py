@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.backend.calls import Call
+from workbench.engine.backend.lookout import lookout
 from workbench.errors import PlacementError, suggest
 from workbench.records.plan import Hardware
 from workbench.records.rows import Rows
@@ -115,6 +116,8 @@ class Devices:
         self.forced = _forced_to_cpu()
         self.cpu = Device("cpu")
         self.gpu = None if self.forced else gpu or (Device("gpu") if has_gpu() else None)
+        if self.gpu:
+            lookout.note_gpu()
         simulated = self.gpu is not None and self.gpu.simulated
         self.hardware = Hardware(self.cpu.label, self.gpu.label if self.gpu else None, simulated)
 
@@ -168,7 +171,8 @@ def gpu_problem() -> str:
     try:
         # `mx.metal.is_available()` is a constant of the build, so really compute something.
         if mx.device_count(mx.gpu):
-            mx.eval(mx.add(mx.array(1.0), 1.0, stream=mx.gpu))
+            if not lookout.orders.outside_on_cpu:  # This very sum may be what crashed.
+                mx.eval(mx.add(mx.array(1.0), 1.0, stream=mx.gpu))
             return ""
     except (RuntimeError, ValueError) as error:
         return f"MLX could not use the GPU: {error}"

@@ -11,7 +11,7 @@ import mlx.core as mx
 from workbench.engine.arguments import real_number
 from workbench.engine.backend.assumptions import TRIPWIRE, holds
 from workbench.engine.backend.calls import Call, type_name
-from workbench.engine.backend.internals import failing_array
+from workbench.engine.backend.internals import crashing_array, failing_array
 from workbench.engine.backend.mlx_errors import is_half_mask_product
 from workbench.engine.backend.observer import on_this_stream
 from workbench.engine.backend.op_names import canonical_name
@@ -20,7 +20,7 @@ from workbench.engine.devices import metal_limits
 from workbench.engine.devices.device import Device, streams, use_stream
 from workbench.errors import PlacementError, suggest
 
-_MOMENTS = ("build", "eval")
+_MOMENTS = ("build", "eval", "crash")
 
 # Metal has half-precision kernels for these, and the CPU has not.
 _FLOAT32_ONLY_ON_CPU = ("gather_mm", "block_masked_mm")
@@ -33,7 +33,8 @@ class SimulatedGPU(Device):
     developed and tested on any machine.
 
     Args:
-        refuse: More ops to refuse, each at "build" or at "eval".
+        refuse: More ops to refuse, each at "build" or at "eval". With "crash", computing the op
+            really ends the process in a segmentation fault, which a supervised run survives.
         skew: Ops whose output is wrong, and the factor that scales it.
         skew_gradient: Ops whose gradient alone is wrong, and the factor that scales it.
 
@@ -57,7 +58,7 @@ class SimulatedGPU(Device):
             if moment not in _MOMENTS:
                 raise PlacementError(
                     f"refuse gives {moment!r} for {op!r}, and an op is refused at 'build' or at "
-                    f"'eval'. {suggest(moment, _MOMENTS)}"
+                    f"'eval', or made to 'crash'. {suggest(moment, _MOMENTS)}"
                 )
         self._skew = _factors("skew", skew)
         self._skew_gradient = _factors("skew_gradient", skew_gradient)
@@ -86,6 +87,8 @@ class SimulatedGPU(Device):
                 raise ValueError(metal_limits.FLOAT64)
             if call.op in self._skew or call.op in self._skew_gradient:
                 result = map_arrays(lambda output: self._skewed(call.op, output), result)
+            if self._refuse.get(call.op) == "crash":
+                return _behind(crashing_array(), result)
             if refusal := self._refusal_at_eval(call, outputs[0]):
                 result = self.fail_when_evaluated(result, refusal)
             return result
@@ -110,8 +113,8 @@ class SimulatedGPU(Device):
         if not holds(TRIPWIRE):
             raise error
         # A compiled graph runs no Python, so this needs a node that fails by itself.
-        self._planted, tripwire = error, failing_array()
-        return map_arrays(lambda array: array + tripwire.astype(array.dtype), tree)
+        self._planted = error
+        return _behind(failing_array(), tree)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -125,6 +128,10 @@ class SimulatedGPU(Device):
     def __repr__(self) -> str:
         faults = {"refuse": self._refuse, "skew": self._skew, "skew_gradient": self._skew_gradient}
         return f"SimulatedGPU({', '.join(f'{k}={v}' for k, v in faults.items() if v)})"
+
+
+def _behind(tripwire: mx.array, tree: Any) -> Any:
+    return map_arrays(lambda array: array + tripwire.astype(array.dtype), tree)
 
 
 def _build_as_metal_would(call: Call) -> Any:

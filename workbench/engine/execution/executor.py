@@ -4,10 +4,12 @@ import functools
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.mlx_errors import (
     Refusal,
     is_incurable,
@@ -28,12 +30,14 @@ from workbench.engine.execution.transaction import State, Transaction
 from workbench.engine.execution.work import Graph, Work, interpret
 from workbench.engine.placement.routing import Retry, Routing
 from workbench.engine.tracing.ceiling import TooLarge
+from workbench.engine.tracing.crash_probe import CrashProbe
 from workbench.engine.tracing.error_notes import annotate
 from workbench.engine.tracing.find_refusal import find_refusal
 from workbench.engine.tracing.indices import IndexRangeError
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import DeviceError, WorkbenchError
+from workbench.records.job.pulse import Suspect
 
 T = TypeVar("T")
 
@@ -88,6 +92,10 @@ class Executor:
 
     def launch(self, work: Work, ahead: Ahead | None = None) -> Launch:
         """Build `work` and start the device on it. Leave the state alone until `finish`."""
+        if lookout.suspects_next_call(work.step):
+            self._probe(work)
+            with lookout.noting(Suspect()):
+                return self._retrying(work, lambda t: self._launch(work, t, wait=True))
         unused = [ahead]  # It is for the first attempt alone.
         return self._retrying(
             work, lambda t: self._launch(work, t, unused.pop() if unused else None)
@@ -120,10 +128,26 @@ class Executor:
 
         `observe` attaches observers to the tracer, and what it returns is returned.
         """
+        if lookout.suspects_next_call(work.step):
+            self._probe(work)
         return self._retrying(work, lambda _: self._rehearse(work, observe), rehearsing=True)
 
-    def inspect(self, work: Work, see: Callable[[Graph], T]) -> T:
-        """Build `work`, undo it, and give what `see` makes of its graph, which it may evaluate."""
+    def _probe(self, work: Work) -> None:
+        """An earlier worker died near here. If this one does too, it leaves word of the op."""
+        room = self.routing.devices.named("auto").working_set
+        trial = replace(
+            work.quietly(), ceiling=min(filter(None, (work.ceiling, room)), default=None)
+        )
+        self.compute(work.args)  # What the user's code has left lazy is no part of the step.
+        with suppress(TooLarge):  # Then it is probed in the parts that it is split into.
+            self._retrying(
+                trial,
+                lambda _: self._rehearse(trial, lambda tracer: tracer.attach(CrashProbe)),
+                rehearsing=True,
+            )
+
+    def inspect(self, work: Work, see: Callable[[Graph], T], *, will_evaluate: bool = False) -> T:
+        """Build `work`, undo it, and give what `see` makes of its graph."""
 
         def attempt(transaction: Transaction) -> T:
             graph = self._build(work)
@@ -132,6 +156,8 @@ class Executor:
             with self.routing.devices.evaluating():
                 return see(graph)
 
+        if will_evaluate and lookout.suspects_next_call(work.step):
+            self._probe(work)
         return self._retrying(work, attempt)
 
     def stage(self, work: Work) -> Graph:
@@ -261,12 +287,14 @@ class Executor:
         self.state.write(graph.arrays)
         return graph
 
-    def _launch(self, work: Work, transaction: Transaction, ahead: Ahead | None = None) -> Launch:
+    def _launch(
+        self, work: Work, transaction: Transaction, ahead: Ahead | None = None, wait: bool = False
+    ) -> Launch:
         graph = self._build(work, ahead)
         if ahead is None or graph is not ahead.graph:
             self.judge(work, graph, before=True)
             self._measure(work, graph)
-            self._evaluate(graph, wait=False)
+            self._evaluate(graph, wait)
         elif ahead.failure:
             self._is_evaluating = True
             raise ahead.failure
@@ -276,7 +304,7 @@ class Executor:
         """Before the step, while its activations take no memory yet."""
         if work.measure and graph.replay:
             self._is_evaluating = True
-            with self.routing.devices.evaluating():
+            with self.routing.devices.evaluating(), lookout.noting(None):
                 work.measure(graph.replay)
 
     def judge(self, work: Work, graph: Graph, *, before: bool) -> None:

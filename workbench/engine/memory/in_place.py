@@ -64,7 +64,7 @@ class InPlace:
                 del new
             return squares, read[1], graph.trace
 
-        return executor.inspect(work, see)
+        return executor.inspect(work, see, will_evaluate=True)
 
     def _weights_by_position(self) -> dict[int, tuple[str, mx.array]]:
         """The trained parameters with their paths, by their positions in the state."""

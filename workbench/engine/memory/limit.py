@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from workbench.engine.backend.internals import counts_tasks, forget_failed_tasks
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.trees import arrays_in
 from workbench.engine.devices.device import Devices
 from workbench.records.profile import size
@@ -48,6 +49,8 @@ def limit_for(devices: Devices, given: int | None = None) -> Limit:
     machine = int(info.get("memory_size") or info.get("total_memory") or _host_memory())
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
         machine = min(machine, address_space)
+    if (lowered := lookout.orders.memory_limit) and lowered < (given or machine):
+        return Limit(lowered, "lowered after the system ended the process", False, machine)
     if given is not None:
         return Limit(given, "memory_limit", True, max(machine, given))
     if recommended := devices.named("auto").working_set:

@@ -51,6 +51,10 @@ class Routing:
         """The device that the rules give a layer, or an op in it."""
         return self.devices.named(self.wanted(layer, op)[0])
 
+    def refusal_of(self, place: Place, device: str) -> Refusal | None:
+        """An op that has crashed in several places is refused in all."""
+        return self.refused.get((place, device)) or self.refused.get((("*", place[1]), device))
+
     def leave_gpu(self, refusal: Refusal) -> bool:
         """As a last resort, put everything on the CPU. Returns whether that changes anything."""
         if self.devices.gpu is None or WHOLE_STEP in self.refused:

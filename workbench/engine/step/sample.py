@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.engine.backend.internals import forget_failed_tasks
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.mlx_errors import is_failed_factorisation, is_incurable
 from workbench.engine.backend.moments import Moments, has_related_rows, moments_of, squared_norm
 from workbench.engine.backend.trees import arrays_in, evaluate, host_view, is_float
@@ -161,8 +162,8 @@ class Sample:
             self.seconds = before + perf_counter() - began
 
     def _on_device_of(self, layer: str, array: mx.array) -> AbstractContextManager[None]:
-        is_wide, routing = array.dtype == mx.float64, self.routing
-        return use_stream((routing.devices.cpu if is_wide else routing.device_of(layer)).stream)
+        on_cpu, routing = array.dtype == mx.float64 or lookout.distrusts_the_gpu, self.routing
+        return use_stream((routing.devices.cpu if on_cpu else routing.device_of(layer)).stream)
 
 
 def _signal(array: mx.array, is_before_relu: bool) -> Signal:

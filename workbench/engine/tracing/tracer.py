@@ -304,8 +304,8 @@ class Tracer:
         learned = {}
         for route in self.routes(call, wanted):
             key = (call.place, route.device.name)
-            if not route.widened and key in self.routing.refused:
-                refused.append(self.routing.refused[key])
+            if not route.widened and (known := self.routing.refusal_of(*key)):
+                refused.append(known)
                 continue
             prepared, kernel = self.prepare(call, route)
             evaluating = False

@@ -31,14 +31,14 @@ class Trial(Observer):
         self._tried = tried
 
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
-        refused = self.tracer.routing.refused
+        routing = self.tracer.routing
         for route in self.tracer.routes(call, wanted):
             key = (call.place, route.device.name)
-            if key not in self._tried and key not in refused:
+            if key not in self._tried and not routing.refusal_of(*key):
                 self._tried.add(key)
                 if refusal := _try_on_zeros(call, route.device):
-                    refused[key] = refusal
-            if key not in refused:
+                    routing.refused[key] = refusal
+            if not routing.refusal_of(*key):
                 break
         return proceed(call, wanted, reason)
 

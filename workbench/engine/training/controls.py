@@ -44,9 +44,9 @@ class LoopControls:
     def front(self) -> Front | None:
         return self._front()
 
-    def listen(self, takes_over: bool) -> None:
+    def listen(self) -> None:
         """Once the run has its folder."""
-        self._listener = Listener(self._kept_front, self._loop.store, takes_over)
+        self._listener = Listener(self._kept_front, self._loop.store)
 
     def run(self, show: Callable[[], object]) -> None:
         process_end.add(self._end_with_process)

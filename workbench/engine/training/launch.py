@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.engine import data
 from workbench.engine.arguments import whole_number
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.checkpoints.monitor import Monitor
 from workbench.engine.checkpoints.schedule import run_folder
 from workbench.engine.data.array_feed import ArrayFeed
@@ -28,10 +29,17 @@ from workbench.engine.training.judging import Judge
 from workbench.engine.training.loop import Loop
 from workbench.engine.training.resume import Progress, Terms
 from workbench.engine.training.run_log import RunLog
-from workbench.errors import DataError, WorkbenchError
+from workbench.engine.training.supervised import Turn
+from workbench.errors import DataError, StopTraining, WorkbenchError
 from workbench.records.figures import mode_of
 from workbench.records.record import RunRecord
+from workbench.records.store import supervision
 from workbench.records.store.reader import read_record
+
+_ENDINGS: dict[str | None, type[BaseException]] = {
+    "stopped": StopTraining,
+    "interrupted": KeyboardInterrupt,
+}
 
 
 @dataclass(frozen=True)
@@ -79,10 +87,15 @@ class Launcher:
         """Check `request` and begin its run, which the returned controls then drive."""
         ranks = Ranks()
         try:
-            loop = self._make_loop(request, ranks)
+            loop, turn = self._make_loop(request, ranks)
             controls = LoopControls(loop, self.progress.random, front, in_background)
-            loop.begin(controls, self._runs_dir if ranks.rank == 0 else None)
-            controls.listen(takes_over=False)
+            runs_dir = self._runs_dir if ranks.rank == 0 else None
+            if turn and not loop.is_over:
+                runs_dir = turn.place(loop.record, runs_dir)
+            loop.begin(controls, runs_dir)
+            if turn:
+                turn.begin(loop.record, loop.is_over)
+            controls.listen()
         except BaseException as error:
             if self._log.live:
                 self._log.end(error)
@@ -90,7 +103,7 @@ class Launcher:
             raise
         return controls
 
-    def _make_loop(self, request: Request, ranks: Ranks) -> Loop:
+    def _make_loop(self, request: Request, ranks: Ranks) -> tuple[Loop, Turn | None]:
         progress, seed = self.progress, self.progress.shuffle_seed
         request = replace(request, callbacks=as_list(request.callbacks))
         job = self._job(request)  # Bad data is refused before a checkpoint changes anything.
@@ -104,6 +117,11 @@ class Launcher:
             "processes": ranks.size,
         }
         rate = {"learning_rate": learning_rate_of(self._tasks.update.optimizer)}
+        turn = self._turn(job, own | rate) if supervision.own and ranks.rank == 0 else None
+        if lowered := lookout.orders.memory_limit:
+            own["memory_limit"] = min(lowered, own["memory_limit"] or lowered)
+        if replayed := turn and turn.resumes:
+            request = replace(request, resume=replayed)
         record = self._log.new_record(self._name, own | {"epochs": None, "steps": None} | rate)
         fresh, fingerprint = record, job.train.fingerprint
         is_iterable = isinstance(job.train, IterableFeed) and not isinstance(request.x, list)
@@ -111,7 +129,8 @@ class Launcher:
         if request.resume is None:
             progress.start_afresh(batch_size)
         else:
-            record = progress.resume(request.resume, fresh, ranks)
+            resume = progress.replay if replayed else progress.resume
+            record = resume(request.resume, fresh, ranks)
             request = _on_stored_terms(request, progress.terms)
         if ranks.size > 1:
             progress.join(ranks)
@@ -119,9 +138,12 @@ class Launcher:
             job = self._job(request)
         judge = Judge(job.callbacks, request.monitor, request.mode, self._modes())
         if request.resume is not None:
-            if ranks.from_leader(self._is_over(job, record)):
+            ended_as = turn.ended_as if turn and replayed else None
+            if turn and replayed:
+                turn.announce(record, job.has_users_callbacks)
+            if ended_as or ranks.from_leader(not replayed and self._is_over(job, record)):
                 record = read_record(record.path, needs_curves=False) if record.path else record
-                job = replace(job, is_over=True)
+                job = replace(job, is_over=True, ending=_ENDINGS.get(ended_as))
             else:
                 self._follow_data(job.train, record, fingerprint, batch_size)
                 if job.validation is None and "val_loss" in record.last_epoch:
@@ -138,7 +160,12 @@ class Launcher:
             chosen = (judge.monitor.name, judge.monitor.mode) if judge.monitor.is_chosen else None
             judging = (job.validate_every, request.monitor, request.mode, chosen)
             progress.begin(Terms(job.epochs, job.steps, fingerprint, *judging))
-        return Loop(self._log, self._runner, progress, job, judge, record, ranks)
+        return Loop(self._log, self._runner, progress, job, judge, record, ranks), turn
+
+    def _turn(self, job: Job, given: dict[str, Any]) -> Turn:
+        optimizer = settings.optimizer_settings(self._tasks, 1)
+        data = [feed and feed.fingerprint for feed in (job.train, job.validation)]
+        return Turn([given, optimizer, data, job.epochs, job.steps, repr(self._tasks.model)])
 
     def _note_settings(
         self, record: RunRecord, fresh: RunRecord, job: Job, monitor: Monitor

@@ -11,6 +11,7 @@ from workbench.engine.training.front import Front, log_of
 from workbench.engine.training.last_words import last_words
 from workbench.errors import WorkbenchError
 from workbench.records.run import Run, record_of
+from workbench.records.store import supervision
 from workbench.records.store.commands import Command, Inbox
 
 POLL_SECONDS = 0.02
@@ -24,7 +25,6 @@ class Listener:
     Args:
         store: Writes the record now, so that a sender who has the answer finds its effect. It is
             told whether the command changes the training.
-        takes_over: As for `Inbox`.
 
     Attributes:
         is_serving: Whether a command from outside is being carried out.
@@ -34,16 +34,17 @@ class Listener:
     carry_out: Callable[[Command, Run, Any], object]
     offers: Callable[[Any], dict[str, Any]]
 
-    def __init__(self, front: Front, store: Callable[[bool], object], takes_over: bool) -> None:
+    def __init__(self, front: Front, store: Callable[[bool], object]) -> None:
         assert front.run
         self._front, self._run, self._record = front, front.run, record_of(front.run)
         self._store, self.is_serving = store, False
         self._inbox: Inbox | None = None
         self._folder = self._record.path if self._record.writes else None
         if self._folder:
-            last_words.add(self._folder)
+            if not supervision.own:  # A supervisor collects the stack itself.
+                last_words.add(self._folder)
             with suppress(OSError):
-                self._inbox = Inbox(self._folder, takes_over)
+                self._inbox = Inbox(self._folder, takes_over=bool(supervision.own))
                 self._inbox.serve = self.serve
                 log_of(front).changed.connect(self._publish)
                 self._publish_with_rate()

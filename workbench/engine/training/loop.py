@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
@@ -41,6 +42,7 @@ from workbench.errors import NonFiniteError, StopTraining, WorkbenchError
 from workbench.records.events import EpochFinished, StepFinished
 from workbench.records.record import RunRecord
 from workbench.records.run import Controls, Run
+from workbench.records.store import supervision
 
 
 class Loop:
@@ -79,6 +81,11 @@ class Loop:
             job.has_users_callbacks or can_see_training(job.train.source)
         )
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it has nothing to train."""
+        return self._job.is_over
+
     def begin(self, controls: Controls, runs_dir: str | os.PathLike[str] | None) -> None:
         record, progress = self.record, self._progress
         self.log.begin(Run(record, controls), self._tasks.update.is_fresh)
@@ -106,6 +113,8 @@ class Loop:
         """Write the record now, after a command that `has_changed` the training or not."""
         if self._checkpointer:
             self._checkpointer.flush()
+            if has_changed and supervision.own:  # A crash must not take the change back.
+                self._checkpointer.make_due()
 
     def stop(self) -> None:
         """Make `run` raise `StopTraining` before its next step."""
@@ -144,6 +153,8 @@ class Loop:
             raise cause
 
     def _steps(self) -> Iterator[None]:
+        if self._job.ending:
+            raise self._job.ending
         if self._job.is_over:
             return
         self._compiler.begin_run()
@@ -196,6 +207,8 @@ class Loop:
             with self.interrupts:
                 has_started_next = self._step(step, groups)
             if not has_started_next:
+                if self._checkpointer and lookout.suspects_from(cursor.step + 1):
+                    self._checkpointer.make_due()  # The search may take several more workers.
                 self._checkpoint("step")
                 yield
             if self._job.closes_a_row(cursor.step):
@@ -219,7 +232,7 @@ class Loop:
         number, done = cursor.step + 2, cursor.batches + len(step.batches)
         if number > (job.steps or math.inf) or done >= (feed.length or math.inf) or self._stopping:
             return None
-        if job.closes_a_row(number - 1):
+        if job.closes_a_row(number - 1) or lookout.suspects(number):
             return None
         # If a step whose Python runs is undone, so are the draws from the host's generators.
         is_replayed = transaction.python is None and not self._ran_python

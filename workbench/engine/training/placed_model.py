@@ -9,6 +9,7 @@ import mlx.nn as nn
 
 from workbench.engine.arguments import one_of
 from workbench.engine.backend.calls import layer_name
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.source_lines import callers
 from workbench.engine.devices.device import Device, Devices, device_name, logger
 from workbench.engine.findings.weights import tied_weights
@@ -50,6 +51,7 @@ class PlacedModel:
             device_name(device),
             Placement(Layers(model)),
             one_of("cpu_kernels", cpu_kernels, ("auto", "tuned", "stock")),
+            lookout.refusals(),
         )
         self.freezing = Freezing(self.routing)
         self.trace = Trace()
@@ -133,7 +135,8 @@ def describe_fallback(row: Fallback) -> str:
     )
     headline = {
         "no-gpu": "the GPU was asked for, and there is none.",
-        "retry": "the system ended the GPU's work on a step.",
+        "retry": "the work on a step was cut short.",
+        "crash": f"{op} in {where} crashed on the {row.from_device.upper()}.",
         "memory": "the batch does not fit in memory as it is.",
         "compile": f"{where} cannot be compiled.",
         "gradient": f"MLX has no gradient for {op} in {where}.",

@@ -11,12 +11,16 @@ _GIT_SECONDS = 2
 
 def provenance() -> dict[str, Any]:
     """The "script", the "git_commit" and whether tracked files differ from it, where known."""
+    file = script()
+    folder = Path(file).parent if file and os.path.isfile(file) else Path()
+    return {"script": file} | _git(folder)
+
+
+def script() -> str | None:
     main = vars(sys.modules["__main__"])
     # JupyterLab and VS Code each name the notebook in its kernel.
     names = (main.get(name) for name in ("__session__", "__vsc_ipynb_file__", "__file__"))
-    script = next(filter(None, names), None)
-    folder = Path(script).parent if script and os.path.isfile(script) else Path()
-    return {"script": script and str(script)} | _git(folder)
+    return next(map(str, filter(None, names)), None)
 
 
 def _git(folder: Path) -> dict[str, Any]:

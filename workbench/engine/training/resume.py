@@ -236,6 +236,18 @@ class Progress:
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
 
+    def replay(self, path: Any, fresh: RunRecord, ranks: Ranks) -> RunRecord:
+        """As `resume`, for the very call that began the run: the user has changed nothing since."""
+        self._rules_at_end, is_shared = (
+            self._placed.routing.placement.rules,
+            self.random.key is None,
+        )
+        self._frozen_at_end = by_layer(self._freezing.now())
+        record = self.resume(path, fresh, ranks)
+        if is_shared:
+            self.random.key = None
+        return record
+
     def _resume_freezing(self, stored: _Freezing | None) -> None:
         """Repeat what the run froze and unfroze, unless the user has since chosen otherwise."""
         now = by_layer(self._freezing.now())

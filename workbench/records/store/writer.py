@@ -15,7 +15,7 @@ from typing import Any
 from workbench.errors import CheckpointError
 from workbench.records.plan import Plan
 from workbench.records.record import RunRecord
-from workbench.records.store import documents
+from workbench.records.store import commands, documents, supervision
 from workbench.records.store.curves import CurveWriter, Epochs, Steps
 from workbench.records.store.files import read_versioned, replace_file, sync, to_json
 from workbench.records.store.layer_stats import LayerStatsWriter
@@ -135,6 +135,8 @@ class RunWriter:
     def _take_over(self, folder: Path, prepare: Callable[[Path], object]) -> Path:
         self._lock = RunLock(folder)
         with self.surviving_faults():
+            if not supervision.own:
+                (folder / supervision.FILE).unlink(missing_ok=True)
             prepare(folder)
             self._write(folder)
         return folder
@@ -194,6 +196,18 @@ def adopt(record: RunRecord) -> None:
             and read_versioned(folder / documents.RUN, "run").get("edition") == record.read_as
         ):
             RunWriter(record, folder.parent).close()
+
+
+def end_run(folder: Path, status: str, error: str = "") -> None:
+    """Say how a run has ended, in place of its process. One that has changed hands is left."""
+    with suppress(OSError, CheckpointError):
+        link, lock = supervision.read_link(folder), RunLock(folder)
+        if link:
+            content = read_versioned(folder / documents.RUN, "run")
+            content |= {"status": status, "error": error}
+            replace_file(folder / documents.RUN, [to_json(content)], durable=True)
+            (folder / commands.FILE).unlink(missing_ok=True)
+        lock.release()
 
 
 def _folder_name(name: str) -> str:

@@ -1,0 +1,1 @@
+"""What a supervisor and its worker tell each other, through a private, temporary folder."""
