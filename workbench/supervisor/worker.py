@@ -10,6 +10,7 @@ import random
 import runpy
 import signal
 import sys
+import threading
 import traceback
 import types
 import zipfile
@@ -19,6 +20,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from workbench.engine.adoption import adopting
 from workbench.engine.backend import source_lines
 from workbench.engine.backend.lookout import lookout
 from workbench.engine.training.supervised import take_over_job
@@ -46,8 +48,10 @@ def main(folder: Path, guard: int) -> None:
         mx.set_default_device(mx.cpu)
     _seed(job.seed)
     try:
-        with reporting(pulse):
+        with reporting(pulse), adopting(job.name, Path("runs"), knows_us=not job.words):
             (_run_script if job.words else _run_function)(job, folder)
+            # Python's own wait for the threads that still train would come after their runs' end.
+            vars(threading)["_shutdown"]()
     except BaseException as error:
         if lookout.orders.placeholder and not isinstance(error, SystemExit):
             lines = [*traceback.format_exception_only(error), source_lines.raising_line(error)]

@@ -125,7 +125,7 @@ def _fallback_line(row: Fallback) -> str:
 
 def resume_line(record: RunRecord) -> str:
     """The call that goes on with a stored run, or "" if none can."""
-    if record.path is None or record.settings.get("loop") == "watch":
+    if record.path is None or record.settings.get("loop") in ("watch", "script"):
         return ""
     settings, defaults = record.settings, {"batch_size": 32, "shuffle": True, "validation_split": 0}
     given = settings.get("data", ["x", "y"])

@@ -46,7 +46,7 @@ def test_a_wrong_product_restores_every_slot(monkeypatch):
     monkeypatch.setenv("WORKBENCH_BLAS", "tuned")
     monkeypatch.setattr(blas, "_find_slots", lambda: slots)
     monkeypatch.setattr(blas, "_multiplies_correctly", lambda _, dtype: dtype is np.float32)
-    assert "cblas_dgemm gave a wrong product" in blas.describe.__wrapped__()
+    assert "cblas_dgemm gave a wrong product" in blas._choose.__wrapped__()
     assert [slot.value for slot in slots.values()] == [1234] * 3
 
 
@@ -58,10 +58,10 @@ def test_the_check_notices_a_function_that_does_not_multiply():
 
 def test_a_missing_package_or_unknown_setting_keeps_stock(monkeypatch):
     monkeypatch.setenv("WORKBENCH_BLAS", "fast")
-    assert "'fast' is neither" in blas.describe.__wrapped__()
+    assert "'fast' is neither" in blas._choose.__wrapped__()
     monkeypatch.delenv("WORKBENCH_BLAS")
     monkeypatch.setitem(sys.modules, "scipy_openblas32", None)
-    assert blas.describe.__wrapped__().endswith("package is not installed")
+    assert blas._choose.__wrapped__().endswith("package is not installed")
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float64, mx.complex64])

@@ -13,6 +13,8 @@ import mmap
 import os
 import struct
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +26,10 @@ _JUMP_SLOT_TYPES = {62: 7, 183: 1026}  # By ELF machine: x86-64 and AArch64.
 _RELOCATION_SECTION = 4
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
 
+# The slots that were repointed, each with MLX's own address, and why they have that again.
+_switched: list[tuple[ctypes.c_void_p, int | None]] = []
+_reasons_for_stock: list[str] = []
+
 
 class _Mapping(NamedTuple):
     addresses: range
@@ -33,12 +39,32 @@ class _Mapping(NamedTuple):
 
 def install() -> None:
     """Switch MLX to OpenBLAS, once, unless anything is in doubt. `describe` tells the outcome."""
-    describe()
+    _choose()
+
+
+def describe() -> str:
+    """Which BLAS MLX uses in this process, and why."""
+    return f"stock: {_reasons_for_stock[-1]}" if _reasons_for_stock and _switched else _choose()
+
+
+@contextmanager
+def stock(reason: str) -> Iterator[None]:
+    """Give MLX its own BLAS back for a while. The two round their sums differently."""
+    install()
+    before = [(slot, slot.value) for slot, _ in _switched]
+    _reasons_for_stock.append(reason)
+    for slot, address in _switched:
+        slot.value = address
+    try:
+        yield
+    finally:
+        _reasons_for_stock.pop()
+        for slot, address in before:
+            slot.value = address
 
 
 @functools.cache
-def describe() -> str:
-    """Which BLAS MLX uses in this process, and why."""
+def _choose() -> str:
     if sys.platform != "linux":
         return "stock: MLX's own BLAS is already tuned on this platform"
     choice = os.environ.get("WORKBENCH_BLAS", "").strip().lower()
@@ -71,7 +97,7 @@ def _switch() -> str:
     """Repoint the slots and return OpenBLAS's name and version, or raise with nothing changed."""
     openblas = _load_openblas()
     slots = _find_slots()
-    stock = {name: slot.value for name, slot in slots.items()}
+    own = {name: slot.value for name, slot in slots.items()}
     try:
         for name, slot in slots.items():
             slot.value = _address(openblas, f"scipy_{name}")
@@ -79,8 +105,9 @@ def _switch() -> str:
                 raise RuntimeError(f"its {name} gave a wrong product")
     except BaseException:
         for name, slot in slots.items():
-            slot.value = stock[name]
+            slot.value = own[name]
         raise
+    _switched[:] = [(slot, own[name]) for name, slot in slots.items()]
     openblas.scipy_openblas_get_config.restype = ctypes.c_char_p
     return " ".join(openblas.scipy_openblas_get_config().decode().split()[:2])
 

@@ -53,8 +53,11 @@ def _hook(original: Function, handle: Function) -> Function:
 
 def _op(name: str, function: Function) -> Function:
     def handle(observer: Receiver, args: Any, kwargs: Any) -> Any:
-        with observed_by(None):
+        current.observer = None  # `observed_by` takes as long as MLX does to build the op.
+        try:
             return observer.op(name, function, args, kwargs)
+        finally:
+            current.observer = observer
 
     return _hook(function, handle)
 
@@ -200,7 +203,7 @@ def layer_methods(kind: type) -> Iterator[tuple[type, str, types.FunctionType]]:
 
 def _layer_hook(method: Function) -> Function:
     def handle(observer: Receiver, args: Any, kwargs: Any) -> Any:
-        return observer.layer(args[0], method, args[1:], kwargs)
+        return observer.layer(args[0], method, args[1:], kwargs) if args else method(**kwargs)
 
     return _hook(method, handle)
 
@@ -248,7 +251,7 @@ def _set(owner: Any, key: Any, value: Any) -> None:
         setattr(owner, key, value)
 
 
-class _Installed:
+class Installed:
     """The patches in place. They come out together when the last of nested traces ends."""
 
     def __init__(self) -> None:
@@ -284,7 +287,25 @@ class _Installed:
             self._originals.clear()
 
 
-_installed = _Installed()
+_installed = Installed()
+
+
+def lasting_patches(observer: object) -> list[Patch]:
+    """For a whole program: every thread's ops go to `observer`, and MLX answers about devices."""
+    about_devices = {name for _, name, _ in _device_patches()} - {"stream"}
+    patches: list[Patch] = [(type(current), "observer", observer)]
+    for owner, name, hook in _MLX_PATCHES:
+        if isinstance(owner, type):
+            patches += [(owner, name, hook)] * holds(CLASS_HOOKS)
+        elif name not in about_devices:
+            # The program may make one an attribute of a class, where MLX's own does not bind.
+            patches.append((owner, name, staticmethod(hook)))
+    return patches
+
+
+def layer_patches(kind: type) -> list[Patch]:
+    """Those that send the calls of one class of layer to the observer."""
+    return [(owner, name, _layer_hook(method)) for owner, name, method in layer_methods(kind)]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import mlx.nn
 
@@ -61,6 +61,14 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
                 return site, f"{shown_name(filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return site, ""
+
+
+def call_site() -> tuple[CodeType, int]:
+    """The nearest instruction outside the engine. It is much quicker to find than a line."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_engine(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 def stack_level_of_user() -> int:

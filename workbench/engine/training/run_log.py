@@ -159,6 +159,7 @@ class RunLog:
         memory: int | None = None,
         sample: Sample | None = None,
         rate: float | None = None,
+        ended: float | None = None,
     ) -> None:
         """Record a whole step, whose trace `note_trace` has been given."""
         record = self.live
@@ -174,7 +175,7 @@ class RunLog:
         if math.isfinite(loss):
             self._see_loss(step, loss, samples if has_data else None)
         self.note_finding(self._memory.see(step, record.memory, compiled))
-        record.add_step(values, perf_counter() - self._clock_start, samples, peak)
+        record.add_step(values, (ended or perf_counter()) - self._clock_start, samples, peak)
 
     def _see_loss(self, step: int, loss: float, samples: int | None) -> None:
         if (finding := self._divergence.see(step, loss, samples)) and not self.has("diverging"):

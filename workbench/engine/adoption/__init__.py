@@ -1,0 +1,73 @@
+"""Stored runs, placement and fallback for a script that has never heard of the workbench."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from workbench.engine.adoption.as_under_python import as_under_python
+from workbench.engine.adoption.dispatch import Dispatcher
+from workbench.engine.adoption.runs import Runs
+from workbench.engine.adoption.transforms import Transforms, before
+from workbench.engine.backend.hooks import Installed, lasting_patches
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.devices.device import logger
+from workbench.engine.trainer import Trainer
+from workbench.engine.watch import Session
+
+_UNSEEN = (
+    "workbench: No run was stored. A run begins when an optimizer of mlx.optimizers updates an "
+    "nn.Module, and that did not happen in this process."
+)
+
+
+@contextmanager
+def adopting(name: str, runs_dir: Path, *, knows_us: bool = False) -> Iterator[None]:
+    """Give each model that is trained inside the block a run, until a trainer or a watch is made.
+
+    Args:
+        knows_us: Whether the code comes from a process that had imported the workbench.
+    """
+    process, has_handed_over = os.getpid(), False
+    with ExitStack() as surroundings, ExitStack() as patches:
+        if not knows_us:
+            surroundings.enter_context(as_under_python())
+        installed = Installed()
+        runs = Runs(
+            name, runs_dir.absolute(), lambda p: patches.enter_context(installed.holding(p))
+        )
+        dispatcher = Dispatcher(runs)
+
+        def end(cause: BaseException | None) -> None:
+            with patches, observed_by(None):
+                dispatcher.is_on = False
+                if os.getpid() == process:  # A forked child must leave the runs to its parent.
+                    runs.end(cause)
+
+        def hand_over() -> None:
+            nonlocal has_handed_over
+            has_handed_over = True
+            end(None)
+            dispatcher.leave_thread()
+            surroundings.close()
+
+        patches.callback(setattr, logger, "propagate", logger.propagate)
+        logger.propagate = False  # The script's own log may go to stdout, or to a file.
+        fronts = [
+            (kind, "__init__", before(hand_over, kind.__init__)) for kind in (Trainer, Session)
+        ]
+        hooks = [*lasting_patches(dispatcher), *Transforms(dispatcher, runs).patches(), *fronts]
+        patches.enter_context(installed.holding(hooks))
+        dispatcher.enter_thread()
+        cause = None
+        try:
+            yield
+        except BaseException as error:
+            cause = None if isinstance(error, SystemExit) and not error.code else error
+            raise
+        finally:
+            if not has_handed_over:
+                if not (runs.has_begun or cause) and os.getpid() == process:
+                    logger.warning(_UNSEEN)
+                end(cause)
+                dispatcher.leave_thread()

@@ -1,0 +1,153 @@
+"""A script's compiled function, which runs no Python and so must return what it did."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import mlx.core as mx
+
+from workbench.engine.adoption.dispatch import Dispatcher, is_suspected
+from workbench.engine.adoption.events import Event
+from workbench.engine.adoption.runs import Runs
+from workbench.engine.backend.assumptions import GRAPH, holds
+from workbench.engine.backend.graph import read_graph
+from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.mlx_errors import reads_an_uncaptured_array
+from workbench.engine.backend.observer import current, observed_by
+from workbench.engine.backend.random_state import key_arrays, put_key
+from workbench.engine.backend.trees import arrays_in
+from workbench.engine.devices.device import logger
+from workbench.engine.execution.transaction import refill
+
+_compile = mx.compile
+
+
+class Nesting(threading.local):
+    """The transforms that are under way in a thread. Their arrays must not get out of them."""
+
+    def __init__(self, dispatcher: Dispatcher, runs: Runs) -> None:
+        self._dispatcher, self.runs = dispatcher, runs
+        self.frames: list[list[Event]] = []
+
+    @property
+    def is_on(self) -> bool:
+        return current.observer is self._dispatcher and self._dispatcher.is_on
+
+    @contextmanager
+    def collecting(self) -> Iterator[list[Event]]:
+        self.frames.append([])
+        try:
+            yield self.frames[-1]
+        finally:
+            self.frames.pop()
+
+    def emit(self, events: list[Event]) -> None:
+        if self.frames:
+            self.frames[-1] += events
+        else:
+            self.runs.guarded(self.runs.receive, events)
+
+    def may_begin_step(self) -> None:
+        if not self.frames and self.runs.unread.has_stepped and self._dispatcher.here.run is None:
+            self.runs.between_steps()
+
+
+class Compiled:
+    """What `mx.compile` gives a script. Like MLX's own, it does not bind as a method."""
+
+    def __init__(
+        self,
+        nesting: Nesting,
+        fun: Function,
+        inputs: Any = None,
+        outputs: Any = None,
+        shapeless: bool = False,
+    ) -> None:
+        self._function, self._nesting = fun, nesting
+        self._options = inputs, outputs, shapeless
+        self._compiled = self._compile()
+        self._version, self._is_new = nesting.runs.version, True
+        self.__doc__ = fun.__doc__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_function"), name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        nesting = self._nesting
+        if not nesting.is_on:
+            return self._compiled(*args, **kwargs)[0]
+        nesting.may_begin_step()
+        if is_suspected(is_new=self._is_new):
+            result, events = _reporting(self._function, nesting)(*args, **kwargs)
+        elif self._version != nesting.runs.version:
+            result, events = self._trace_anew(args, kwargs)
+        else:
+            result, events = self._compiled(*args, **kwargs)
+        self._is_new = False
+        if events:
+            nesting.emit([Event(*fields) for fields in events])
+        return result
+
+    def _compile(self) -> Function:
+        """MLX keeps its graphs by function and knows nothing of our rules, so each is a new one."""
+        return _compile(_reporting(self._function, self._nesting), *self._options)
+
+    def _trace_anew(self, args: Any, kwargs: Any) -> Any:
+        """State that the script forgot to capture is left as placeholders by the first trace."""
+        self._version, compiled = self._nesting.runs.version, self._compile()
+        state, key = self._options[1], [array.__copy__() for array in key_arrays()]
+        saved = [
+            (each, dict(each) if isinstance(each, dict) else list(each))
+            for each in _containers(state)
+        ]
+        with suppress(_Stale):
+            outputs = _unless_stale(compiled, args, kwargs, state, bool(self._nesting.frames))
+            self._compiled = compiled
+            return outputs
+        with observed_by(None):
+            for container, content in saved:
+                refill(container, content)
+            put_key(key)
+        logger.warning(
+            "workbench: The compiled function %r keeps its old placement. It changes state that "
+            "is not among its `inputs` and `outputs`, so it cannot be traced again.",
+            getattr(self._function, "__name__", self._function),
+        )
+        return self._compiled(*args, **kwargs)
+
+
+class _Stale(Exception):
+    """A graph reads a placeholder of an earlier trace."""
+
+
+def _unless_stale(compiled: Function, args: Any, kwargs: Any, state: Any, is_nested: bool) -> Any:
+    try:
+        outputs = compiled(*args, **kwargs)
+    except ValueError as error:
+        if reads_an_uncaptured_array(error):
+            raise _Stale from None
+        raise
+    with observed_by(None):
+        nodes = read_graph(arrays_in((outputs, state))) if holds(GRAPH) and not is_nested else {}
+    if any(node.is_placeholder for node in nodes.values()):
+        raise _Stale
+    return outputs
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | list):
+        yield tree
+    if isinstance(tree, dict | list | tuple):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _containers(branch)
+
+
+def _reporting(function: Function, nesting: Nesting) -> Function:
+    @functools.wraps(function, updated=())
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        with nesting.collecting() as events:
+            return function(*args, **kwargs), [tuple(event) for event in events]
+
+    return reporting

@@ -1,0 +1,48 @@
+"""The two things that a script does to train: it takes a gradient, and it updates a model."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+
+from workbench.engine.step.rates import groups_of
+
+LOSS_NAME = "loss"
+NO_MODEL = -1
+
+
+class Event(NamedTuple):
+    """Its fields are all such as a compiled function can return.
+
+    Attributes:
+        model: The number of the model's run. `mx.value_and_grad` knows of `NO_MODEL`.
+        figures: The loss, or for an update the rates, by the names of their curves.
+        is_training: Whether the model was in training mode.
+    """
+
+    model: int
+    is_update: bool
+    figures: dict[str, mx.array]
+    samples: int = 0
+    is_training: bool = True
+
+
+def loss_event(model: int, value: Any, args: Any, is_training: bool) -> Event:
+    loss = value[0] if isinstance(value, tuple | list) else value
+    batches = (each for each in args if isinstance(each, mx.array) and each.ndim)
+    samples = next(map(len, batches), 0)
+    return Event(model, False, _scalars({LOSS_NAME: loss}), samples, bool(is_training))
+
+
+def update_event(model: int, optimizer: Optimizer) -> Event:
+    rates = {name: part.state["learning_rate"] for name, part in groups_of(optimizer).items()}
+    return Event(model, True, _scalars(rates))
+
+
+def _scalars(figures: dict[str, Any]) -> dict[str, mx.array]:
+    """Each gets a handle of our own, since the script may go on to `loss += ...`."""
+    return {
+        name: figure.__copy__()
+        for name, figure in figures.items()
+        if isinstance(figure, mx.array) and figure.size == 1
+    }

@@ -1,0 +1,232 @@
+"""Hooks on what a script trains with: gradients, updates, compilation and evaluation."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.optimizers import MultiOptimizer, Optimizer
+
+from workbench.engine.adoption.compiled import Compiled, Nesting
+from workbench.engine.adoption.dispatch import Dispatcher
+from workbench.engine.adoption.events import NO_MODEL, loss_event, update_event
+from workbench.engine.adoption.runs import Runs
+from workbench.engine.adoption.script_run import ScriptRun
+from workbench.engine.adoption.steps import is_told_once
+from workbench.engine.backend.hooks import Function, Patch
+from workbench.engine.backend.lookout import lookout
+from workbench.engine.backend.mlx_errors import Refusal
+from workbench.engine.backend.observer import observed_by
+from workbench.engine.backend.trees import evaluate
+from workbench.engine.devices.device import use_stream
+from workbench.records.plan import LOSS, OPTIMIZER
+
+
+def before(first: Callable[[], object], function: Function) -> Function:
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return function(*args, **kwargs)
+
+    return both
+
+
+class _Inside(threading.local):
+    """MLX's own functions call each other, and only the outermost counts."""
+
+    update = model_gradient = False
+
+
+class Transforms:
+    """Each hook is given MLX's own function, and then the script's arguments."""
+
+    def __init__(self, dispatcher: Dispatcher, runs: Runs) -> None:
+        self._dispatcher, self._runs = dispatcher, runs
+        self._nesting, self._inside = Nesting(dispatcher, runs), _Inside()
+
+    def patches(self) -> Iterator[Patch]:
+        handlers: list[tuple[Any, str, Function]] = [
+            *((owner, "value_and_grad", self._of_model) for owner in (nn, nn.utils)),
+            (mx, "value_and_grad", functools.partial(self._by_hand, True)),
+            (mx, "grad", functools.partial(self._by_hand, False)),
+            (mx, "vmap", lambda vmap, *args, **kw: self._hidden(vmap(*args, **kw), False)),
+            (mx, "vjp", lambda vjp, *args, **kw: self._hidden(vjp, True)(*args, **kw)),
+            (mx, "jvp", lambda jvp, *args, **kw: self._hidden(jvp, False)(*args, **kw)),
+            (mx, "export_function", lambda real, *a, **kw: self._hidden(real, False)(*a, **kw)),
+            (mx, "compile", lambda _, *args, **kw: Compiled(self._nesting, *args, **kw)),
+            (mx, "eval", functools.partial(self._evaluate, True)),
+            (mx, "async_eval", functools.partial(self._evaluate, False)),
+            (mx.array, "__iter__", _rows),
+            (Optimizer, "update", self._update),
+            *((kind, "apply_gradients", self._apply) for kind in (Optimizer, MultiOptimizer)),
+        ]
+        for owner, name, handle in handlers:
+            hook = self._hook(getattr(owner, name), handle)
+            yield owner, name, staticmethod(hook) if owner is mx else hook
+
+    def _hook(self, original: Function, handle: Function) -> Function:
+        @functools.wraps(original, updated=())
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if self._nesting.is_on:
+                return handle(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return hook
+
+    # Gradients
+
+    def _of_model(self, original: Function, model: Any, fn: Function) -> Function:
+        self._inside.model_gradient = True
+        try:
+            function = original(model, fn)
+        finally:
+            self._inside.model_gradient = False
+        if not isinstance(model, nn.Module):
+            return self._taking_gradient(function, None, True)
+        return self._taking_gradient(function, self._runs.guarded(self._runs.adopt, model), True)
+
+    def _by_hand(self, has_value: bool, original: Function, *args: Any, **kwargs: Any) -> Function:
+        function = original(*args, **kwargs)
+        if self._inside.model_gradient:
+            return function
+        return _Unbound(self._taking_gradient(function, None, has_value), function)
+
+    def _taking_gradient(self, function: Function, run: ScriptRun | None, has_value: bool) -> Any:
+        nesting, runs, dispatcher = self._nesting, self._runs, self._dispatcher
+        rescued = self._for_float64(self._hidden(function, True))
+
+        @functools.wraps(function, updated=())
+        def gradient(*args: Any, **kwargs: Any) -> Any:
+            if not nesting.is_on:
+                return function(*args, **kwargs)
+            nesting.may_begin_step()
+            # A gradient by hand is taken to be for the model that the last one was for.
+            owner = run or (None if dispatcher.here.run else runs.unread.by_hand)
+            if owner and owner.model is not None:
+                result = dispatcher.in_step(owner, LOSS, rescued, args, kwargs)
+            else:
+                result = rescued(*args, **kwargs)
+            if dispatcher.here.run is None:
+                runs.unread.differentiated = run
+            if has_value:
+                number, is_training = (run.number, run.model.training) if run else (NO_MODEL, True)
+                self._emit(loss_event, number, result[0], args, is_training)
+            return result
+
+        return gradient
+
+    def _for_float64(self, function: Function) -> Function:
+        """MLX copies what it differentiates on the default stream, before any op is built."""
+
+        def rescued(*args: Any, **kwargs: Any) -> Any:
+            built = self._dispatcher.here.ops
+            try:
+                return function(*args, **kwargs)
+            except ValueError as error:
+                if self._dispatcher.here.ops != built or not _is_of_float64(error):
+                    raise
+                self._dispatcher.note_float64("grad", error)
+            with use_stream(mx.default_stream(mx.cpu)):
+                return function(*args, **kwargs)
+
+        return rescued
+
+    def _hidden(self, transform: Function, differentiates: bool) -> Function:
+        """`transform`, such that no step is seen inside it, where arrays may have no values."""
+        nesting, here = self._nesting, self._dispatcher.here
+
+        def hidden(*args: Any, **kwargs: Any) -> Any:
+            here.gradients += differentiates
+            try:
+                with nesting.collecting():
+                    return transform(*args, **kwargs)
+            finally:
+                here.gradients -= differentiates
+
+        return _Unbound(hidden, transform)
+
+    def _emit(self, make_event: Function, *args: Any) -> None:
+        if event := self._runs.guarded(make_event, *args):
+            self._nesting.emit([event])
+
+    # Updates
+
+    def _update(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args else kwargs.get("model")
+        return self._as_update(model, original, (optimizer, *args), kwargs)
+
+    def _apply(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parameters = args[1] if args[1:] else kwargs.get("parameters")
+        return self._as_update(parameters, original, (optimizer, *args), kwargs)
+
+    def _as_update(self, model: Any, original: Function, args: Any, kwargs: Any) -> Any:
+        if self._inside.update or self._dispatcher.here.gradients:
+            return original(*args, **kwargs)
+        if (run := self._runs.guarded(self._runs.updated, model)) is None:
+            return original(*args, **kwargs)
+        self._inside.update = True
+        try:
+            result = self._dispatcher.in_step(run, OPTIMIZER, original, args, kwargs)
+        finally:
+            self._inside.update = False
+        self._emit(update_event, run.number, args[0])
+        return result
+
+    # Evaluation
+
+    def _evaluate(self, waits: bool, original: Function, *trees: Any) -> None:
+        """Our figures are computed with the script's, so that none keeps its graph alive."""
+        unread, is_outermost = self._runs.unread, not self._nesting.frames
+        lookout.beat()
+        ours = list(unread.arrays) if is_outermost else []
+        try:
+            self._compute(original, (*trees, ours))
+        except (ValueError, RuntimeError) as error:
+            if not ours or is_told_once(error):
+                raise
+            fault: Exception | None = error
+        else:
+            fault = None
+        if ours:
+            unread.arrays.clear()
+            if fault:  # It may lie in a loss that the script itself never asks for.
+                self._compute(original, trees)
+            elif waits:
+                self._runs.guarded(self._runs.evaluated)
+
+    def _compute(self, compute: Function, trees: tuple[Any, ...]) -> None:
+        try:
+            compute(*trees)
+        except ValueError as error:
+            if not _is_of_float64(error):
+                raise
+            with observed_by(None):
+                evaluate(trees, compute)
+            self._dispatcher.note_float64("eval", error)
+
+
+class _Unbound:
+    """Calls `function` and looks like `like`, which as one of MLX's does not bind as a method."""
+
+    def __init__(self, function: Function, like: Function) -> None:
+        self._function, self._like = function, like
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_like"), name)
+
+
+def _rows(original: Function, array: mx.array) -> Iterator[mx.array]:
+    """MLX's iterator slices on the default stream, where no hook sees it."""
+    if array.dtype != mx.float64 or not array.ndim:
+        return original(array)
+    array = array.__copy__()
+    return (array[row] for row in range(len(array)))
+
+
+def _is_of_float64(error: Exception) -> bool:
+    return Refusal.of(error, "gpu").is_of_float64
