@@ -7,6 +7,7 @@ from pathlib import Path
 
 from workbench.engine.adoption.as_under_python import as_under_python
 from workbench.engine.adoption.dispatch import Dispatcher
+from workbench.engine.adoption.models import Models
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.transforms import Transforms, before
 from workbench.engine.backend.hooks import Installed, lasting_patches
@@ -33,9 +34,8 @@ def adopting(name: str, runs_dir: Path, *, knows_us: bool = False) -> Iterator[N
         if not knows_us:
             surroundings.enter_context(as_under_python())
         installed = Installed()
-        runs = Runs(
-            name, runs_dir.absolute(), lambda p: patches.enter_context(installed.holding(p))
-        )
+        models = Models(lambda more: patches.enter_context(installed.holding(more)))
+        runs = Runs(name, runs_dir.absolute(), models)
         dispatcher = Dispatcher(runs)
 
         def end(cause: BaseException | None) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.adoption.dispatch import Dispatcher, is_suspected
-from workbench.engine.adoption.events import Event
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.backend.assumptions import GRAPH, holds
 from workbench.engine.backend.graph import read_graph
@@ -25,33 +24,37 @@ _compile = mx.compile
 
 
 class Nesting(threading.local):
-    """The transforms that are under way in a thread. Their arrays must not get out of them."""
+    """The transforms that are under way in a thread. Their arrays must not get out of them.
+
+    Attributes:
+        traces: How often the Python of a compiled function has run.
+    """
 
     def __init__(self, dispatcher: Dispatcher, runs: Runs) -> None:
         self._dispatcher, self.runs = dispatcher, runs
-        self.frames: list[list[Event]] = []
+        self.frames: list[list[Any]] = []
+        self.loop, self.traces = runs.loops.here, 0
 
-    @property
     def is_on(self) -> bool:
         return current.observer is self._dispatcher and self._dispatcher.is_on
 
     @contextmanager
-    def collecting(self) -> Iterator[list[Event]]:
+    def collecting(self) -> Iterator[list[Any]]:
         self.frames.append([])
         try:
             yield self.frames[-1]
         finally:
             self.frames.pop()
 
-    def emit(self, events: list[Event]) -> None:
+    def emit(self, events: list[Any], is_urgent: bool) -> None:
         if self.frames:
             self.frames[-1] += events
         else:
-            self.runs.guarded(self.runs.receive, events)
+            self.runs.receive(events, is_urgent)
 
     def may_begin_step(self) -> None:
-        if not self.frames and self.runs.unread.has_stepped and self._dispatcher.here.run is None:
-            self.runs.between_steps()
+        if self.loop.has_stepped and not self.frames and self._dispatcher.here.run is None:
+            self.runs.between_steps(self.loop)
 
 
 class Compiled:
@@ -68,7 +71,7 @@ class Compiled:
         self._function, self._nesting = fun, nesting
         self._options = inputs, outputs, shapeless
         self._compiled = self._compile()
-        self._version, self._is_new = nesting.runs.version, True
+        self._version, self._is_new = nesting.runs.models.version, True
         self.__doc__ = fun.__doc__
 
     def __getattr__(self, name: str) -> Any:
@@ -76,18 +79,19 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         nesting = self._nesting
-        if not nesting.is_on:
+        if not nesting.is_on():
             return self._compiled(*args, **kwargs)[0]
         nesting.may_begin_step()
+        traces = nesting.traces
         if is_suspected(is_new=self._is_new):
             result, events = _reporting(self._function, nesting)(*args, **kwargs)
-        elif self._version != nesting.runs.version:
+        elif self._version != nesting.runs.models.version:
             result, events = self._trace_anew(args, kwargs)
         else:
             result, events = self._compiled(*args, **kwargs)
         self._is_new = False
         if events:
-            nesting.emit([Event(*fields) for fields in events])
+            nesting.emit(events, is_urgent=nesting.traces != traces)
         return result
 
     def _compile(self) -> Function:
@@ -96,7 +100,7 @@ class Compiled:
 
     def _trace_anew(self, args: Any, kwargs: Any) -> Any:
         """State that the script forgot to capture is left as placeholders by the first trace."""
-        self._version, compiled = self._nesting.runs.version, self._compile()
+        self._version, compiled = self._nesting.runs.models.version, self._compile()
         state, key = self._options[1], [array.__copy__() for array in key_arrays()]
         saved = [
             (each, dict(each) if isinstance(each, dict) else list(each))
@@ -147,6 +151,7 @@ def _containers(tree: Any) -> Iterator[Any]:
 def _reporting(function: Function, nesting: Nesting) -> Function:
     @functools.wraps(function, updated=())
     def reporting(*args: Any, **kwargs: Any) -> Any:
+        nesting.traces += 1
         with nesting.collecting() as events:
             return function(*args, **kwargs), [tuple(event) for event in events]
 

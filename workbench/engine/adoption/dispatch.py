@@ -13,7 +13,7 @@ import mlx.nn as nn
 
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.script_run import ScriptRun
-from workbench.engine.adoption.script_tracer import SCRIPT, ScriptTracer
+from workbench.engine.adoption.script_tracer import SCRIPT, ScriptTracer, Sites
 from workbench.engine.backend.hooks import Function
 from workbench.engine.backend.internals import assign
 from workbench.engine.backend.lookout import lookout
@@ -43,7 +43,8 @@ class Dispatcher:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self.is_on = runs, True
-        self._sites: dict[Any, bool] = {}
+        self._sites: Sites = {}
+        self._is_searching = lookout.orders.window is not None
         devices = Devices(None)
         if devices.forced:
             mx.set_default_device(mx.cpu)
@@ -94,7 +95,7 @@ class Dispatcher:
             tracer.routing.default = here.tracer.routing.default
         here.run, here.tracer = run, tracer
         try:
-            is_probing = is_suspected(is_new=run.run is None)
+            is_probing = is_suspected(is_new=not run.has_begun)
             if tracer.is_steering or not (is_probing or tracer.has_moves):
                 return tracer.run_as(path, call, args, kwargs)
             with tracer.steering(is_probing):
@@ -111,7 +112,7 @@ class Dispatcher:
         tracer = here.tracer
         here.ops += 1
         tracer.trial.has_gradient = here.gradients > 0
-        if lookout.orders.window and tracer.path == SCRIPT and is_suspected(is_new=False):
+        if self._is_searching and tracer.path == SCRIPT and is_suspected(is_new=False):
             with tracer.steering(is_probing=True):
                 return tracer.op(name, function, args, kwargs)
         return tracer.op(name, function, args, kwargs)
@@ -129,7 +130,7 @@ class Dispatcher:
         here = self.here
         if self.is_on and here.run and here.run.has_layer(module):
             return here.tracer.layer(module, method, args, kwargs)
-        if self.is_on and (run := self._runs.owner_of(module)):
+        if self.is_on and (run := self._runs.models.owner_of(module)):
             layer = self._tracer_of(run).layer
             return self._in_model(run, LOSS, layer, (module, method, args, kwargs), {})
         return method(module, *args, **kwargs)

@@ -1,24 +1,20 @@
 """The runs of a script: turns its events into their steps, and obeys their commands."""
 
 import dataclasses
-import itertools
 import os
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
-
 from workbench.engine.adoption.events import NO_MODEL, Event
-from workbench.engine.adoption.script_run import MOST_LOSSES, ScriptRun
-from workbench.engine.adoption.steps import Step, is_told_once
-from workbench.engine.backend.hooks import Patch, layer_patches
+from workbench.engine.adoption.models import Models
+from workbench.engine.adoption.script_run import ScriptRun
+from workbench.engine.adoption.steps import Loop, Report, Step, is_told_once
 from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.observer import current
 from workbench.engine.devices.device import logger
@@ -33,39 +29,22 @@ READ_SECONDS = 0.1
 MOST_LIVE = 32
 
 
-class _Unread(threading.local):
-    """What one thread has built since it last called `mx.eval`, and its losses of no model."""
-
+class _Loops(threading.local):
     def __init__(self) -> None:
-        self.arrays: deque[mx.array] = deque(maxlen=MOST_LOSSES)
-        self.steps: deque[Step] = deque(maxlen=MOST_LOSSES)
-        self.losses: deque[Event] = deque(maxlen=MOST_LOSSES)
-        self.has_stepped, self.due = False, 0.0
-        self.by_hand: ScriptRun | None = None
-        self.differentiated: ScriptRun | None = None
+        self.here = Loop()
 
 
 class Runs:
-    """The methods that the hooks call are to go through `guarded`.
+    """What a compiled step leaves is only noted, and dealt with in batches, which is quicker."""
 
-    Args:
-        install: Puts patches in place until the script ends.
-
-    Attributes:
-        version: Changes with any model's rules, when each compiled function must be traced anew.
-    """
-
-    def __init__(self, name: str, runs_dir: Path, install: Callable[[list[Patch]], object]) -> None:
-        self._name, self._runs_dir, self._install = name, runs_dir, install
-        self.version, self.has_begun, self.unread = 0, False, _Unread()
-        self._runs: dict[int, ScriptRun] = {}
+    def __init__(self, name: str, runs_dir: Path, models: Models) -> None:
+        self._name, self._runs_dir, self.models = name, runs_dir, models
+        self.loops, self.has_begun = _Loops(), False
+        self._reports: deque[Report] = deque()
         self._live: list[ScriptRun] = []
-        self._owners: dict[int, ScriptRun] = {}
-        self._numbers, self._steps = itertools.count(), 0
-        self._hooked: set[type] = set()
         self._script_rows: dict[Cause, Fallback] = {}
         self._faults: set[str] = set()
-        self._is_stopping = False
+        self._steps, self._is_stopping = 0, False
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -96,46 +75,6 @@ class Runs:
             for record in filter(None, (run.log.live for run in self._live)):
                 record.findings.append(Finding("incomplete", "", record.step, message))
 
-    # Models
-
-    def owner_of(self, module: object) -> ScriptRun | None:
-        """The latest of the models that have `module` for a layer."""
-        run = self._owners.get(id(module))
-        return run if run and run.has_layer(module) else None
-
-    def adopt(self, model: nn.Module) -> ScriptRun:
-        known = (run for run in self._runs.values() if run.model is model)
-        if run := next(known, None):
-            return run
-        self._end_freed()
-        run = ScriptRun(model, next(self._numbers))
-        self._runs[run.number], rules = run, run.placed.routing.placement.rules
-
-        def follow() -> None:
-            nonlocal rules
-            placement = run.placed.routing.placement
-            if placement.rules != rules:
-                rules, self.version, run.traces_wanted = placement.rules, self.version + 1, 1
-            for module in placement.layers.by_path.values():
-                if self.owner_of(module) is None:
-                    self._owners[id(module)] = run
-                if type(module) not in self._hooked:
-                    self._hooked.add(type(module))
-                    self._install(layer_patches(type(module)))
-
-        self._owners |= dict.fromkeys(map(id, model.modules()), run)
-        run.placed.changed.connect(follow)
-        follow()
-        return run
-
-    def updated(self, model: object) -> ScriptRun | None:
-        """The run of an update of `model`, which may be a part of one or a mere tree of weights."""
-        if not isinstance(model, nn.Module):
-            return self.unread.differentiated
-        if (latest := self.unread.differentiated) and latest.has_layer(model):
-            return latest
-        return self.owner_of(model) or self.adopt(model)
-
     def note_row(self, run: ScriptRun | None, row: Fallback) -> None:
         """A fallback outside the models belongs to every run."""
         known = [each.cause for each in run.rows] if run else self._script_rows
@@ -143,6 +82,7 @@ class Runs:
             return
         row = dataclasses.replace(row, remedy=row.remedy.partition(" To make that a rule")[0])
         logger.warning("Fallback: %s", describe_fallback(row))
+        self._take_reports()
         if run:
             run.rows.append(row)
             run.traces_wanted = max(run.traces_wanted, 1)
@@ -153,33 +93,39 @@ class Runs:
 
     # Steps
 
-    def receive(self, events: Iterable[Event]) -> None:
-        unread = self.unread
-        for event in events:
-            run = self._runs.get(event.model)
-            unread.arrays.extend(event.figures.values())
-            if event.is_update and run:
-                self._end_step(run, event)
-            elif run or event.model == NO_MODEL:
-                (run or unread).losses.append(event)
+    def receive(self, events: Sequence[tuple[Any, ...]], is_urgent: bool) -> None:
+        loop, now = self.loops.here, perf_counter()
+        loop.latest = Report(events, loop, now)
+        self._reports.append(loop.latest)
+        for _, is_update, figures, _, _ in events:
+            loop.unevaluated.extend(figures.values())
+            if is_update:
+                loop.has_stepped, self._steps = True, self._steps + 1
+        if is_urgent or now >= loop.due:
+            self.guarded(self._take_reports)
 
-    def _end_step(self, run: ScriptRun, update: Event) -> None:
-        unread = self.unread
-        unread.by_hand = None if run.losses else run
-        losses = list(run.losses or unread.losses)
+    def _take_reports(self) -> None:
+        while self._reports:
+            report = self._reports.popleft()
+            for event in map(Event._make, report.events):
+                run = self.models.by_number.get(event.model)
+                if event.is_update and run:
+                    self._end_step(run, event, report)
+                elif run or event.model == NO_MODEL:
+                    (run or report.loop).losses.append(event)
+
+    def _end_step(self, run: ScriptRun, update: Event, report: Report) -> None:
+        losses = list(run.losses or report.loop.losses)
         run.losses.clear()
-        unread.losses.clear()
+        report.loop.losses.clear()
         if run.has_loss and not losses:  # A second optimizer takes its share of the same gradient.
             return
-        if run.run is None:
+        if not run.has_begun:
             self._begin(run)
-        self._steps += 1
-        unread.has_stepped = True
-        if run.log.live:
-            run.add(step := Step(losses, update))
-            unread.steps.append(step)
+        run.add(Step(losses, update, report))
 
     def _begin(self, run: ScriptRun) -> None:
+        self._end_freed()
         if len(self._live) >= MOST_LIVE:
             self._end(oldest := min(self._live, key=lambda each: each.last_active), None)
             logger.warning(
@@ -188,7 +134,7 @@ class Runs:
             )
         if not self.has_begun:
             process_end.add(self.end)
-        self.has_begun, self._steps = True, 0
+        self.has_begun, self._steps = True, 1
         try:
             run.begin(self._name, self._runs_dir, self._script_rows.values())
         except BaseException as error:
@@ -196,39 +142,44 @@ class Runs:
             raise
         self._live.append(run)
 
-    def evaluated(self) -> None:
-        """The script's `mx.eval` has computed this thread's figures along with its own."""
-        steps, now = self.unread.steps, perf_counter()
-        if steps:
-            steps[-1].ended = now
-        while steps:
-            steps.pop().is_computed = True
-        if now >= self.unread.due:
-            self._write()
+    def evaluated(self, loop: Loop) -> None:
+        """The script's `mx.eval` has computed the figures of `loop` along with its own."""
+        loop.evaluated_at = now = perf_counter()
+        if loop.latest:
+            loop.latest.ended, loop.latest = now, None
+        if now >= loop.due:
+            self.guarded(self._write)
 
     def _write(self, *, waits: bool = False) -> None:
-        self.unread.due = perf_counter() + READ_SECONDS
+        self.loops.here.due = perf_counter() + READ_SECONDS
+        self._take_reports()
         for run in self._own():
             run.write_steps(waits=waits)
         self._end_freed()
 
     def _own(self) -> list[ScriptRun]:
         """Those of this thread, and of threads that have ended."""
-        here = threading.current_thread()
-        return [run for run in self._live if run.thread is here or not run.thread.is_alive()]
+        here = self.loops.here
+        return [run for run in self._live if run.loop is here or not run.loop.thread.is_alive()]
 
     # Commands
 
-    def between_steps(self) -> None:
+    def between_steps(self, loop: Loop) -> None:
         """Called as a step begins, when the script is done with the last. It may wait or exit."""
-        self.unread.has_stepped = False
+        loop.has_stepped = False
+        lookout.beat(self._steps + 1)
+        is_wanted = self._is_stopping or perf_counter() >= loop.due
+        for run in self._live:
+            is_wanted = is_wanted or (run.loop is loop and run.has_command())
+        if not is_wanted:
+            return
         while self.guarded(self._serve):
             began = perf_counter()
             time.sleep(POLL_SECONDS)
             for run in self._own():
                 run.log.leave_out(perf_counter() - began)
         if self._is_stopping:
-            self.unread.has_stepped = True  # It comes again if the script swallows it.
+            loop.has_stepped = True  # It comes again if the script swallows it.
             for run in self._own():
                 self.guarded(run.save_weights)
                 self.guarded(self._end, run, StopTraining())
@@ -236,25 +187,18 @@ class Runs:
 
     def _serve(self) -> bool:
         """Returns whether a run is paused."""
-        lookout.beat(self._steps + 1)
-        own = self._own()
-        if self._is_stopping or any(run.listener.has_news() for run in own):
-            self._write(waits=True)
-            for run in self._own():
-                run.listener.serve()
-        elif perf_counter() >= self.unread.due:
-            self._write()
+        self._write(waits=self._is_stopping or any(run.has_command() for run in self._own()))
+        for run in (own := self._own()):
+            run.listener.serve()
         if not self._is_stopping and any(run.is_stopping for run in own):
             self._is_stopping = True
             self._write(waits=True)
-        return not self._is_stopping and any(r.run and r.run.status == "paused" for r in own)
+        return not self._is_stopping and any(run.is_paused for run in own)
 
     # Ends
 
     def _end_freed(self) -> None:
-        for run in [run for run in self._runs.values() if run.model is None]:
-            del self._runs[run.number]
-            self._owners = {key: owner for key, owner in self._owners.items() if owner is not run}
+        for run in self.models.take_freed():
             self._end(run, None)
 
     def _end(self, run: ScriptRun, cause: BaseException | None) -> None:
@@ -266,6 +210,7 @@ class Runs:
                 run.end(cause)
 
     def end(self, cause: BaseException | None) -> None:
+        self.guarded(self._take_reports)
         process_end.remove(self.end)
         if type(cause) is SystemExit:
             cause = WorkbenchError(f"The script exited with {cause.code!r}.")

@@ -13,7 +13,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from workbench.engine.adoption.events import LOSS_NAME, Event
-from workbench.engine.adoption.steps import Step
+from workbench.engine.adoption.steps import MOST_LOSSES, Loop, Step
 from workbench.engine.adoption.weak_model import WeakPlacedModel
 from workbench.engine.devices.device import logger
 from workbench.engine.tracing.trace import Trace
@@ -25,8 +25,6 @@ from workbench.records.logs import Fallback, Finding
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
 
-# A script may take gradients for ever and never update, as an attack on its own model does.
-MOST_LOSSES = 1024
 # The first step also makes the optimizer's state.
 _STEPS_TRACED = 2
 # A script that evaluates ahead may still be waiting for its latest steps.
@@ -40,9 +38,11 @@ class _Controls:
         self.front, self._record = front, record
 
     def pause(self) -> None:
+        self.front.is_paused = True
         self._record.set_status("paused")
 
     def resume(self) -> None:
+        self.front.is_paused = False
         self._record.set_status("running")
 
     def stop(self) -> None:
@@ -58,7 +58,7 @@ class ScriptRun(Front):
     Attributes:
         losses: Those since the latest update.
         rows: The model's fallbacks, from before the run began too.
-        thread: The one that took the latest step. No other can evaluate what that one has built.
+        loop: The one that took the latest step.
         traces_wanted: For how many more steps the ops are recorded for the plan.
     """
 
@@ -69,12 +69,12 @@ class ScriptRun(Front):
         self.number, self.tracers = number, threading.local()
         self.losses: deque[Event] = deque(maxlen=MOST_LOSSES)
         self.rows: list[Fallback] = []
-        self.thread, self.traces_wanted = threading.current_thread(), _STEPS_TRACED
-        self.is_stopping = self.has_loss = False
+        self.loop, self.traces_wanted = Loop(), _STEPS_TRACED
+        self.has_begun = self.is_paused = self.is_stopping = self.has_loss = False
         self.last_active = perf_counter()
         self._steps: deque[Step] = deque()
         self._trace: Trace | None = None
-        self._open = ExitStack()
+        self._open, self._has_ended = ExitStack(), False
 
     @property
     def next_step(self) -> int:
@@ -87,6 +87,7 @@ class ScriptRun(Front):
 
     def begin(self, name: str, runs_dir: Path, rows: Iterable[Fallback]) -> None:
         """`rows` are the fallbacks that the script has met outside its models."""
+        self.has_begun = True
         record = self.log.new_record(name, {"loop": "script", "stats_every": 0})
         if writer := writer_for(record, runs_dir):
             self._open.callback(writer.close)
@@ -101,6 +102,12 @@ class ScriptRun(Front):
                 *(record.settings["model"], record.path),
             )
 
+    def has_command(self) -> bool:
+        try:
+            return self.is_paused or self.is_stopping or self.listener.has_news()
+        except OSError:  # Its disk has gone, and the training has not.
+            return False
+
     def note_row(self, row: Fallback) -> None:
         if record := self.log.live:
             record.fallbacks.add([row], self.next_step, count=0)
@@ -111,7 +118,9 @@ class ScriptRun(Front):
         self._trace = trace
 
     def add(self, step: Step) -> None:
-        self.thread, self.last_active = threading.current_thread(), step.ended
+        if self._has_ended:
+            return
+        self.loop, self.last_active = step.report.loop, step.report.ended
         self.has_loss |= bool(step.losses)
         if trace := self._trace:
             self._trace = None
@@ -121,11 +130,11 @@ class ScriptRun(Front):
 
     def write_steps(self, *, waits: bool) -> None:
         steps = self._steps
-        while steps and (waits or steps[0].is_computed or len(steps) > _STEPS_AHEAD):
+        while steps and (waits or steps[0].report.is_computed or len(steps) > _STEPS_AHEAD):
             step = steps.popleft()
             values, samples = step.read()
             self._check_loss(values.get(LOSS_NAME, 0.0))
-            self.log.add_step(values, samples, memory=step.memory, ended=step.ended)
+            self.log.add_step(values, samples, ended=step.report.ended)
 
     def _check_loss(self, loss: float) -> None:
         if not (math.isfinite(loss) or self.log.has("non-finite")) and self.run:
@@ -150,6 +159,7 @@ class ScriptRun(Front):
 
     def end(self, cause: BaseException | None) -> None:
         with self._open:
+            self._has_ended = True
             self._steps.clear()
             self.losses.clear()
             if self.log.live:

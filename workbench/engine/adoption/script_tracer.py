@@ -24,6 +24,8 @@ from workbench.records.logs import Fallback
 from workbench.records.plan import PlannedOp
 
 SCRIPT = "<script>"
+# For each place in the code that has had its trial, whether it was refused, and that code.
+Sites = dict[Any, tuple[bool, object]]
 _STREAMS = (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)
 
 
@@ -31,13 +33,12 @@ class ScriptTracer(Tracer):
     """For one model in one thread, or for that thread's code outside any model.
 
     Attributes:
-        sites: Whether an op was refused, for each place in the code that has had its trial.
         is_recording: Whether the ops are wanted for the plan.
         is_steering: Whether every layer and op is routed, as under a trainer.
     """
 
     def __init__(
-        self, routing: Routing, sites: dict[Any, bool], on_fallback: Callable[[Fallback], object]
+        self, routing: Routing, sites: Sites, on_fallback: Callable[[Fallback], object]
     ) -> None:
         super().__init__(routing)
         self.sites, self.path, self.trace = sites, SCRIPT, Trace(on_fallback=on_fallback)
@@ -104,14 +105,16 @@ class ScriptTracer(Tracer):
         refused = self.routing.refused
         if refused and any(place[1] in (name, "*") for place, _ in refused):
             return True
-        device, has_gradient = _device_of(_stream_in(args, kwargs)), self.trial.has_gradient
-        types = [each.dtype for each in args if isinstance(each, mx.array)]
-        key = name, call_site(), device, has_gradient, *types
-        if (verdict := self.sites.get(key)) is None:
+        # With no GPU there is one device, and asking MLX for it takes as long as the op.
+        device = _device_of(_stream_in(args, kwargs)) if self.devices.gpu else "cpu"
+        (code, instruction), has_gradient = call_site(), self.trial.has_gradient
+        kind = args[0].dtype if args and isinstance(args[0], mx.array) else None
+        key = name, id(code), instruction, device, has_gradient, kind  # Code is slow to hash.
+        if (known := self.sites.get(key)) is None:
             call = Call(self.path, name, function, args, kwargs)
             error = refusal_on_zeros(call, device, Call.build, lambda _: has_gradient)
-            verdict = self.sites[key] = error is not None
-        return verdict
+            known = self.sites[key] = error is not None, code
+        return known[0]
 
     def _routed(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         if self.path == SCRIPT or not self.is_steering:

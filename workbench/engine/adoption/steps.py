@@ -1,36 +1,69 @@
-"""Steps whose figures MLX may not have computed yet."""
+"""What a script has done, and whose figures MLX may not have computed yet."""
 
-from dataclasses import dataclass, field
-from time import perf_counter
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from workbench.engine.adoption.events import LOSS_NAME, Event
 from workbench.engine.backend.mlx_errors import is_failed_factorisation, is_incurable
 
+# A script may take gradients for ever and never update, as an attack on its own model does.
+MOST_LOSSES = 1024
+
+
+class Loop:
+    """One thread of the script. No other can evaluate what it has built.
+
+    Attributes:
+        unevaluated: The figures that it has built since it last called `mx.eval`.
+        losses: Those of no known model, since its latest update.
+        due: When its steps are next written.
+    """
+
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self.unevaluated: deque[mx.array] = deque(maxlen=MOST_LOSSES)
+        self.losses: deque[Event] = deque(maxlen=MOST_LOSSES)
+        self.latest: Report | None = None
+        self.has_stepped, self.due, self.evaluated_at = False, 0.0, 0.0
+
+
+@dataclass(slots=True)
+class Report:
+    """The events of one call, as plain tuples. It has `ended` once MLX has computed them."""
+
+    events: Sequence[tuple[Any, ...]]
+    loop: Loop
+    ended: float
+
+    @property
+    def is_computed(self) -> bool:
+        return self.ended <= self.loop.evaluated_at
+
 
 @dataclass(slots=True)
 class Step:
-    """An update, with the losses whose gradients were taken since the one before.
-
-    Attributes:
-        is_computed: Whether its figures can be read without a wait.
-    """
+    """An update, with the losses whose gradients were taken since the one before."""
 
     losses: list[Event]
     update: Event
-    is_computed: bool = False
-    ended: float = field(default_factory=perf_counter)
-    memory: int = field(default_factory=mx.get_active_memory)
+    report: Report
 
     def read(self) -> tuple[dict[str, float], int]:
         """Its figures and the number of its samples."""
         # A script may also take a gradient, and throw it away, to get its validation loss.
         parts = [part for part in self.losses if part.is_training] or self.losses
-        losses = [_numbers(part).get(LOSS_NAME) for part in parts]
-        known = [loss for loss in losses if loss is not None]
-        values = {LOSS_NAME: sum(known) / len(known)} if known and len(known) == len(losses) else {}
-        return values | _numbers(self.update), sum(part.samples for part in parts)
+        total, count, samples = 0.0, 0, 0
+        for part in parts:
+            samples += part.samples
+            for loss in _numbers(part).values():
+                total, count = total + loss, count + 1
+        values = {LOSS_NAME: total / count} if 0 < count == len(parts) else {}
+        return values | _numbers(self.update), samples
 
 
 def is_told_once(error: BaseException) -> bool:

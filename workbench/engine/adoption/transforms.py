@@ -69,7 +69,7 @@ class Transforms:
     def _hook(self, original: Function, handle: Function) -> Function:
         @functools.wraps(original, updated=())
         def hook(*args: Any, **kwargs: Any) -> Any:
-            if self._nesting.is_on:
+            if self._nesting.is_on():
                 return handle(original, *args, **kwargs)
             return original(*args, **kwargs)
 
@@ -85,7 +85,9 @@ class Transforms:
             self._inside.model_gradient = False
         if not isinstance(model, nn.Module):
             return self._taking_gradient(function, None, True)
-        return self._taking_gradient(function, self._runs.guarded(self._runs.adopt, model), True)
+        return self._taking_gradient(
+            function, self._runs.guarded(self._runs.models.adopt, model), True
+        )
 
     def _by_hand(self, has_value: bool, original: Function, *args: Any, **kwargs: Any) -> Function:
         function = original(*args, **kwargs)
@@ -99,17 +101,17 @@ class Transforms:
 
         @functools.wraps(function, updated=())
         def gradient(*args: Any, **kwargs: Any) -> Any:
-            if not nesting.is_on:
+            if not nesting.is_on():
                 return function(*args, **kwargs)
             nesting.may_begin_step()
             # A gradient by hand is taken to be for the model that the last one was for.
-            owner = run or (None if dispatcher.here.run else runs.unread.by_hand)
+            owner = run or (None if dispatcher.here.run else runs.models.latest.by_hand)
             if owner and owner.model is not None:
                 result = dispatcher.in_step(owner, LOSS, rescued, args, kwargs)
             else:
                 result = rescued(*args, **kwargs)
             if dispatcher.here.run is None:
-                runs.unread.differentiated = run
+                runs.models.latest.differentiated = run
             if has_value:
                 number, is_training = (run.number, run.model.training) if run else (NO_MODEL, True)
                 self._emit(loss_event, number, result[0], args, is_training)
@@ -149,7 +151,7 @@ class Transforms:
 
     def _emit(self, make_event: Function, *args: Any) -> None:
         if event := self._runs.guarded(make_event, *args):
-            self._nesting.emit([event])
+            self._nesting.emit([event], is_urgent=True)
 
     # Updates
 
@@ -164,7 +166,7 @@ class Transforms:
     def _as_update(self, model: Any, original: Function, args: Any, kwargs: Any) -> Any:
         if self._inside.update or self._dispatcher.here.gradients:
             return original(*args, **kwargs)
-        if (run := self._runs.guarded(self._runs.updated, model)) is None:
+        if (run := self._runs.guarded(self._runs.models.updated, model)) is None:
             return original(*args, **kwargs)
         self._inside.update = True
         try:
@@ -178,23 +180,21 @@ class Transforms:
 
     def _evaluate(self, waits: bool, original: Function, *trees: Any) -> None:
         """Our figures are computed with the script's, so that none keeps its graph alive."""
-        unread, is_outermost = self._runs.unread, not self._nesting.frames
-        lookout.beat()
-        ours = list(unread.arrays) if is_outermost else []
+        loop = self._nesting.loop
+        if self._nesting.frames or not loop.unevaluated:
+            lookout.beat()
+            return self._compute(original, trees)
+        ours = list(loop.unevaluated)
+        loop.unevaluated.clear()
         try:
-            self._compute(original, (*trees, ours))
+            original(*trees, ours)
         except (ValueError, RuntimeError) as error:
-            if not ours or is_told_once(error):
+            if is_told_once(error):
                 raise
-            fault: Exception | None = error
         else:
-            fault = None
-        if ours:
-            unread.arrays.clear()
-            if fault:  # It may lie in a loss that the script itself never asks for.
-                self._compute(original, trees)
-            elif waits:
-                self._runs.guarded(self._runs.evaluated)
+            return self._runs.evaluated(loop) if waits else None
+        # The fault may lie in a loss that the script itself never asks for.
+        return self._compute(original, trees)
 
     def _compute(self, compute: Function, trees: tuple[Any, ...]) -> None:
         try:
