@@ -26,6 +26,8 @@ from workbench.records.plan import PlannedOp
 SCRIPT = "<script>"
 # For each place in the code that has had its trial, whether it was refused, and that code.
 Sites = dict[Any, tuple[bool, object]]
+# From a hook to `_is_refused`. Walking past them would take longer than building the op.
+_OUR_FRAMES = 5
 _STREAMS = (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)
 
 
@@ -105,10 +107,11 @@ class ScriptTracer(Tracer):
         refused = self.routing.refused
         if refused and any(place[1] in (name, "*") for place, _ in refused):
             return True
-        # With no GPU there is one device, and asking MLX for it takes as long as the op.
-        device = _device_of(_stream_in(args, kwargs)) if self.devices.gpu else "cpu"
-        (code, instruction), has_gradient = call_site(), self.trial.has_gradient
+        if self.devices.gpu is None and not name.endswith("_mm"):
+            return False  # The CPU refuses nothing else at evaluation.
         kind = args[0].dtype if args and isinstance(args[0], mx.array) else None
+        device = _device_of(_stream_in(args, kwargs))
+        (code, instruction), has_gradient = call_site(_OUR_FRAMES), self.trial.has_gradient
         key = name, id(code), instruction, device, has_gradient, kind  # Code is slow to hash.
         if (known := self.sites.get(key)) is None:
             call = Call(self.path, name, function, args, kwargs)

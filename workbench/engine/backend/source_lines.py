@@ -63,9 +63,9 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
     return site, ""
 
 
-def call_site() -> tuple[CodeType, int]:
-    """The nearest instruction outside the engine. It is much quicker to find than a line."""
-    frame = sys._getframe(1)
+def call_site(ours: int) -> tuple[CodeType, int]:
+    """The nearest instruction outside the engine, which has at least `ours` frames above it."""
+    frame = sys._getframe(ours + 1)
     while frame.f_back and is_engine(frame.f_code.co_filename):
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
