@@ -11,7 +11,7 @@ from pathlib import Path
 # A named tuple's public methods, which only look private.
 PUBLIC = {"_asdict", "_fields", "_make", "_replace"}
 # What `engine/backend` alone may use of MLX's and Python's internals.
-INTERNALS = {"_getframe", "_set_training_mode", "_split_dictionary"}
+INTERNALS = {"_current_frames", "_getframe", "_set_training_mode", "_split_dictionary"}
 
 
 def is_own(node: ast.expr) -> bool:

@@ -24,6 +24,12 @@ _ACTIONS = (
     *("pause", "resume", "stop", "place", "recompute", "freeze", "learning_rate"),
     *(*_MEASUREMENTS, "undo", "apply"),
 )
+_FIELDS = {
+    "place": {"layer", "device"},
+    "recompute": {"layer", "enabled"},
+    "freeze": {"layer", "frozen"},
+    "learning_rate": {"value"},
+}
 
 
 def carry_out(command: Mapping[str, Any], run: Run | None = None, front: Any = None) -> None:
@@ -64,6 +70,8 @@ def _carry_out_from_afar(command: Mapping[str, Any], run: Run, front: Any) -> No
         raise WorkbenchError(f"{action!r} is not a command. {suggest(action, _ACTIONS)}")
     if action not in _ACTIONS[:4] and not isinstance(front, Trainer):
         raise WorkbenchError(f"{action!r} needs a wb.Trainer, and this run has a loop of its own.")
+    if missing := _FIELDS.get(str(action), set()) - command.keys():
+        raise WorkbenchError(f"The command {action!r} lacks {sorted(missing)}. Add that.")
     carry_out(command, run, front)
 
 

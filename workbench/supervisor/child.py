@@ -81,15 +81,16 @@ class Workers:
             watch, witness = HangWatch(worker.pid, pulse), witnesses.enter_context(_witness())
             while not _ends_within(worker, _POLL_SECONDS):
                 if self._signals:
-                    number, self._signals = self._signals[-1], []
+                    numbers, self._signals = dict.fromkeys(self._signals), []
                     if _ends_within(witness, 0.05):
+                        numbers.pop(-witness.returncode, None)
                         witness = witnesses.enter_context(_witness())
-                    else:
+                    for number in numbers:
                         worker.send_signal(number)
                 if self.is_stopped and deadline is None:
                     deadline = time.monotonic() + _GRACE_SECONDS
                     worker.terminate()
-                is_at_an_op = pulse.suspect and pulse.suspect.places
+                is_at_an_op = (suspect := pulse.suspect) and suspect.places
                 if watch.has_hung(patience_for_an_op if is_at_an_op else patience):
                     hung_for = watch.seconds
                     worker.send_signal(signal.SIGURG)  # It writes its stack.

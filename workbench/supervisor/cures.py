@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workbench.engine.placement.routing import WHOLE_STEP
 from workbench.records.job.orders import AFTERWARDS, Move, Orders, Position, Window
-from workbench.records.job.pulse import Suspect
+from workbench.records.job.pulse import STATISTICS, Suspect
 from workbench.records.logs import Fallback
 from workbench.records.profile import size
 
@@ -71,7 +71,8 @@ class Cures:
             return self._lower_the_limit(death)
         if has_repeated and self._guess in orders.rows:
             orders.rows.remove(self._guess)
-        if death.suspect and death.suspect.places and (cure := self._move(death, death.suspect)):
+        is_an_op = death.suspect and death.suspect.places and death.suspect != STATISTICS
+        if death.suspect and is_an_op and (cure := self._move(death, death.suspect)):
             self._fruitless = 0
             return cure
         return self._do_without(death) if has_repeated else self._search(death)
@@ -129,6 +130,8 @@ class Cures:
             (not orders.is_uncompiled, self._stop_compiling),
             (death.has_gpu and not self._is_all_on_cpu, self._leave_gpu),
         ]
+        if death.suspect == STATISTICS:
+            ways.insert(0, (death.has_gpu and not orders.statistics_on_cpu, self._sample_on_cpu))
         for is_left, way in [*ways[1:], ways[0]] if death.suspect == Suspect() else ways:
             if is_left:
                 return way(death)
@@ -144,6 +147,13 @@ class Cures:
             "<script>", "*", "crash", "gpu", "cpu", f"{death.cause} outside the step.", remedy
         )
         return "It starts again, with all that is outside the step on the CPU."
+
+    def _sample_on_cpu(self, death: Death) -> str:
+        self._orders.statistics_on_cpu = True
+        message = f"{death.cause} while the layers' statistics were sampled."
+        remedy = "They are computed on the CPU. To do without them, pass stats_every=0."
+        self._add_row("<statistics>", "*", "crash", "gpu", "cpu", message, remedy)
+        return "It goes on with those on the CPU."
 
     def _stop_compiling(self, death: Death) -> str:
         self._orders.is_uncompiled, device = True, "gpu" if death.has_gpu else "cpu"

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         ending = workers.run(patience, for_an_op)
         if ending.status not in _DEADLY or ending.pulse.is_done or workers.is_stopped:
             return ending.status, ""
+        print(file=sys.stderr)  # It may have died in the middle of a line, as of a progress bar.
         death = _death_of(ending)
         where = f", in {death.suspect.where}" if death.suspect and death.suspect.where else ""
         headline = f"{death.cause} {death.when}{where}."

@@ -4,12 +4,12 @@ import _thread
 import itertools
 import linecache
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
 
+from workbench.engine.backend.source_lines import running_lines
 from workbench.records.job.pulse import Pulse, Vitals
 
 _SECONDS = 0.1
@@ -42,5 +42,4 @@ def reporting(pulse: Pulse) -> Iterator[None]:
 
 
 def _waits_for_mlx() -> bool:
-    lines = [(f.f_code.co_filename, f.f_lineno or 0) for f in sys._current_frames().values()]
-    return any(_COMPUTES.search(linecache.getline(*line)) for line in lines if line[0] != __file__)
+    return any(_COMPUTES.search(linecache.getline(*line)) for line in running_lines())

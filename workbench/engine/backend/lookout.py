@@ -41,7 +41,13 @@ class _Lookout:
     @property
     def distrusts_the_gpu(self) -> bool:
         """Whether our own arithmetic, which no search can move, should keep off it."""
-        return self.orders.outside_on_cpu or any(move.device == "gpu" for move in self.orders.moves)
+        orders = self.orders
+        is_told = orders.outside_on_cpu or orders.statistics_on_cpu
+        return is_told or any(move.device == "gpu" for move in orders.moves)
+
+    @property
+    def has_moved_unhooked_code(self) -> bool:
+        return any(move.place[1] == "*" and move.device == "gpu" for move in self.orders.moves)
 
     def note_gpu(self) -> None:
         if self._pulse:

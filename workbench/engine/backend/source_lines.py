@@ -63,6 +63,11 @@ def callers(boundary: FrameType | None = None) -> tuple[str, str]:
     return site, ""
 
 
+def running_lines() -> list[tuple[str, int]]:
+    """The file and the line at which each thread stands."""
+    return [(f.f_code.co_filename, f.f_lineno or 0) for f in sys._current_frames().values()]
+
+
 def stack_level_of_user() -> int:
     """The `stacklevel` with which the caller's warning names the user's own line."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -57,6 +57,7 @@ class Checkpoint:
     optimizer_type: str
     optimizer_state: dict[str, Any]
     carried: dict[str, Any] | None
+    callbacks: dict[str, Any] | None
 
     def restore(self, contents: Contents, check: Check, *, resuming: bool) -> None:
         self._require_fit(contents)
@@ -65,6 +66,8 @@ class Checkpoint:
             if contents.carried and self.carried and resuming:
                 links = self.carried.get("handles", {})
                 stack.enter_context(contents.carried.handles.reconnecting(links))
+            if contents.callbacks and self.callbacks:
+                contents.callbacks.restore(self.callbacks)
             self.all_weights.put(contents, everything=resuming)
             _set_state(contents.optimizer, self.optimizer_state, contents.model)
             contents.overwritten.update(self.overwritten)
@@ -242,6 +245,7 @@ def read(folder: Path) -> Checkpoint:
             optimizer_type=manifest["optimizer"]["type"],
             optimizer_state=dict(_with_arrays(manifest["optimizer"]["state"], state)),
             carried=_with_arrays(manifest.get("carried"), state),  # Format 1 has none.
+            callbacks=_with_arrays(manifest.get("callbacks"), state),
         )
 
 

@@ -67,11 +67,13 @@ class Snapshot:
             self._keep(contents.averages, "averages")
             state = self._keep(contents.optimizer.state, "optimizer")
             carried = self._keep(contents.carried and contents.carried.take(), "carried")
+            callbacks = self._keep(contents.callbacks and contents.callbacks.take(), "callbacks")
         self._manifest = {
             **header("checkpoint"),
             "extras": copy.deepcopy(extras),
             "optimizer": {"type": optimizer_name(contents.optimizer), "state": state},
             "carried": carried,
+            **({"callbacks": callbacks} if callbacks else {}),
             "frozen": fingerprints,
             "overwritten": sorted(contents.overwritten),
         }

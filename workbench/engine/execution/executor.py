@@ -37,7 +37,7 @@ from workbench.engine.tracing.indices import IndexRangeError
 from workbench.engine.tracing.trace import Trace
 from workbench.engine.tracing.tracer import Tracer
 from workbench.errors import DeviceError, WorkbenchError
-from workbench.records.job.pulse import Suspect
+from workbench.records.job.pulse import STATISTICS, Suspect
 
 T = TypeVar("T")
 
@@ -304,7 +304,7 @@ class Executor:
         """Before the step, while its activations take no memory yet."""
         if work.measure and graph.replay:
             self._is_evaluating = True
-            with self.routing.devices.evaluating(), lookout.noting(None):
+            with self.routing.devices.evaluating(), lookout.noting(STATISTICS):
                 work.measure(graph.replay)
 
     def judge(self, work: Work, graph: Graph, *, before: bool) -> None:
@@ -330,7 +330,7 @@ class Executor:
 
     def _base_stream(self) -> mx.Stream:
         """The stream for what belongs to no layer, such as MLX's copies of the weights."""
-        on_cpu = self.state.captured.has_float64
+        on_cpu = self.state.captured.has_float64 or lookout.has_moved_unhooked_code
         return (self.routing.devices.cpu if on_cpu else self.routing.device_of("")).stream
 
     def _evaluate(self, graph: Graph, wait: bool) -> None:

@@ -138,13 +138,13 @@ class Reach:
     def _object(self, node: Node) -> list[Node]:
         value, kind = node.value, type(node.value)
         namespace = getattr(value, "__dict__", None)
-        deepest = _MAX_DEPTH_IN_LIBRARIES if _is_librarys(kind) else _MAX_DEPTH
+        deepest = _MAX_DEPTH_IN_LIBRARIES if is_librarys(kind) else _MAX_DEPTH
         if is_opaque(kind) or _depth(node) >= deepest:
             return []
         slots = [
             name
             for base in kind.__mro__
-            if "__slots__" in vars(base) and not _is_librarys(base)
+            if "__slots__" in vars(base) and not is_librarys(base)
             for name, member in vars(base).items()
             if inspect.ismemberdescriptor(member)
         ]
@@ -158,7 +158,7 @@ class Reach:
     def _class(self, node: Node) -> list[Node]:
         kind, namespace = node.value, vars(node.value)
         is_layer = issubclass(kind, nn.Module) and kind is not nn.Module
-        if _is_librarys(kind) and not is_layer:
+        if is_librarys(kind) and not is_layer:
             return []
         self.containers.append(namespace)
         found = [
@@ -248,7 +248,7 @@ def _owners(node: Node) -> Iterator[Any]:
     return (value for value in values if not is_container(value) and type(value) not in _WRAPPED)
 
 
-def _is_librarys(kind: type) -> bool:
+def is_librarys(kind: type) -> bool:
     if kind is types.SimpleNamespace:
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)

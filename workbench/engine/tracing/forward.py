@@ -16,8 +16,10 @@ import mlx.core as mx
 from workbench.engine.backend.calls import Call, LayerCall
 from workbench.engine.backend.graph import Node, address_of, ancestors, read_graph
 from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import arrays_in, is_float
+from workbench.engine.devices.device import Device
 from workbench.engine.placement.routing import Route
 from workbench.engine.tracing.dataflow import Flow, Visit, flow_of
 from workbench.engine.tracing.tape import PLACEHOLDER, Op, Taping, leading_to
@@ -50,6 +52,9 @@ class Replay:
 
     def __init__(self, forward: Forward, arrays: Sequence[mx.array]) -> None:
         self.flow, self._ops, self._kernels = forward.flow, forward.ops, forward.cpu_kernels
+        if lookout.orders.statistics_on_cpu:
+            cpu = Route(Device("cpu"))
+            self._ops = [op._replace(route=op.route and cpu) for op in self._ops]
         self.arrays = forward.constants | {a: arrays[n] for a, n in forward.given.items()}
 
     def drop_uncomputed(self) -> None:

@@ -18,7 +18,7 @@ class Job:
     Attributes:
         callbacks: Each `EarlyStopping` comes last, so that it sees what the others log.
         is_over: Whether the run that it resumes has already reached that length.
-        ending: What ended it in an earlier worker, if it is over for that reason.
+        ended_as: Its status, if it is over because an earlier worker saw it to its end.
     """
 
     train: Feed
@@ -30,7 +30,7 @@ class Job:
     epoch_metrics: EpochMetrics
     validate_every: int | None = None
     is_over: bool = False
-    ending: type[BaseException] | None = None
+    ended_as: str | None = None
 
     def closes_a_row(self, step: int) -> bool:
         """Whether `validate_every` calls for a validation after this step."""

@@ -30,16 +30,11 @@ from workbench.engine.training.loop import Loop
 from workbench.engine.training.resume import Progress, Terms
 from workbench.engine.training.run_log import RunLog
 from workbench.engine.training.supervised import Turn
-from workbench.errors import DataError, StopTraining, WorkbenchError
+from workbench.errors import DataError, WorkbenchError
 from workbench.records.figures import mode_of
 from workbench.records.record import RunRecord
 from workbench.records.store import supervision
 from workbench.records.store.reader import read_record
-
-_ENDINGS: dict[str | None, type[BaseException]] = {
-    "stopped": StopTraining,
-    "interrupted": KeyboardInterrupt,
-}
 
 
 @dataclass(frozen=True)
@@ -120,30 +115,33 @@ class Launcher:
         turn = self._turn(job, own | rate) if supervision.own and ranks.rank == 0 else None
         if lowered := lookout.orders.memory_limit:
             own["memory_limit"] = min(lowered, own["memory_limit"] or lowered)
-        if replayed := turn and turn.resumes:
-            request = replace(request, resume=replayed)
+        replayed = turn and turn.resumes
         record = self._log.new_record(self._name, own | {"epochs": None, "steps": None} | rate)
         fresh, fingerprint = record, job.train.fingerprint
         is_iterable = isinstance(job.train, IterableFeed) and not isinstance(request.x, list)
         progress.host_random.begin_run(request.x if is_iterable else None)
-        if request.resume is None:
+        if replayed:
+            progress.follow(job.callbacks)
+            record = progress.replay(replayed, fresh, ranks, request.resume is not None)
+            request = _on_stored_terms(replace(request, resume=replayed), progress.terms)
+        elif request.resume is None:
             progress.start_afresh(batch_size)
         else:
-            resume = progress.replay if replayed else progress.resume
-            record = resume(request.resume, fresh, ranks)
+            record = progress.resume(request.resume, fresh, ranks)
             request = _on_stored_terms(request, progress.terms)
+        if turn and not replayed:
+            progress.follow(job.callbacks)
         if ranks.size > 1:
             progress.join(ranks)
         if request.resume is not None or progress.shuffle_seed != seed:
             job = self._job(request)
         judge = Judge(job.callbacks, request.monitor, request.mode, self._modes())
         if request.resume is not None:
-            ended_as = turn.ended_as if turn and replayed else None
-            if turn and replayed:
-                turn.announce(record, job.has_users_callbacks)
-            if ended_as or ranks.from_leader(not replayed and self._is_over(job, record)):
+            if turn and replayed and (ended_as := turn.announce(record)):
+                job = replace(job, is_over=True, ended_as=ended_as)
+            elif ranks.from_leader(not replayed and self._is_over(job, record)):
                 record = read_record(record.path, needs_curves=False) if record.path else record
-                job = replace(job, is_over=True, ending=_ENDINGS.get(ended_as))
+                job = replace(job, is_over=True)
             else:
                 self._follow_data(job.train, record, fingerprint, batch_size)
                 if job.validation is None and "val_loss" in record.last_epoch:

@@ -153,8 +153,8 @@ class Loop:
             raise cause
 
     def _steps(self) -> Iterator[None]:
-        if self._job.ending:
-            raise self._job.ending
+        if self._job.ended_as:
+            yield from self._end_again()
         if self._job.is_over:
             return
         self._compiler.begin_run()
@@ -179,6 +179,20 @@ class Loop:
                 yield from self._close_row(ran_out, ends_epoch=ran_out)
             if not ran_out:
                 break
+
+    def _end_again(self) -> Iterator[None]:
+        """Leave all as an earlier worker did. Its last checkpoint precedes a row that was cut."""
+        job = self._job
+        self._refresh()
+        if isinstance(job.train, IterableFeed) and isinstance(job.train.source, Iterator):
+            self._batches_left()  # The next run may go on with the same iterator.
+        if job.ended_as == "interrupted":
+            raise KeyboardInterrupt
+        self._judge.catch_up(self.record)
+        if self._cursor.sums and self._done():
+            yield from self._close_row(whole=False)
+        if job.ended_as == "stopped":
+            raise StopTraining
 
     def _leave_weights(self, has_ended_well: bool) -> None:
         """After the last checkpoint, from which a resumed run goes on."""

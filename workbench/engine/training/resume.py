@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from workbench.engine import checkpoints
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
 from workbench.engine.backend.trees import arrays_in
+from workbench.engine.checkpoints.callbacks import CallbackState
 from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.checkpoints.layout import Count
@@ -24,6 +25,7 @@ from workbench.engine.step.tasks import Tasks
 from workbench.engine.training.freezing import Weight, by_layer, weights_of
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.errors import CheckpointError, PlacementError
+from workbench.records.events import Callback
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
 from workbench.records.store.curves import Epochs, Steps
@@ -146,7 +148,7 @@ class Progress:
 
     def end(self) -> None:
         self._carried.end()
-        self.latest_batch = None
+        self.latest_batch = self.contents.callbacks = None
         self._rules_at_end = self._placed.routing.placement.rules
         self._frozen_at_end, self._freezing.was_toggled = by_layer(self._freezing.now()), False
 
@@ -236,12 +238,16 @@ class Progress:
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
 
-    def replay(self, path: Any, fresh: RunRecord, ranks: Ranks) -> RunRecord:
+    def follow(self, callbacks: Sequence[Callback]) -> None:
+        """Have the checkpoints of the next run hold what its `callbacks` keep."""
+        contents = self.contents
+        if callbacks:
+            contents.callbacks = CallbackState(callbacks, contents.model, contents.optimizer)
+
+    def replay(self, path: Any, fresh: RunRecord, ranks: Ranks, had_resumed: bool) -> RunRecord:
         """As `resume`, for the very call that began the run: the user has changed nothing since."""
-        self._rules_at_end, is_shared = (
-            self._placed.routing.placement.rules,
-            self.random.key is None,
-        )
+        is_shared = self.random.key is None and not had_resumed
+        self._rules_at_end = self._placed.routing.placement.rules
         self._frozen_at_end = by_layer(self._freezing.now())
         record = self.resume(path, fresh, ranks)
         if is_shared:

@@ -54,14 +54,6 @@ class Turn:
         logger.warning("The run in %s is gone, so it is trained again.", earlier.path)
         return None
 
-    @property
-    def ended_as(self) -> str | None:
-        return (
-            None
-            if not self.earlier or self.earlier.status in LIVE_STATUSES
-            else self.earlier.status
-        )
-
     def _find_earlier(self) -> Entry | None:
         """The script may pass some runs by this time, as one does whose result it has saved."""
         while _awaited:
@@ -74,14 +66,14 @@ class Turn:
                 logger.warning("The run in %s is not resumed. %s", entry.path, _NOT_THE_SAME)
         return None
 
-    def announce(self, record: RunRecord, has_callbacks: bool) -> None:
-        """Say what becomes of a run that `resumes`."""
-        what = f"goes on after step {record.step}"
-        lost = "What its callbacks kept in their own variables until then is lost."
-        if self.ended_as:
-            what, lost = "had ended, and is not trained again", "Its callbacks are not called."
-        lost = f" {lost}" if has_callbacks and record.step else ""
-        logger.warning("The run %r %s.%s", record.name, what, lost)
+    def announce(self, record: RunRecord) -> str | None:
+        """Say what becomes of a run that `resumes`. Gives its status, if it has ended."""
+        if self.earlier and self.earlier.status not in LIVE_STATUSES:
+            logger.warning("The run %r had ended, and is not trained again.", record.name)
+            return self.earlier.status
+        if record.step:
+            logger.warning("The run %r goes on after step %d.", record.name, record.step)
+        return None
 
     def place(self, record: RunRecord, runs_dir: str | os.PathLike[str] | None) -> Path:
         """Give the folder for new runs. A run that is not stored could not be resumed."""

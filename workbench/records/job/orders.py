@@ -61,6 +61,7 @@ class Orders:
     moves: list[Move] = field(default_factory=list)
     is_uncompiled: bool = False
     outside_on_cpu: bool = False
+    statistics_on_cpu: bool = False
     memory_limit: int | None = None
     rows: list[tuple[int, Fallback]] = field(default_factory=list)
 

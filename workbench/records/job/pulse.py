@@ -47,6 +47,9 @@ class Suspect:
     is_backward: bool = False
 
 
+STATISTICS = Suspect((("<statistics>", "*"),), "gpu", "the sample of the layers' statistics")
+
+
 class Pulse:
     """One process writes it, and the other reads it."""
 

@@ -41,7 +41,8 @@ def still_running(folder: Path) -> CheckpointError:
 
 def is_held(folder: Path) -> bool:
     try:
-        file = (folder / _LOCK).open("rb")
+        # A folder from elsewhere may have a pipe by that name.
+        file = os.fdopen(os.open(folder / _LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb")
     except OSError:
         return False
     with file:
