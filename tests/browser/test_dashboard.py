@@ -3,14 +3,13 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import KERNEL_IS_IDLE, ROOT
+from tests.browser.lab import KERNEL_IS_IDLE
 from tests.browser.plots import drawn, wait_for_plot
+from tests.widgets.elsewhere import training
 from tests.widgets.records import MARKUP
 
 LAST_STEP = "plot.data.find(line => line.name == 'loss').x.at(-1)"
@@ -179,25 +178,17 @@ def test_a_blocking_fit_shows_live_curves_and_one_dashboard(notebook, lab):
     expect(output.locator("[data-wb-saved]")).to_have_count(1)
 
 
-def test_a_run_in_another_process_is_followed_and_compared(notebook, lab):
-    script = (
-        "from tests.widgets.models import *\n"
-        f"trainer = make_trainer(name='script', runs_dir={str(lab.folder / 'runs')!r})\n"
-        "def announce(event): getattr(event, 'step', 0) == 1 and print(flush=True)\n"
-        "trainer.fit(X, Y, steps=FOREVER, verbose=False, callbacks=[slowly, announce])"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE
-    ) as child:
-        try:
-            child.stdout.readline()
-            (folder,) = (lab.folder / "runs").glob("script*")
-            output = notebook.run(f"wb.load_run({str(folder)!r})")
-            wait_for_steps(output)
-            expect(output.locator(".wb-hint")).to_contain_text("opened from its folder")
-        finally:
-            child.kill()
+def test_a_run_in_another_process_is_controlled_and_compared(notebook, lab):
+    with training(lab.folder / "runs", name="script") as child:
+        output = notebook.run(f"wb.load_run({str(child.folder)!r})")
+        second = notebook.run(f"wb.load_run({str(child.folder)!r})")
+        wait_for_steps(output)
+        button(output, "head on cpu").click()
+        expect(button(second, "head on cpu")).to_have_attribute("aria-pressed", "true")
+        button(second, "Pause").click()
+        expect_status(output, "paused")
     expect_status(output, "crashed")
+    expect(button(output, "head on gpu")).to_be_disabled()
 
     notebook.execute("make_trainer(name='here', runs_dir='runs').fit(X, Y, verbose=False)")
     output = notebook.run("wb.compare('runs')")
@@ -445,11 +436,18 @@ def test_it_follows_the_theme_and_survives_a_reload(notebook):
 def test_after_the_kernel_dies_the_header_says_so_and_how_to_resume(notebook):
     output = start(notebook, "runs_dir='runs'")
     folder = notebook.value("str(run.path)")
+    followed = notebook.run("wb.load_run(run.path)")
+    expect_status(followed, "running")
     os.kill(notebook.value("__import__('os').getpid()"), signal.SIGKILL)
     expect_status(output, "kernel gone")
     expect(output.locator('[data-stat="Time left"]')).to_have_count(0)
     expect(output.locator(".wb-resume")).to_contain_text(f"resume={folder!r}")
     expect(button(output, "Stop")).to_be_disabled()
+    expect(output.locator(".wb-supervise")).to_contain_text("wb.launch(train)")
+    # The panel of a folder cannot know which process trained it, or that it has died.
+    expect_status(followed, "was running")
+    expect(followed.locator(".wb-reopen")).to_contain_text(f'wb.load_run("{folder}")')
+    expect(button(followed, "Stop")).to_be_disabled()
     notebook.page.get_by_role("button", name="Ok", exact=True).click()
     notebook.wait_until_idle()
 

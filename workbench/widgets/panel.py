@@ -12,11 +12,13 @@ from IPython.display import display, update_display
 from workbench.records.stamp import now
 from workbench.widgets import assets
 from workbench.widgets.saved import without_math
+from workbench.widgets.state import notice_state
 
 SECTIONS = (
     *("title", "hardware", "progress", "controls", "notice", "curves", "plan", "rules"),
     *("log", "counts", "details", "profiles", "check", "comparison", "autoplace", "summary"),
     *("others", "recompute_rules", "estimate", "samples", "rate_search", "health", "saved"),
+    "output",
 )
 
 _KINDS_WITH_PLOTS = ("dashboard", "comparison", "profile", "rate_search")
@@ -94,7 +96,7 @@ class Panel(_WithSections):
 
     def notify(self, text: str, tone: str = "good") -> None:
         """Show a message until the next click. `tone` is "good", "warn" or "bad"."""
-        self.notice = {"id": uuid.uuid4().hex, "text": text, "tone": tone}
+        self.notice = notice_state(text, tone)
 
     def show(self, text: str, html: str) -> None:
         """Display the widget, then a saved view that the widget hides for as long as it works."""

@@ -20,6 +20,11 @@ from workbench.widgets.step_axis import StepAxis
 MAX_ROWS = 500
 MAX_FIGURES = 24
 
+SCRIPT_LIMITS = (
+    "This is a plain MLX script, so it has no checkpoints or resume, epochs, validation, Profile, "
+    "Autoplace or Check. Training with wb.Trainer gives them."
+)
+
 _WIDEST_CELL = 60
 _LEFT = 'style="text-align:left"'
 _UNBROKEN = 'style="text-align:left;white-space:nowrap;max-width:none"'
@@ -81,6 +86,8 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
     )
     remarks = [
         record.error,
+        record.notice,
+        limits_line(record),
         _memory_line(record),
         *_sample_lines(record),
         *(f"Placement from step {step}: {text}" for step, text in placement_history(record)[-5:]),
@@ -88,6 +95,7 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
         *(f"Finding, {row.code} at step {row.step}: {row.message}" for row in findings),
         *map(_fallback_line, record.fallbacks.rows()[:MAX_FIGURES]),
         f"Stored in {record.path}" if record.path else "",
+        _follow_line(record),
         f"If it was cut short: {line}" if record.live and (line := resume_line(record)) else "",
         record.hardware.note,
     ]
@@ -96,9 +104,25 @@ def run_summary(record: RunRecord) -> tuple[str, str]:
     html = (
         f'<p><b>{escape(title)}</b></p><div style="display:flex;flex-wrap:wrap;gap:24px">'
         f"{_curve(record)}{table_html(header, figures) if figures else ''}</div>"
-        f"<ul>{''.join(f'<li>{escape(remark)}</li>' for remark in remarks)}</ul>"
+        f"<ul>{''.join(map(_item, remarks))}</ul>"
     )
     return text, html
+
+
+def _item(remark: str) -> str:
+    """A stack keeps its lines."""
+    first, _, rest = remark.partition("\n")
+    return f"<li>{escape(first)}{text_html(rest) if rest else ''}</li>"
+
+
+def limits_line(record: RunRecord) -> str:
+    return SCRIPT_LIMITS if record.settings.get("loop") == "script" else ""
+
+
+def _follow_line(record: RunRecord) -> str:
+    if not (record.live and record.remote):
+        return ""
+    return f"It may still be training: wb.load_run({str(record.path)!r})"
 
 
 def _memory_line(record: RunRecord) -> str:
@@ -118,14 +142,17 @@ def _sample_lines(record: RunRecord) -> list[str]:
 
 
 def _fallback_line(row: Fallback) -> str:
-    layer = {"": "the model", "*": "the whole step"}.get(row.layer, row.layer)
+    everywhere = "the whole step" if row.op == "*" else "any layer"
+    layer = {"": "the model", "*": everywhere}.get(row.layer, row.layer)
     what = row.cure or (layer if row.op == "*" else f"{row.op} in {layer}")
     return f"Fallback, {what} ({row.kind}): {row.message}"
 
 
 def resume_line(record: RunRecord) -> str:
     """The call that goes on with a stored run, or "" if none can."""
-    if record.path is None or record.settings.get("loop") == "watch":
+    if record.path is None or record.settings.get("loop") in ("watch", "script"):
+        return ""
+    if record.is_supervised and not record.step:  # Its function may never have come to `fit`.
         return ""
     settings, defaults = record.settings, {"batch_size": 32, "shuffle": True, "validation_split": 0}
     given = settings.get("data", ["x", "y"])

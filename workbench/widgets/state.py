@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import os
+import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +27,7 @@ from workbench.records.stamp import Stamp, now
 from workbench.widgets.curves import Curves
 from workbench.widgets.health import REPORT_CELLS, Health
 from workbench.widgets.samples import SampleViews
-from workbench.widgets.saved import resume_line
+from workbench.widgets.saved import limits_line, resume_line
 
 MAX_SEGMENTS = 400
 MAX_CHANGES, MAX_SETTINGS = 100, 300
@@ -39,6 +41,11 @@ def hardware_state(hardware: Hardware) -> State:
     return dataclasses.asdict(hardware) | {"note": hardware.note}
 
 
+def notice_state(text: str, tone: str) -> State:
+    """The id tells a message that was dismissed from the same one given again."""
+    return {"id": uuid.uuid4().hex, "text": text, "tone": tone}
+
+
 def progress_state(record: RunRecord) -> State:
     """The figures in the header. Speed uses only the latest steps, to reflect a new placement."""
     state: State = {
@@ -48,6 +55,11 @@ def progress_state(record: RunRecord) -> State:
         "resume": resume_line(record),
         "status": record.status,
         "error": record.error,
+        "limits": limits_line(record),
+        "is_followed": record.remote is not None,
+        "is_supervised": record.is_supervised,
+        # A run whose folder was removed under its reader has this status too.
+        "is_lost": record.status == "crashed" and not os.path.exists(record.path or "."),
         "step": record.step,
         "total_steps": record.total_steps,
         "epoch": len(record.epoch_ends) + (record.step > max(record.epoch_ends[-1:], default=0)),
@@ -57,6 +69,8 @@ def progress_state(record: RunRecord) -> State:
         "peak": _present_peak(record) if record.live else record.highest_peak(),
         "memory_limit": record.memory_limit,
     }
+    if record.settings.get("loop") == "script":
+        state["epoch"] = None
     if record.settings.get("validate_every"):  # A row of the history is then no epoch.
         state["validations"] = len(record.epoch_ends)
     times, samples = record.timed_steps(max(record.step - RECENT_STEPS, 1))
@@ -124,7 +138,7 @@ def _strip(plan: Plan) -> list[State]:
 def rules_state(placement: Mapping[str, Any]) -> list[State]:
     return [
         {"layer": rule["layers"], "op": rule["op"], "device": rule["device"]}
-        for rule in placement["rules"]
+        for rule in placement.get("rules", ())
     ]
 
 

@@ -52,6 +52,10 @@ class _File:
         self.identity = facts.st_dev, facts.st_ino, os.getpid(), threading.get_ident()
         self.offset, self.size = 0, facts.st_size
 
+    @property
+    def is_removed(self) -> bool:
+        return not os.fstat(self._descriptor).st_nlink
+
     def has_more(self) -> bool:
         return bool(os.pread(self._descriptor, 1, self.offset))
 
@@ -142,6 +146,11 @@ class Sent:
     def is_for_this_thread(self) -> bool:
         """Whether the thread that sent it is the one that trains, and so must not wait."""
         return self._inbox is not None
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether its run has ended or begun anew, so that no process will take it any more."""
+        return self._file.is_removed
 
     def answer(self) -> str | None:
         """The error, "" if it was carried out, or `None` while the run has not come to it."""

@@ -25,11 +25,11 @@ class Remote:
         record, folder = self._record, self._record.path
         assert folder
         link = supervision.read_link(folder)
-        if command.get("action") == "stop" and link and link.is_alive and not is_held(folder):
-            # No process trains it just now, and none may ever come to read the command.
-            (Path(link.folder) / supervision.END).touch()
-            return None
         try:
+            if command.get("action") == "stop" and link and link.is_alive and not is_held(folder):
+                # No process trains it just now, and none may ever come to read the command.
+                (Path(link.folder) / supervision.END).touch()
+                return None
             return Sent(folder, command)
         except FileNotFoundError:
             record.refresh()

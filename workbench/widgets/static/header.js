@@ -1,6 +1,7 @@
 // The run's name, status and figures, with the buttons that control it.
 import { h } from "./dom.js";
 import { duration, milliseconds, number, whole } from "./format.js";
+import { endingHints, errorBanner } from "./ending.js";
 import { rest } from "./keys.js";
 import { memoryFigure } from "./memory.js";
 import { badge, banner, button, stat } from "./parts.js";
@@ -10,6 +11,9 @@ const LIVE = ["running", "paused"];
 const LINKS = {
   gone: "The kernel has gone, so this panel no longer changes. Run its cell again.",
   offline: "The connection to the kernel is lost, so this panel may be out of date.",
+  unreachable: "The board does not answer, so this page may be out of date. The runs do not depend on it.",
+  failed: "The board could not read this.",
+  refused: "The board no longer knows this page. Open the address that `workbench board` printed.",
 };
 
 export function hardwareBadge({ gpu, cpu, simulated, note }) {
@@ -25,7 +29,7 @@ export function hardwareNote(panel) {
 function runButtons(panel) {
   const { progress, controls } = panel.state;
   const control = (label, ...statuses) => button(label, () => panel.send({ action: label.toLowerCase() }), {
-    disabled: !controls.run || !statuses.includes(progress?.status),
+    disabled: !(controls.run || (label === "Stop" && controls.stop)) || !statuses.includes(progress?.status),
   });
   return h("span.wb-buttons", null, control("Pause", "running"), control("Resume", "paused"), control("Stop", "running", "paused"));
 }
@@ -52,7 +56,7 @@ function figures(panel) {
   const outOf = (total) => total && `/ ${whole(total)}`;
   return h("div.wb-stats", null,
     stat("Step", whole(progress.step), outOf(progress.total_steps)),
-    progress.validations == null ? stat("Epoch", whole(progress.epoch), outOf(progress.epochs)) : stat("Validations", whole(progress.validations)),
+    progress.epoch === null ? null : progress.validations == null ? stat("Epoch", whole(progress.epoch), outOf(progress.epochs)) : stat("Validations", whole(progress.validations)),
     stat("Samples/s", progress.rate >= 100 ? whole(progress.rate) : number(progress.rate || null, 3)),
     stat("Step time", milliseconds(progress.step_ms), progress.step_ms != null && "ms"),
     progress.left == null || statusOf(panel) !== progress.status ? stat("Time", duration(progress.seconds)) : stat("Time left", duration(progress.left)),
@@ -64,17 +68,10 @@ function figures(panel) {
 function statusOf({ state: { progress, link } }) {
   const status = progress?.status ?? "ready";
   if (progress?.taken && LIVE.includes(status)) return `was ${status}`;
+  // A run in another process does not end with this kernel.
+  if (link === "gone" && LIVE.includes(status) && progress.is_followed) return `was ${status}`;
   if (link === "gone" && (LIVE.includes(status) || !progress)) return "kernel gone";
-  return link === "offline" && LIVE.includes(status) ? "disconnected" : status;
-}
-
-/** Where a run that was cut short is, and how to go on with it. */
-function resumeHint(panel) {
-  const { progress } = panel.state;
-  if (!progress || !["kernel gone", "interrupted", "crashed"].includes(statusOf(panel))) return null;
-  if (!progress.folder) return statusOf(panel) === "kernel gone" && h("div.wb-hint", null, "The run was not stored.");
-  return h("div.wb-hint.wb-resume", null, "The run is stored in ", h("code", null, progress.folder), ".",
-    progress.resume && [" To go on from its latest checkpoint, with the same data and callbacks: ", h("code.wb-select", null, progress.resume)]);
+  return LINKS[link] && LIVE.includes(status) ? "disconnected" : status;
 }
 
 /** The kernel's other live runs, which a cell that is run again leaves behind. */
@@ -94,8 +91,8 @@ function otherRuns(panel) {
 
 /** What Python had to say about the latest click, or that it can say nothing. */
 export function notice(panel) {
-  const { notice: message, link } = panel.state;
-  if (LINKS[link]) return h("div.wb-hint.wb-link-lost", null, LINKS[link]);
+  const { notice: message, link, problem } = panel.state;
+  if (LINKS[link]) return h("div.wb-hint.wb-link-lost", null, LINKS[link], problem && ` ${problem}`);
   if (!message || panel.ui.dismissed === message.id) return null;
   return banner(message.tone, h("span.wb-grow", null, message.text),
     button("Dismiss", () => panel.set({ dismissed: message.id })));
@@ -120,8 +117,9 @@ export function header(panel) {
     h("div.wb-progress", { role: "progressbar", "aria-label": "Steps done", "aria-valuenow": Math.round(100 * done) },
       h("i", { style: `width:${100 * done}%` })),
     controls?.hint && h("div.wb-hint", null, controls.hint),
-    error && banner("bad", error),
+    progress?.limits && h("div.wb-hint.wb-limits", null, progress.limits),
+    error && errorBanner(error),
     notice(panel),
-    resumeHint(panel),
+    endingHints(panel, status),
     otherRuns(panel));
 }

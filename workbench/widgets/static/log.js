@@ -45,15 +45,18 @@ function fallbackRow(panel, row, index) {
   const moved = row.from_device !== device && Boolean(row.from_device && device);
   const pinned = rules?.some((rule) => rule.layer === layer && rule.op === op && rule.device === device);
   const copied = panel.ui.copied?.index === index && panel.ui.copied;
+  // A crash that moved nothing happened at one step, and has no effect on the later ones.
+  const isEvent = !counts[index] || (row.kind === "crash" && !moved);
+  const when = isEvent ? `at step ${whole(row.first_step)}` : `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`;
   return h("div.wb-fallback", null,
     h("div.wb-line", null,
       row.cure ? h("b.wb-cure", null, row.cure) : [
-        layer === "*" ? h("span", null, "The whole step") : layerLink(panel, layer, op),
+        layer === "*" ? h("span", null, op ? "Any layer" : "The whole step") : layerLink(panel, layer, op),
         op && h("code", null, h("b", null, op)),
       ],
       moved && h("span", null, deviceBadge(row.from_device), " → ", deviceBadge(device)),
-      badge(row.kind),
-      h("span.wb-muted.wb-grow", null, row.outside ? "outside any run" : `${plural(counts[index], "step")}, from step ${whole(row.first_step)}`),
+      badge(row.kind, row.kind === "crash" ? "bad" : ""),
+      h("span.wb-muted.wb-grow", null, row.outside ? "outside any run" : when),
       rules && moved && PINNABLE.includes(row.kind) &&
         button(pinned ? "Pinned" : "Pin as rule", () => panel.send({ action: "place", layer, op, device }), {
           disabled: pinned || !controls.place,

@@ -9,10 +9,11 @@ export class Panel {
   /**
    * `view` maps this panel to its elements. `send` carries a command to Python, and `plotly`
    * resolves to the library. A panel that is `alone` has no layer tree to link to.
+   * `host` is what runs that Python: a "kernel" or the "board".
    * State flows one way, from Python, so a reload loses only `ui`.
    */
-  constructor(parent, view, state, { send, plotly, alone = false }) {
-    Object.assign(this, { view, state, send, plotly, alone });
+  constructor(parent, view, state, { send, plotly, alone = false, host = "kernel" }) {
+    Object.assign(this, { view, state, send, plotly, alone, host });
     this.ui = {
       tab: "training", smoothing: 0.6, scale: "linear", axis: "step",
       filter: "", opened: new Map(), selected: null, figure: null, inspected: null, healthFilter: "",

@@ -3,15 +3,16 @@ import { h } from "./dom.js";
 import { layerName } from "./format.js";
 
 export const DEVICES = ["gpu", "cpu"];
+const TASKS = ["profile", "autoplace", "check", "undo", "apply"];
 
 export function button(label, onclick, props = {}) {
   return h("button.wb-button", { type: "button", onclick, ...props }, label);
 }
 
-/** A button for work that holds the kernel for a while. Python's reply frees it again. */
+/** A button for work that takes a while. Python's reply frees it again, or that of a run in another process. */
 export function task(panel, action, label, props = {}) {
-  const { busy } = panel.ui;
   const { controls } = panel.state;
+  const busy = panel.ui.busy ?? controls?.pending?.find((sent) => TASKS.includes(sent));
   const onclick = () => {
     if (busy) return;
     panel.set({ busy: action });

@@ -83,10 +83,10 @@ function viewAt({ state: { samples }, ui }, index) {
 }
 
 function whyNotYet(panel) {
-  const { state: { controls }, ui } = panel;
-  if (!isConnected(panel)) return "Other steps need the kernel.";
+  const { state: { controls, progress }, ui } = panel;
+  if (!isConnected(panel)) return `Other steps need the ${panel.host}.`;
   if (ui.samples.answer && !ui.samples.answer.items) return "This run is no longer in memory, and was not stored.";
-  return controls?.hint ? "That step loads when the kernel is free." : "Loading…";
+  return controls?.hint && !progress?.is_followed ? "That step loads when the kernel is free." : "Loading…";
 }
 
 export function samplesView(panel) {

@@ -8,6 +8,7 @@ import { hardwareNote, header, notice } from "./header.js";
 import { healthView } from "./health.js";
 import { layersView } from "./layers.js";
 import { detailsView, fallbacksView, findingsView } from "./log.js";
+import { outputView } from "./output.js";
 import { autoplaceView, profileView } from "./profile.js";
 import { rateSearchView } from "./rate_search.js";
 import { samplesView } from "./samples.js";
@@ -17,13 +18,14 @@ function trainingView(panel) {
 }
 
 /** The tabs that have something to show, or a button that would give them something. */
-function tabsOf({ controls, samples, profiles, autoplace, check, details }) {
+function tabsOf({ controls, samples, profiles, autoplace, check, output, details }) {
   return [
     { key: "training", label: "Training", view: trainingView },
     { key: "health", label: "Health", view: healthView },
     samples && { key: "samples", label: "Samples", view: samplesView },
     (controls?.measures || profiles?.length || autoplace) && { key: "profile", label: "Profile", view: profileView },
     (controls?.measures || check) && { key: "check", label: "Check", view: checkView },
+    output && { key: "output", label: "Output", view: outputView },
     details && { key: "details", label: "Details", view: detailsView },
   ].filter(Boolean);
 }
