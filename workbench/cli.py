@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from workbench.board import terminal
+from workbench.board.listing import runs_folder
 from workbench.engine.devices.device import device_name
 from workbench.engine.training import live_runs
 from workbench.errors import suggest
@@ -77,6 +79,19 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--detach", action="store_true", help="return at once; store the output")
     run.add_argument("-m", action="store_true", dest="is_module", help="run a module")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+
+    board = add(_board)
+    board.add_argument("folder", nargs="?", help="where the runs are stored; default: ./runs")
+    board.add_argument(
+        "--port", type=_whole(0, 65535), help="default: the first free one from 8899"
+    )
+    board.add_argument("--no-browser", action="store_true", help="only print the address")
+
+    add(_runs).add_argument("folder", nargs="?", help="where the runs are stored; default: ./runs")
+
+    stop = add(_stop)
+    stop.add_argument("run", help="a run's folder, or its name as `workbench runs` lists it")
+    stop.add_argument("--runs-dir", metavar="FOLDER", help="where to find a name; default: ./runs")
 
     add(_doctor).add_argument("--json", action="store_true", help="for a bug report")
 
@@ -199,6 +214,26 @@ def _run(arguments: argparse.Namespace) -> int:
     from workbench.supervisor import script
 
     return script.run(arguments.script, arguments.is_module, arguments.detach)
+
+
+def _board(arguments: argparse.Namespace) -> int:
+    """Show the stored runs and their live dashboards in a browser, with no notebook."""
+    from workbench.board.server import serve
+
+    serve(runs_folder(arguments.folder), arguments.port, open_browser=not arguments.no_browser)
+    return 0
+
+
+def _runs(arguments: argparse.Namespace) -> int:
+    """List the stored runs, the live ones first."""
+    terminal.list_runs(runs_folder(arguments.folder))
+    return 0
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    """End a live run after its current step, keeping its weights."""
+    terminal.stop_run(arguments.run, runs_folder(arguments.runs_dir))
+    return 0
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.records.record import RunRecord
 from workbench.records.run import Run, record_of
+from workbench.records.store import supervision
 from workbench.records.store.curves import Steps
 from workbench.records.store.files import as_path, reading
 from workbench.records.store.lock import is_held
@@ -50,8 +51,9 @@ class UnopenedRun(Run):
         return self._folder
 
 
-def read_runs(given: Source | Iterable[Source], limit: int) -> Found:
-    found, room = Found(), KEPT_BYTES
+def read_runs(given: Source | Iterable[Source], limit: int, room: int | None = None) -> Found:
+    """`room` takes the place of `KEPT_BYTES`."""
+    found, room = Found(), KEPT_BYTES if room is None else room
     for source in _listed(given, limit):
         if isinstance(source, Run):
             record_of(source).refresh()
@@ -102,13 +104,18 @@ def _find(source: object) -> Iterator[Run | Path]:
     path = as_path(source)
     path = path.parent if path.name == "run.json" else path
     try:
-        # A name that starts with a dot is an unfinished write.
-        inside = [path] if _was_a_run(path) else sorted(filter(_was_a_run, path.glob("[!.]*")))
+        inside = runs_in(path)
     except OSError:
         inside = []
     if not inside:
         raise no_run(path)
     yield from inside
+
+
+def runs_in(path: Path) -> list[Path]:
+    """The folders of the runs in `path`, or `path` itself if it is a run's."""
+    # A name that starts with a dot is an unfinished write.
+    return [path] if _was_a_run(path) else sorted(filter(_was_a_run, path.glob("[!.]*")))
 
 
 def _was_a_run(folder: Path) -> bool:
@@ -121,7 +128,8 @@ def _look_at(folder: Path) -> tuple[int, object]:
     with reading(folder):
         files = [path.stat() for path in sorted(folder.glob("[!.]*.json*"))]
     stamps = tuple((file.st_ino, file.st_mtime_ns, file.st_size) for file in files)
-    return sum(file.st_size for file in files), (stamps, is_held(folder))
+    link = supervision.read_link(folder)
+    return sum(file.st_size for file in files), (stamps, is_held(folder), link and link.is_alive)
 
 
 def _read(folder: Path, open_run: Callable[[Path], Run]) -> tuple[Run, Summary, list[str]]:

@@ -35,7 +35,7 @@ _LARGEST_EXACT = 2**53  # JavaScript would round a greater whole number, such as
 def comparison_panel(comparison: Comparison) -> Panel:
     """The leading runs' curves go with the table, and the browser asks for any others."""
     first = layout_of(comparison).order[:FIRST_DRAWN]
-    curves = {index: _curves(_source(comparison.runs[index])) for index in first}
+    curves = {index: curves_state(comparison.runs[index]) for index in first}
     panel = Panel("comparison", comparison=_state(comparison, curves))
     # Jupyter keeps every widget for good, so this one holds stored runs only by their folders.
     sources = [run.path or record_of(run) for run in comparison.runs]
@@ -60,6 +60,21 @@ def page_state(comparison: Comparison) -> State:
         curves[index] = _curves(source, MAX_BUCKETS if place < FIRST_DRAWN else buckets)
         room -= len(json.dumps(curves[index]))
     return _state(comparison, curves)
+
+
+def listing_state(comparison: Comparison, listed: list[int], curves: dict[int, State]) -> State:
+    """The board's table. Its runs change, so the page knows each by the name of its folder.
+
+    Args:
+        listed: The runs in the order of the rows.
+    """
+    state = _state(comparison, curves)
+    leading = {"status": 0, "steps": 1, "date": 2}
+    state["columns"].sort(key=lambda column: leading.get(column["name"], len(leading)))
+    if not state["ranked"]:  # Nobody has asked for a winner, so its lack needs no remedy.
+        state |= {"verdict": "", "notices": layout_of(comparison).notices}
+    folders = [run.path and run.path.name for run in comparison.runs]
+    return state | {"listed": listed, "folders": folders}
 
 
 def comparison_html(comparison: Comparison) -> str:
@@ -121,6 +136,10 @@ def _cell(value: Any) -> float | str | None:
         return value if math.isfinite(value) else json.dumps(value)  # As Number() reads them.
     text, half = str(value), MAX_TEXT // 2
     return text if len(text) <= MAX_TEXT else f"{text[:half]}…{checksum(text)}…{text[-half:]}"
+
+
+def curves_state(run: Run) -> State:
+    return _curves(_source(run))
 
 
 def _source(run: Run) -> RunRecord | Path:

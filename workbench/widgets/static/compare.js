@@ -23,14 +23,14 @@ const pickedOf = (runs) => runs.reduce(pickedWith, new Map());
 function toggle(panel, run) {
   const picked = new Map(panel.ui.picked);
   const refused = !picked.has(run) && picked.size >= panel.state.comparison.max_drawn;
-  panel.set({ refused, picked: refused || picked.delete(run) ? picked : pickedWith(picked, run) });
+  panel.set({ refused, hasPicked: true, picked: refused || picked.delete(run) ? picked : pickedWith(picked, run) });
 }
 
 /** The curves that have arrived so far. The kernel is asked for those that are picked and have not. */
 function curvesOf(panel) {
   const { comparison, curves: reply, link = "live" } = panel.state;
   const { picked, curves: earlier = comparison.curves } = panel.ui;
-  const curves = (panel.ui.curves = panel.memo("curves", [reply], () => ({ ...earlier, ...reply })));
+  const curves = (panel.ui.curves = panel.memo("curves", [reply, comparison], () => ({ ...earlier, ...reply })));
   const runs = [...picked.keys()].filter((run) => !curves[run]);
   panel.memo("request", [picked, link], () => runs.length && link === "live" && panel.send?.({ action: "curves", runs }));
   return curves;
@@ -38,7 +38,7 @@ function curvesOf(panel) {
 
 function whyAbsent(panel) {
   if (!panel.send) return "This page had no room for the curves of";
-  return (panel.state.link ?? "live") === "live" ? "Waiting for the kernel to send the curves of" : "There is no kernel to send the curves of";
+  return (panel.state.link ?? "live") === "live" ? `Waiting for the ${panel.host} to send the curves of` : `There is no ${panel.host} to send the curves of`;
 }
 
 function pickedCurves(panel, { labels }) {
@@ -48,7 +48,7 @@ function pickedCurves(panel, { labels }) {
   const drawn = [...picked].filter(([run]) => curves[run]?.lines);
   // One seed on two devices gives the same curve twice, so the one underneath is drawn wider.
   const thickness = (place) => (drawn.length === 2 ? [3.6, 1.4][place] : 1.8);
-  const lines = panel.memo("lines", drawn.flat(), () => drawn.flatMap(([run, color], place) =>
+  const lines = panel.memo("lines", [curves, ...drawn.flat()], () => drawn.flatMap(([run, color], place) =>
     readLines(curves[run]).map((line) =>
       ({ ...line, color, thickness: thickness(place), label: line.validation ? `${name(run)} (validation)` : name(run) }))));
   const absent = [...picked.keys()].filter((run) => !curves[run]);
@@ -63,17 +63,32 @@ function pickedCurves(panel, { labels }) {
     lines.length ? charts(panel, lines) : empty(picked.size ? "There is no curve to show." : "Select rows to draw their curves."));
 }
 
+const tableOf = (panel, comparison) => panel.memo("table", [comparison], () => readTable(comparison));
+
+/** Shows the board's next `comparison`. A run's index may change, so the viewer's choices go by its folder. */
+export function renewComparison(panel, comparison) {
+  const { ui, state } = panel;
+  const indices = new Map(comparison.folders.map((folder, run) => [folder, run]));
+  const kept = [...ui.picked].map(([run, color]) => [indices.get(state.comparison.folders[run]), color]).filter(([run]) => run != null);
+  // Until the viewer picks, the first rows are drawn, so a new run's curves come by themselves.
+  const wanted = ui.hasPicked ? kept.map(([run]) => run) : comparison.listed.slice(0, comparison.first_drawn);
+  ui.picked = wanted.reduce((picked, run) => (picked.has(run) ? picked : pickedWith(picked, run)), new Map(kept.filter(([run]) => wanted.includes(run))));
+  ui.sort = tableOf(panel, comparison).columns.find(({ name, kind }) => name === ui.sort?.name && kind === ui.sort.kind) ?? null;
+  ui.curves = undefined;
+  panel.update({ comparison });
+}
+
 export function comparisonView(panel) {
   const { ui, state: { comparison } } = panel;
   const { verdict, notices, footnotes, ranked, order, first_drawn, max_drawn } = comparison;
-  const table = panel.memo("table", [comparison], () => readTable(comparison));
-  ui.picked ??= pickedOf(order.slice(0, first_drawn));
+  const table = tableOf(panel, comparison);
+  ui.picked ??= pickedOf(table.order.slice(0, first_drawn));
   const { runs: matching, problem } = panel.memo("filtered", [table, ui.filter], () => filtered(table, ui.filter));
   const runs = panel.memo("sorted", [matching, ui.sort, ui.descending], () => sorted(matching, ui.sort, ui.descending));
-  const pick = (some) => () => panel.set({ picked: pickedOf(some), refused: false });
+  const pick = (some) => () => panel.set({ picked: pickedOf(some), hasPicked: true, refused: false });
   const count = runs.length < order.length ? `${whole(runs.length)} of ${plural(order.length, "run")}` : plural(order.length, "run");
   return h("div.wb-body.wb-comparison", null,
-    heading(["Comparison ", h("span.wb-muted.wb-total", { role: "status" }, count)],
+    heading([comparison.folders ? "Runs " : "Comparison ", h("span.wb-muted.wb-total", { role: "status" }, count)],
       h("input.wb-filter", {
         type: "search", placeholder: "Filter: adam width>=64", "aria-label": "Filter runs", title: FILTER_HINT, value: ui.filter,
         oninput: (event) => panel.set({ filter: event.target.value, pages: 1 }),
@@ -82,7 +97,7 @@ export function comparisonView(panel) {
         button(order.length > first_drawn ? `Select first ${first_drawn}` : "Select all", pick(runs.slice(0, first_drawn))),
         button("Select none", pick([])),
         button("CSV", () => downloadCsv(table, runs), { title: "Download the rows that match, in this order" }))),
-    banner(ranked ? "good" : "warn", verdict),
+    verdict && banner(ranked ? "good" : "warn", verdict),
     notices.length > 0 && banner("warn", notices.join("\n")),
     panel.memo("rows", [runs, ui.picked, ui.pages], () => runsTable(panel, table, runs, (run) => toggle(panel, run))),
     !runs.length && empty(problem ?? "No run matches the filter."),

@@ -11,7 +11,7 @@ function digitsFor(cells) {
 }
 
 /** Python's state, with NaN and the infinities as numbers and the names as the first column. */
-export function readTable({ labels, columns: sent, result, order, ranked }) {
+export function readTable({ labels, columns: sent, result, order, ranked, listed = order }) {
   const revived = ({ cells, ...column }) => ({
     ...column,
     cells: column.numeric ? cells.map((cell) => (cell == null ? null : Number(cell))) : cells,
@@ -19,7 +19,7 @@ export function readTable({ labels, columns: sent, result, order, ranked }) {
   });
   const columns = [{ name: "run", title: "run", kind: "name", cells: labels }, ...sent.map(revived)];
   return {
-    labels, columns, order,
+    labels, columns, order: listed,
     result: columns.findLast((column) => column.name === result),
     winner: ranked ? order[0] : null,
     unranked: new Set(order.slice(ranked)),

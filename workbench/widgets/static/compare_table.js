@@ -16,12 +16,20 @@ function head(panel, column, props) {
     h("button", { type: "button", title: column.title, onclick }, shortened(column.title)));
 }
 
-function nameCell({ labels, winner }, run, color) {
-  return h("th", { scope: "row" },
+/** On the board, each run has a page. */
+function openLink(panel, run) {
+  const { folders, labels } = panel.state.comparison;
+  const onclick = (event) => event.stopPropagation();
+  return folders && h("a.wb-open", { href: `?run=${encodeURIComponent(folders[run])}`, "aria-label": `Open ${labels[run]}`, onclick }, "Open");
+}
+
+function nameCell(panel, { labels, winner }, run, color) {
+  return h("th", { scope: "row" }, h("div.wb-named", null,
     h("button.wb-pick", { type: "button", role: "checkbox", "aria-checked": Boolean(color), "aria-label": labels[run], title: labels[run] },
       h("i", { style: color && `background:${color};border-color:${color}` }),
       h("span", null, shortened(labels[run])),
-      run === winner && badge("★ winner", "good")));
+      run === winner && badge("★ winner", "good")),
+    openLink(panel, run)));
 }
 
 function valueCell(column, run, props) {
@@ -45,7 +53,7 @@ export function runsTable(panel, table, runs, toggle) {
     h("table.wb-table", null,
       h("thead.wb-keys", null, h("tr", null, head(panel, names), columns.map((column, index) => head(panel, column, looks[index])))),
       h("tbody.wb-keys", null, shown.map((run) => h("tr", { class: run === table.winner && "wb-winner", onclick: onclick(run) },
-        nameCell(table, run, picked.get(run)), columns.map((column, index) => valueCell(column, run, looks[index])))))),
+        nameCell(panel, table, run, picked.get(run)), columns.map((column, index) => valueCell(column, run, looks[index])))))),
     runs.length > shown.length && h("div.wb-more", null,
       button("Show more", () => panel.set({ pages: pages + 1 })),
       h("span.wb-muted", null, ` ${whole(shown.length)} of ${whole(runs.length)} rows. Sorting and filtering take in them all.`)));
