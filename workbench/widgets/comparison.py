@@ -69,10 +69,10 @@ def listing_state(comparison: Comparison, listed: list[int], curves: dict[int, S
         listed: The runs in the order of the rows.
     """
     state = _state(comparison, curves)
-    leading = {"status": 0, "steps": 1, "date": 2}
+    leading = {"status": 0, "steps": 1, "loss": 2, "date": 3}
     state["columns"].sort(key=lambda column: leading.get(column["name"], len(leading)))
-    if not state["ranked"]:  # Nobody has asked for a winner, so its lack needs no remedy.
-        state |= {"verdict": "", "notices": layout_of(comparison).notices}
+    # The runs of a folder may have nothing to do with each other, so none is called the winner.
+    state |= {"ranked": 0, "result": None, "verdict": "", "notices": layout_of(comparison).notices}
     folders = [run.path and run.path.name for run in comparison.runs]
     return state | {"listed": listed, "folders": folders}
 

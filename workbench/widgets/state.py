@@ -78,7 +78,7 @@ def progress_state(record: RunRecord) -> State:
         # The median leaves out a compilation, a validation or a profile among those steps.
         usual = float(np.median(times))
         state |= {"step_ms": 1000 * usual, "rate": float(samples.mean()) / usual}
-        if record.live and record.total_steps:
+        if record.live and record.total_steps and not record.notice:
             state["left"] = max(record.total_steps - record.step, 0) * float(times.mean())
     return plain(state | {"learning_rate": record.values.latest.get("learning_rate")})
 
