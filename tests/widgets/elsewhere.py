@@ -30,15 +30,15 @@ def in_step(event):
         print(event.step, flush=True)
         sys.stdin.readline()
 
-trainer = make_trainer({optimizer}, runs_dir=sys.argv[1], name=sys.argv[2], compile=False)
+trainer = make_trainer(runs_dir=sys.argv[1], name=sys.argv[2], compile=False, {options})
 trainer.fit(X, Y, steps=FOREVER, verbose=False, callbacks=[announce, {pace}])
 """
 
 
 @contextlib.contextmanager
-def training(runs_dir, name="far", pace="slowly", optimizer=None):
+def training(runs_dir, name="far", pace="slowly", options=""):
     """A process that has taken its first step, with its run's `folder`. It is killed at the end."""
-    script = _SCRIPT.format(pace=pace, optimizer=optimizer)
+    script = _SCRIPT.format(pace=pace, options=options)
     with subprocess.Popen(
         [sys.executable, "-c", script, str(runs_dir), name],
         cwd=ROOT,

@@ -30,7 +30,10 @@ def answered(panel, action, **arguments):
 
 
 def test_every_control_reaches_another_process_until_it_dies(tmp_path):
-    with training(tmp_path, optimizer="optim.SGD(optim.exponential_decay(0.1, 0.9))") as child:
+    decaying, faulty = "optim.SGD(optim.exponential_decay(0.1, 0.9))", "skew={'tanh': 2.0}"
+    with training(
+        tmp_path, options=f"optimizer={decaying}, gpu=wb.SimulatedGPU({faulty})"
+    ) as child:
         panel = RunPanel(wb.load_run(child.folder))
         widget = panel.widget
         wait(panel, lambda: widget.progress["step"] > 3)
@@ -52,6 +55,9 @@ def test_every_control_reaches_another_process_until_it_dies(tmp_path):
 
         assert answered(panel, "profile") is answered(panel, "check") is None
         assert (len(widget.profiles), widget.check["outdated"]) == (1, "")
+        assert (widget.check["applied"], widget.controls["can_apply"]) == (False, True)
+        assert answered(panel, "apply") is None
+        assert (widget.check["applied"], widget.controls["can_apply"]) == (True, False)
 
         child.send_signal(signal.SIGSTOP)
         os.waitpid(child.pid, os.WUNTRACED)

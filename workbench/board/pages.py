@@ -42,7 +42,6 @@ class RunPage(RunSections):
         return {"edition": self._edition, "version": self._version, "sections": sections}
 
     def send(self, command: Command) -> None:
-        self._catch_up()  # The click is for the run as it is now.
         self._notice = None
         assert self._remote
         try:

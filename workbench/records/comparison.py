@@ -255,6 +255,8 @@ def _first_notices(notices: Sequence[str]) -> list[str]:
 
 
 def _unrecorded(rows: Sequence[Summary]) -> str:
+    # A plain script has no config, and a supervised run has no settings until it begins to train.
+    rows = [r for r in rows if r.progress["steps"] and r.conditions.values.get("loop") != "script"]
     older = sum("config" in row.conditions.unrecorded for row in rows)
     if older in (0, len(rows)):
         return ""

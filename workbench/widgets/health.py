@@ -82,6 +82,8 @@ def _past_faults(readings: Sequence[Reading], ends: list[int], rows: dict[str, i
 
 
 def _why_absent(record: RunRecord) -> str:
+    if record.settings.get("loop") == "script":
+        return "The layers of a plain MLX script are not measured. Those of a wb.Trainer are."
     if record.settings.get("stats_every") == 0:
         return "This run has stats_every=0, so its layers are not measured."
     if record.live:

@@ -75,7 +75,6 @@ class RunPanel(RunSections, Controller):
         if self._remote is None:
             super()._carry_out(command)
             return
-        self._poll()  # The click is for the run as it is now.
         self._remote.send(command)
         self._poll_later()
 

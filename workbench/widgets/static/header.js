@@ -9,7 +9,7 @@ import { badge, banner, button, stat } from "./parts.js";
 const TONES = { running: "good", finished: "good", paused: "warn", interrupted: "warn", failed: "bad", crashed: "bad", "kernel gone": "bad", disconnected: "warn" };
 const LIVE = ["running", "paused"];
 const LINKS = {
-  gone: "The kernel has gone, so this panel no longer changes. Run its cell again.",
+  gone: "The kernel has gone, so this panel no longer changes.",
   offline: "The connection to the kernel is lost, so this panel may be out of date.",
   unreachable: "The board does not answer, so this page may be out of date. The runs do not depend on it.",
   failed: "The board could not read this.",
@@ -91,8 +91,10 @@ function otherRuns(panel) {
 
 /** What Python had to say about the latest click, or that it can say nothing. */
 export function notice(panel) {
-  const { notice: message, link, problem } = panel.state;
-  if (LINKS[link]) return h("div.wb-hint.wb-link-lost", null, LINKS[link], problem && ` ${problem}`);
+  const { notice: message, link, problem, progress } = panel.state;
+  // The cell of a run from elsewhere may be the one that launched it, and would launch another.
+  const more = link === "gone" && !progress?.is_followed ? "Run its cell again." : problem;
+  if (LINKS[link]) return h("div.wb-hint.wb-link-lost", null, LINKS[link], more && ` ${more}`);
   if (!message || panel.ui.dismissed === message.id) return null;
   return banner(message.tone, h("span.wb-grow", null, message.text),
     button("Dismiss", () => panel.set({ dismissed: message.id })));
@@ -103,12 +105,14 @@ export function header(panel) {
   const status = statusOf(panel);
   // A finding that ended the run says the same as the error, and links to its layer.
   const error = !log?.findings.some((finding) => progress?.error.includes(finding.message)) && progress?.error;
+  // A supervised run has its folder before its process has started.
+  const hasLookedAtDevices = !progress?.is_supervised || Boolean(panel.state.plan || progress.step);
   const done = progress?.total_steps ? Math.min(progress.step / progress.total_steps, 1) : 0;
   return h("header", null,
     h("div.wb-top", null,
       h("span.wb-status", { class: TONES[status] && `wb-${TONES[status]}`, "data-status": status }, status),
       h("span.wb-run", { title: progress?.name }, progress?.name ?? title),
-      hardwareBadge(hardware),
+      hasLookedAtDevices && hardwareBadge(hardware),
       log?.fallbacks.filter((row) => row.cure && !row.outside).map((row) => badge(row.cure, "warn", row.message)),
       h("span.wb-grow"),
       progress?.taken && h("span.wb-note.wb-taken", null, `As of ${progress.taken}`),
