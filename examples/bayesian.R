@@ -10,7 +10,8 @@ tables <- import("workbench.recipes.data.tables")
 
 # Any numeric matrix will do. This file comes with mlxtend, and its first column is the alcohol.
 folder <- dirname(import("mlxtend")$`__file__`)
-wine <- as.matrix(read.csv(file.path(folder, "data", "data", "wine.csv"), header = FALSE))[, 1:13]
+csv <- file.path(folder, "data", "data", "wine.csv")
+wine <- as.matrix(read.csv(csv, header = FALSE))[, 1:13]
 
 # A recent reticulate takes the matrix as it is. Debian 12's cannot convert to NumPy 2 by itself.
 values <- import("numpy")$reshape(as.vector(wine), dim(wine), order = "F")
@@ -43,6 +44,16 @@ tryCatch(
   strict$fit(x, y, steps = 1, verbose = FALSE),
   error = function(condition) cat("Caught:", conditionMessage(condition), "\n")
 )
+
+# A segmentation fault would take R with it, so this trains in a supervised process.
+survivor <- wb$launch(
+  bayesian$train, csv,
+  target = 1L, steps = 20L, gpu = wb$SimulatedGPU(refuse = list(tril = "crash"))
+)
+while (survivor$status == "running") Sys.sleep(0.1)
+for (row in import_builtins()$list(survivor$fallbacks)) {
+  cat("Survived:", row$kind, "of", row$op, "and", survivor$status, "on the", row$to_device, "\n")
+}
 
 figures <- bayesian$score(trainer, data)
 cat(sprintf("%s: %.3f\n", names(figures), unlist(figures)), sep = "")

@@ -13,6 +13,7 @@ from mlx.optimizers import Optimizer
 from workbench.display import in_notebook, panels
 from workbench.engine import checkpoints, data
 from workbench.engine.arguments import byte_size, one_of, real_number, whole_number
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.observer import current
 from workbench.engine.backend.random_state import Key, checked_seed
 from workbench.engine.checkpoints.contents import optimizer_name
@@ -354,7 +355,7 @@ class Trainer(Front):
     def _show(self, controls: LoopControls, run: Run) -> None:
         if in_notebook():
             panels().follow(self)
-        elif controls.leads:
+        elif controls.leads and not lookout.orders.placeholder:  # A bar would flood its log.
             ProgressBar(record_of(run))
 
     def __repr__(self) -> str:

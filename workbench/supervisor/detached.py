@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import mlx.core as mx
+
 from workbench.engine.devices.device import Device
 from workbench.errors import WorkbenchError
 from workbench.records.plan import Hardware
@@ -32,7 +34,8 @@ def detach(folder: Path, name: str) -> Path:
     # The supervisor inherits the lock, so that the run is live from its first moment.
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        record = RunRecord(name, Hardware(Device("cpu").label), {})
+        gpu = Device("gpu").label if mx.is_available(mx.gpu) else None
+        record = RunRecord(name, Hardware(Device("cpu").label, gpu), {})
         RunWriter(record, runs_dir, prepare).close()
         if record.path is None:
             raise WorkbenchError(

@@ -4,6 +4,7 @@ import json
 import secrets
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,5 +52,6 @@ def command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", f"workbench.supervisor.{module}", *map(str, arguments)]
 
 
-def say(text: str) -> None:
-    print(f"workbench: {text}", file=sys.stderr, flush=True)
+def say(text: str, *, on_a_new_line: bool = False) -> None:
+    with suppress(OSError):  # The terminal may be gone, or the disk full.
+        print("\n" * on_a_new_line + f"workbench: {text}", file=sys.stderr, flush=True)

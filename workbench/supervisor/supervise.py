@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,7 +43,6 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         ending = workers.run(patience, for_an_op)
         if ending.status not in _DEADLY or ending.pulse.is_done or workers.is_stopped:
             return ending.status, ""
-        print(file=sys.stderr)  # It may have died in the middle of a line, as of a progress bar.
         death = _death_of(ending)
         where = f", in {death.suspect.where}" if death.suspect and death.suspect.where else ""
         headline = f"{death.cause} {death.when}{where}."
@@ -57,9 +55,9 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
             last = ending.pulse.last_op
             lines = [f"{headline} {reason}", f"The last op was {last.where}." if last else ""]
             lines.append(str(stack.read_stack(folder / stack.FILE)))
-            say(error := "\n".join(filter(None, lines)))
+            say(error := "\n".join(filter(None, lines)), on_a_new_line=True)
             return ending.status, error
-        say(state)
+        say(state, on_a_new_line=True)  # It may have died while it drew a progress bar.
         for run in _live_runs(folder, orders.placeholder):
             supervision.change_link(run, state=state)
         patience = _SECOND_THOUGHTS * for_an_op if ending.hung_for else patience

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from workbench.engine.backend.lookout import lookout
 from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.training.front import Front, log_of
 from workbench.engine.training.last_words import last_words
@@ -75,6 +76,7 @@ class Listener:
         while self._record.status == "paused" and not is_stopping():
             began = time.perf_counter()
             time.sleep(POLL_SECONDS)
+            lookout.beat()
             self.serve()
             log_of(self._front).leave_out(time.perf_counter() - began)
 
