@@ -55,9 +55,9 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
             last = ending.pulse.last_op
             lines = [f"{headline} {reason}", f"The last op was {last.where}." if last else ""]
             lines.append(str(stack.read_stack(folder / stack.FILE)))
-            say(error := "\n".join(filter(None, lines)))
+            say(error := "\n".join(filter(None, lines)), on_a_new_line=True)
             return ending.status, error
-        say(state)
+        say(state, on_a_new_line=True)  # It may have died while it drew a progress bar.
         for run in _live_runs(folder, orders.placeholder):
             supervision.change_link(run, state=state)
         patience = _SECOND_THOUGHTS * for_an_op if ending.hung_for else patience
