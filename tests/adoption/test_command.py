@@ -40,14 +40,14 @@ def both():
 threading.Thread(target=both).start()
 """
 
-CRASHES = """
+FAULTY = """
 import sys
 import mlx.core as mx
 from tests import hostgpu
 from tests.adoption import scripts
 
 mx.random.seed(0)
-with hostgpu.fault("AddMM", at="crash", after=int(sys.argv[1])):
+with hostgpu.fault("AddMM", at=sys.argv[1], after=7):
     print(scripts.compiled()[1])
 """
 
@@ -86,12 +86,15 @@ def test_mlx_lm_writes_the_same_adapters(tmp_path, stored):
     assert [(run.status, run.step, len(run.findings)) for run in stored()] == [("finished", 2, 0)]
 
 
-def test_a_crash_moves_the_op_and_keeps_the_folder(host_gpu, tmp_path, stored, monkeypatch):
+@pytest.mark.parametrize(("moment", "kind"), [("crash", "crash"), ("eval", "unsupported")])
+def test_a_late_fault_moves_the_op_in_the_same_folder(
+    moment, kind, host_gpu, tmp_path, stored, monkeypatch
+):
     startup = Path(host_gpu.__file__).with_name("startup")
     monkeypatch.setenv("PYTHONPATH", f"{startup}:{Path(__file__).parents[2]}")
-    (tmp_path / "main.py").write_text(CRASHES)
-    losses = json.loads(workbench_run("main.py", "7", folder=tmp_path).stdout)
+    (tmp_path / "main.py").write_text(FAULTY)
+    losses = json.loads(workbench_run("main.py", moment, folder=tmp_path).stdout)
     assert losses == pytest.approx(scripts.compiled()[1], rel=1e-5)
     (run,) = stored()
     assert (run.status, run.step) == ("finished", scripts.STEPS)
-    assert {(row.op, row.kind) for row in run.fallbacks} == {("addmm", "crash")}
+    assert {row.kind for row in run.fallbacks if row.op == "addmm"} == {kind}

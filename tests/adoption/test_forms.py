@@ -66,10 +66,25 @@ def gan():
     return [list(column) for column in zip(*losses, strict=True)]
 
 
-def test_each_model_of_a_gan_has_a_run(adopted, stored):
-    expected = plainly(gan)
+def both_gradients_first():
+    models, optimizers, losses = [Net(), nn.Linear(4, 1)], [sgd(), sgd()], []
+
+    def loss(parameters, model, x, y):
+        return scripts.loss_of(model.update(parameters), x, y)
+
+    for batch in scripts.batches():
+        results = [mx.value_and_grad(loss)(m.parameters(), m, *batch) for m in models]
+        for model, optimizer, (_, gradients) in zip(models, optimizers, results, strict=True):
+            optimizer.update(model, gradients)
+        losses.append([value.item() for value, _ in results])
+    return [list(column) for column in zip(*losses, strict=True)]
+
+
+@pytest.mark.parametrize("script", [gan, both_gradients_first])
+def test_each_of_two_models_has_a_run(script, adopted, stored):
+    expected = plainly(script)
     with adopted:
-        assert gan() == expected
+        assert script() == expected
     assert {run.settings["model"]: curve(run) for run in stored()} == dict(
         zip(["Net", "Linear"], expected, strict=True)
     )

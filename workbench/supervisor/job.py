@@ -13,6 +13,7 @@ import msgspec
 _FILE = "job.json"
 # The pickled function of a job that has no `words`, and what it raised.
 FUNCTION, ERROR = "function.pickle", "error.txt"
+REFUSAL = "refusal.txt"  # Why a worker has ended itself, to be started again.
 
 
 @dataclass(frozen=True)

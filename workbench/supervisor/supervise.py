@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.records.job.orders import Orders, read_entries, write_orders
@@ -13,7 +14,7 @@ from workbench.records.store.writer import end_run
 from workbench.supervisor import hangs
 from workbench.supervisor.child import Ending, Workers
 from workbench.supervisor.cures import Cures, Death, Incurable, cause_of
-from workbench.supervisor.job import ERROR, Job, say
+from workbench.supervisor.job import ERROR, REFUSAL, Job, say
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS", "SIGKILL")
 _DEADLY = {-signal.Signals[name] for name in _CRASHES}
@@ -44,6 +45,9 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         if ending.status not in _DEADLY or ending.pulse.is_done or workers.is_stopped:
             return ending.status, ""
         death = _death_of(ending)
+        if (told := folder / REFUSAL).exists():
+            death = replace(death, cause=told.read_text(), is_kill=False)
+            told.unlink()
         where = f", in {death.suspect.where}" if death.suspect and death.suspect.where else ""
         headline = f"{death.cause} {death.when}{where}."
         try:

@@ -14,6 +14,7 @@ import threading
 import traceback
 import types
 import zipfile
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -26,9 +27,11 @@ from workbench.engine.backend.lookout import lookout
 from workbench.engine.training.supervised import take_over_job
 from workbench.records.job.pulse import Pulse
 from workbench.records.store import stack
-from workbench.supervisor.job import ERROR, FUNCTION, Job
+from workbench.supervisor.job import ERROR, FUNCTION, REFUSAL, Job
 from workbench.supervisor.sources import Sources
 from workbench.supervisor.vitals import reporting
+
+_HOOKS = ("workbench.engine.adoption", "workbench.engine.backend.hooks")
 
 
 def main(folder: Path, guard: int) -> None:
@@ -47,8 +50,10 @@ def main(folder: Path, guard: int) -> None:
     if lookout.orders.outside_on_cpu:
         mx.set_default_device(mx.cpu)
     _seed(job.seed)
+    start_again = functools.partial(_start_again, folder)
+    adoption = adopting(job.name, Path("runs"), knows_us=not job.words, start_again=start_again)
     try:
-        with reporting(pulse), adopting(job.name, Path("runs"), knows_us=not job.words):
+        with reporting(pulse), adoption:
             (_run_script if job.words else _run_function)(job, folder)
             # Python's own wait for the threads that still train would come after their runs' end.
             vars(threading)["_shutdown"]()
@@ -60,6 +65,16 @@ def main(folder: Path, guard: int) -> None:
         raise
     finally:
         pulse.end()
+
+
+def _start_again(folder: Path, refusal: BaseException) -> None:
+    """A script's step cannot be undone, so the supervisor has to treat the refusal as a crash."""
+    if not lookout.orders.outside_on_cpu:  # Otherwise the script itself insists on the GPU.
+        reason = str(refusal).strip().partition("\n")[0]
+        (folder / REFUSAL).write_text(f"The GPU refused an op ({reason})")
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _seed(seed: int) -> None:
@@ -119,11 +134,23 @@ def _without_our_frames(hook: object, kind: type, error: BaseException, frames: 
     while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     is_last = frames and _is_ours(frames.tb_frame.f_code.co_filename)  # as a SyntaxError is
-    error = error.with_traceback(None if is_last else frames)
+    error = error.with_traceback(None if is_last else _without_hooks(frames))
     # Python's own hook reads lines from files, and a cell has none.
     if hook is sys.__excepthook__ and source_lines.cell_names:
         hook = traceback.print_exception
     hook(kind, error, error.__traceback__)  # type: ignore[operator]
+
+
+def _without_hooks(frames: types.TracebackType | None) -> types.TracebackType | None:
+    """A plain script's calls pass through ours, which would double the length of its traceback."""
+    kept = []
+    while frames:
+        if not frames.tb_frame.f_globals.get("__name__", "").startswith(_HOOKS):
+            kept.append(frames)
+        frames = frames.tb_next
+    for each in reversed(kept):
+        each.tb_next, frames = frames, each
+    return frames
 
 
 def _is_ours(file: str) -> bool:

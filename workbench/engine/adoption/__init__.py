@@ -1,9 +1,11 @@
 """Stored runs, placement and fallback for a script that has never heard of the workbench."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import mlx.core as mx
 
 from workbench.engine.adoption.as_under_python import as_under_python
 from workbench.engine.adoption.dispatch import Dispatcher
@@ -11,6 +13,7 @@ from workbench.engine.adoption.models import Models
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.transforms import Transforms, before
 from workbench.engine.backend.hooks import Installed, lasting_patches
+from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.devices.device import logger
 from workbench.engine.trainer import Trainer
@@ -23,11 +26,18 @@ _UNSEEN = (
 
 
 @contextmanager
-def adopting(name: str, runs_dir: Path, *, knows_us: bool = False) -> Iterator[None]:
+def adopting(
+    name: str,
+    runs_dir: Path,
+    *,
+    knows_us: bool = False,
+    start_again: Callable[[BaseException], object] = lambda refusal: None,
+) -> Iterator[None]:
     """Give each model that is trained inside the block a run, until a trainer or a watch is made.
 
     Args:
         knows_us: Whether the code comes from a process that had imported the workbench.
+        start_again: Called with a refusal that no trial foresaw and that has ended the script.
     """
     process, has_handed_over = os.getpid(), False
     with ExitStack() as surroundings, ExitStack() as patches:
@@ -63,6 +73,8 @@ def adopting(name: str, runs_dir: Path, *, knows_us: bool = False) -> Iterator[N
         try:
             yield
         except BaseException as error:
+            if dispatcher.is_on and _may_pass_elsewhere(error):
+                start_again(error)
             cause = None if isinstance(error, SystemExit) and not error.code else error
             raise
         finally:
@@ -71,3 +83,8 @@ def adopting(name: str, runs_dir: Path, *, knows_us: bool = False) -> Iterator[N
                     logger.warning(_UNSEEN)
                 end(cause)
                 dispatcher.leave_thread()
+
+
+def _may_pass_elsewhere(error: BaseException) -> bool:
+    """A refusal that every device has given is raised again `from None`."""
+    return is_refusal(error) and mx.default_device() == mx.gpu and not error.__suppress_context__

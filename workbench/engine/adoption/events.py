@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.optimizers import Optimizer
 
+from workbench.engine.backend.trees import arrays_in
 from workbench.engine.step.rates import groups_of
 
 LOSS_NAME = "loss"
@@ -18,6 +19,7 @@ class Event(NamedTuple):
         model: The number of the model's run. `mx.value_and_grad` knows of `NO_MODEL`.
         figures: The loss, or for an update the rates, by the names of their curves.
         is_training: Whether the model was in training mode.
+        size: For a gradient by hand, its count of numbers, which tells whose update uses it.
     """
 
     model: int
@@ -25,18 +27,25 @@ class Event(NamedTuple):
     figures: dict[str, mx.array]
     samples: int = 0
     is_training: bool = True
+    size: int = 0
 
 
-def loss_event(model: int, value: Any, args: Any, is_training: bool) -> Event:
-    loss = value[0] if isinstance(value, tuple | list) else value
+def loss_event(number: int, model: Any, args: Any, value: Any, gradients: Any) -> Event:
+    figures = _scalars({LOSS_NAME: value[0] if isinstance(value, tuple | list) else value})
     batches = (each for each in args if isinstance(each, mx.array) and each.ndim)
     samples = next(map(len, batches), 0)
-    return Event(model, False, _scalars({LOSS_NAME: loss}), samples, bool(is_training))
+    if model is None:
+        return Event(number, False, figures, samples, size=_size(gradients))
+    return Event(number, False, figures, samples, bool(model.training))
 
 
-def update_event(model: int, optimizer: Optimizer) -> Event:
+def update_event(number: int, optimizer: Optimizer, gradients: Any) -> Event:
     rates = {name: part.state["learning_rate"] for name, part in groups_of(optimizer).items()}
-    return Event(model, True, _scalars(rates))
+    return Event(number, True, _scalars(rates), size=_size(gradients))
+
+
+def _size(gradients: Any) -> int:
+    return sum(array.size for array in arrays_in(gradients))
 
 
 def _scalars(figures: dict[str, Any]) -> dict[str, mx.array]:

@@ -97,7 +97,7 @@ class Runs:
         loop, now = self.loops.here, perf_counter()
         loop.latest = Report(events, loop, now)
         self._reports.append(loop.latest)
-        for _, is_update, figures, _, _ in events:
+        for _, is_update, figures, _, _, _ in events:
             loop.unevaluated.extend(figures.values())
             if is_update:
                 loop.has_stepped, self._steps = True, self._steps + 1
@@ -115,9 +115,8 @@ class Runs:
                     (run or report.loop).losses.append(event)
 
     def _end_step(self, run: ScriptRun, update: Event, report: Report) -> None:
-        losses = list(run.losses or report.loop.losses)
+        losses = list(run.losses) or report.loop.take_losses(update.size)
         run.losses.clear()
-        report.loop.losses.clear()
         if run.has_loss and not losses:  # A second optimizer takes its share of the same gradient.
             return
         if not run.has_begun:

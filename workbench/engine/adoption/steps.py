@@ -9,10 +9,15 @@ from typing import Any
 import mlx.core as mx
 
 from workbench.engine.adoption.events import LOSS_NAME, Event
-from workbench.engine.backend.mlx_errors import is_failed_factorisation, is_incurable
+from workbench.engine.backend.mlx_errors import (
+    has_no_value,
+    is_failed_factorisation,
+    is_incurable,
+    is_refusal,
+)
 
 # A script may take gradients for ever and never update, as an attack on its own model does.
-MOST_LOSSES = 1024
+MOST_LOSSES, _MOST_OTHERS = 1024, 64
 
 
 class Loop:
@@ -30,6 +35,13 @@ class Loop:
         self.losses: deque[Event] = deque(maxlen=MOST_LOSSES)
         self.latest: Report | None = None
         self.has_stepped, self.due, self.evaluated_at = False, 0.0, 0.0
+
+    def take_losses(self, size: int) -> list[Event]:
+        """Those whose gradients have `size` numbers. The latest others may be another model's."""
+        taken = [loss for loss in self.losses if loss.size == size]
+        others = [loss for loss in self.losses if loss.size != size][-_MOST_OTHERS:]
+        self.losses = deque(others, MOST_LOSSES)
+        return taken
 
 
 @dataclass(slots=True)
@@ -71,11 +83,16 @@ def is_told_once(error: BaseException) -> bool:
     return is_failed_factorisation(error) or is_incurable(error)
 
 
+def is_told_again(error: BaseException) -> bool:
+    """Whether the script is sure to meet `error` for itself, if it needs what has failed."""
+    return is_refusal(error) or has_no_value(error) or "in current thread" in str(error)
+
+
 def _numbers(event: Event) -> dict[str, float]:
     """One that cannot be computed, such as another thread's, leaves a gap in its curve."""
     try:
         return {name: float(array.item().real) for name, array in event.figures.items()}  # type: ignore[union-attr]
     except (ValueError, RuntimeError) as error:
-        if is_told_once(error):
+        if not is_told_again(error):
             raise
         return {}

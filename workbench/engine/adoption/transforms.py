@@ -14,7 +14,7 @@ from workbench.engine.adoption.dispatch import Dispatcher
 from workbench.engine.adoption.events import NO_MODEL, loss_event, update_event
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.script_run import ScriptRun
-from workbench.engine.adoption.steps import is_told_once
+from workbench.engine.adoption.steps import is_told_again
 from workbench.engine.backend.hooks import Function, Patch
 from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.mlx_errors import Refusal
@@ -113,8 +113,8 @@ class Transforms:
             if dispatcher.here.run is None:
                 runs.models.latest.differentiated = run
             if has_value:
-                number, is_training = (run.number, run.model.training) if run else (NO_MODEL, True)
-                self._emit(loss_event, number, result[0], args, is_training)
+                number, model = (run.number, run.model) if run else (NO_MODEL, None)
+                self._emit(loss_event, number, model, args, *result)
             return result
 
         return gradient
@@ -157,13 +157,17 @@ class Transforms:
 
     def _update(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         model = args[0] if args else kwargs.get("model")
-        return self._as_update(model, original, (optimizer, *args), kwargs)
+        gradients = args[1] if args[1:] else kwargs.get("gradients")
+        return self._as_update(model, gradients, original, (optimizer, *args), kwargs)
 
     def _apply(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         parameters = args[1] if args[1:] else kwargs.get("parameters")
-        return self._as_update(parameters, original, (optimizer, *args), kwargs)
+        gradients = args[0] if args else kwargs.get("gradients")
+        return self._as_update(parameters, gradients, original, (optimizer, *args), kwargs)
 
-    def _as_update(self, model: Any, original: Function, args: Any, kwargs: Any) -> Any:
+    def _as_update(
+        self, model: Any, gradients: Any, original: Function, args: Any, kwargs: Any
+    ) -> Any:
         if self._inside.update or self._dispatcher.here.gradients:
             return original(*args, **kwargs)
         if (run := self._runs.guarded(self._runs.models.updated, model)) is None:
@@ -173,7 +177,8 @@ class Transforms:
             result = self._dispatcher.in_step(run, OPTIMIZER, original, args, kwargs)
         finally:
             self._inside.update = False
-        self._emit(update_event, run.number, args[0])
+        is_by_hand = self._runs.models.latest.differentiated is None
+        self._emit(update_event, run.number, args[0], gradients if is_by_hand else ())
         return result
 
     # Evaluation
@@ -189,7 +194,7 @@ class Transforms:
         try:
             original(*trees, ours)
         except (ValueError, RuntimeError) as error:
-            if is_told_once(error):
+            if not is_told_again(error):
                 raise
         else:
             return self._runs.evaluated(loop) if waits else None

@@ -16,8 +16,8 @@ from workbench.engine.devices.device import Device
 from workbench.engine.placement.routing import Place
 from workbench.engine.tracing.tracer import Observer, Tracer
 
-# A larger op is tried with its axes cut short, if that fits its other arguments.
-_MOST_BYTES, _SHORT_AXIS = 2**26, 8
+# A larger op has no trial. Cutting its inputs short would put its indices out of range.
+_MOST_BYTES = 2**26
 
 
 class PlaceTrial(Observer):
@@ -58,8 +58,10 @@ def refusal_on_zeros(
         return None
     # An FFT is refused for its length alone.
     most = float("inf") if call.op.startswith("fft.") else _MOST_BYTES
-    is_large = sum(array.nbytes for array in call.inputs) > most
-    inputs = [_stand_in(array, call.op, is_large) for array in call.inputs]
+    if sum(array.nbytes for array in call.inputs) > most:
+        return None
+    fill = mx.ones if call.op == "divmod" else mx.zeros  # Dividing by 0 there ends the process.
+    inputs = [fill(array.shape, array.dtype, stream=mx.cpu) for array in call.inputs]
     varied = [n for n, array in enumerate(call.inputs) if _is_inexact(array)]
     varied = [n for n in varied if needs_gradient(call.inputs[n])]
 
@@ -83,12 +85,6 @@ def refusal_on_zeros(
     except Exception as error:  # Anything but a refusal may be due to the zeros.
         return error if is_refusal(error) else None
     return None
-
-
-def _stand_in(array: mx.array, op: str, is_large: bool) -> mx.array:
-    shape = [min(length, _SHORT_AXIS) for length in array.shape] if is_large else array.shape
-    # Dividing whole numbers by zero ends the process there.
-    return (mx.ones if op == "divmod" else mx.zeros)(shape, array.dtype, stream=mx.cpu)
 
 
 def _is_inexact(array: mx.array) -> bool:
