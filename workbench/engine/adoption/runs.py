@@ -27,6 +27,11 @@ from workbench.records.logs import Cause, Fallback, Finding
 READ_SECONDS = 0.1
 # Each has files open, and a sweep may keep all its models.
 MOST_LIVE = 32
+_ALL_ON_CPU = Fallback(
+    *("*", "*", "crash", "gpu", "cpu", "No single op was found at fault."),
+    remedy="The script's default device is now the CPU, so its steps run there too.",
+    source="",
+)
 
 
 class _Loops(threading.local):
@@ -133,6 +138,8 @@ class Runs:
             )
         if not self.has_begun:
             process_end.add(self.end)
+        if lookout.orders.outside_on_cpu:
+            self._script_rows[_ALL_ON_CPU.cause] = _ALL_ON_CPU
         self.has_begun, self._steps = True, 1
         try:
             run.begin(self._name, self._runs_dir, self._script_rows.values())
