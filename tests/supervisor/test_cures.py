@@ -14,7 +14,7 @@ def death(step, suspect=None, has_gpu=True, **facts):
 
 
 def op(layer, name, device="gpu"):
-    return Suspect(((layer, name, "site"),), device, f"{name} in {layer}")
+    return Suspect((layer, name, "site"), device, f"{name} in {layer}")
 
 
 def test_an_op_that_crashes_on_both_devices_or_on_the_only_one_ends_the_run():

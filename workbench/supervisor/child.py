@@ -90,7 +90,7 @@ class Workers:
                 if self.is_stopped and deadline is None:
                     deadline = time.monotonic() + _GRACE_SECONDS
                     worker.terminate()
-                is_at_an_op = (suspect := pulse.suspect) and suspect.places
+                is_at_an_op = (suspect := pulse.suspect) and suspect.place
                 if watch.has_hung(patience_for_an_op if is_at_an_op else patience):
                     hung_for = watch.seconds
                     worker.send_signal(signal.SIGURG)  # It writes its stack.

@@ -71,7 +71,7 @@ class Cures:
             return self._lower_the_limit(death)
         if has_repeated and self._guess in orders.rows:
             orders.rows.remove(self._guess)
-        is_an_op = death.suspect and death.suspect.places and death.suspect != STATISTICS
+        is_an_op = death.suspect and death.suspect.place and death.suspect != STATISTICS
         if death.suspect and is_an_op and (cure := self._move(death, death.suspect)):
             self._fruitless = 0
             return cure
@@ -90,7 +90,7 @@ class Cures:
         return "It starts again, and goes op by op there to find the cause."
 
     def _move(self, death: Death, suspect: Suspect) -> str | None:
-        moves, place = self._orders.moves, suspect.places[0]
+        moves, place = self._orders.moves, suspect.place
         earlier = [move for move in moves if move.place in (place, ("*", place[1]))]
         if place[1] == "*" and (earlier or place in self._cleared or not death.has_gpu):
             # So it was something that the layer's code had only been handed.
@@ -109,10 +109,10 @@ class Cures:
         self._moves += 1
         if self._moves > _MOST_MOVES and suspect.device == "gpu":
             return self._leave_gpu(death)
-        moves += (Move(each, suspect.device, message) for each in suspect.places)
+        moves.append(Move(place, suspect.device, message))
         other = "CPU" if suspect.device == "gpu" else "GPU"
         alike = [m for m in moves if m.place[1] == place[1] and m.device == suspect.device]
-        if place[1] != "*" and len(alike) > len(suspect.places):
+        if place[1] != "*" and len(alike) > 1:
             message = f"{death.cause} in this op, in more than one place."
             moves.append(Move(("*", place[1]), suspect.device, message))
             return f"It goes on with every {place[1]} on the {other}."

@@ -19,9 +19,6 @@ from workbench.engine.tracing.tracer import Observer, Tracer
 from workbench.records.job.pulse import Suspect
 from workbench.records.plan import OPTIMIZER
 
-# Of the ops that share an input, this many are moved at once if the sum of its gradients crashes.
-_MOST_READERS = 64
-
 
 class CrashProbe(Observer):
     """Whatever is evaluated belongs to one op, or else to the code in a layer that no hook sees."""
@@ -32,12 +29,12 @@ class CrashProbe(Observer):
         super().__init__(tracer)
         self._suspect = Suspect()
         self._last_layer = ""
-        self._shared: dict[int, tuple[mx.array, mx.array, list[Suspect]]] = {}
+        self._with_a_gradient: dict[int, mx.array] = {}
 
     def run(self, proceed: Function, *arguments: Any) -> Any:
         result = proceed(*arguments)
         self._evaluate(result, self._unhooked(OPTIMIZER if self._last_layer == OPTIMIZER else ""))
-        self._shared.clear()
+        self._with_a_gradient.clear()
         return result
 
     def call_layer(self, proceed: Function, call: LayerCall) -> Any:
@@ -48,14 +45,15 @@ class CrashProbe(Observer):
             return result
 
         if call.path == OPTIMIZER:  # The backward pass is over.
-            self._shared.clear()
+            self._with_a_gradient.clear()
         self._evaluate((call.args, call.kwargs), self._unhooked(self.tracer.path))
         return proceed(replace(call, function=evaluated))
 
     def custom_function(self, proceed: Function, function: Function, args: Any, kwargs: Any) -> Any:
         suspect = replace(self._unhooked(self.tracer.path), is_backward=True)
+        device = self.tracer.devices.named(suspect.device)
         with observed_by(None):
-            args = map_arrays(lambda array: self._tap(array, lambda: suspect), args)
+            args = map_arrays(lambda array: self._reading(array, suspect, device), args)
         return proceed(function, args, kwargs)
 
     def build(self, proceed: Function, call: Call, wanted: Device, reason: str) -> Any:
@@ -71,7 +69,7 @@ class CrashProbe(Observer):
         self._suspect = self._of(call, route.device)
         if call.layer != OPTIMIZER:
             backward = replace(self._suspect, is_backward=True)
-            inputs = [self._reading(array, backward) for array in call.inputs]
+            inputs = [self._reading(array, backward, route.device) for array in call.inputs]
             args, kwargs = with_arrays((call.args, call.kwargs), inputs)
             call = replace(call, args=args, kwargs=kwargs)
         return proceed(call, route)
@@ -79,35 +77,29 @@ class CrashProbe(Observer):
     def verify(self, proceed: Function, result: Any, device: Device) -> None:
         self._evaluate((result, key_arrays()), self._suspect)
 
-    def overwrite(self, proceed: Function, array: mx.array, value: mx.array) -> None:
-        self._shared.pop(id(array), None)
-        proceed(array, value)
+    def _reading(self, array: mx.array, reader: Suspect, device: Device) -> mx.array:
+        """`array` behind a tap, which evaluates the gradient that `reader` gives it."""
+        if not mx.issubdtype(array.dtype, mx.inexact):
+            return array
 
-    def _reading(self, array: mx.array, reader: Suspect) -> mx.array:
-        """`array` behind two taps: one for this op's gradient, and one for the sum of them all.
+        def on_gradient(gradient: Any) -> None:
+            self._evaluate(gradient, reader)
+            if id(array) in self._with_a_gradient and array.dtype != mx.float64:
+                # Without the tap, MLX would add it to the others on the reader's device.
+                with observed_by(None), use_stream(device.stream):
+                    self._evaluate(map_arrays(lambda each: each + each, gradient), reader)
+            self._with_a_gradient[id(array)] = array
 
-        MLX adds each gradient to that sum on the device of the op that it comes from.
-        """
-        if id(array) not in self._shared:
-            readers: list[Suspect] = []
-            self._shared[id(array)] = array, self._tap(array, lambda: _joined(readers)), readers
-        _, shared, readers = self._shared[id(array)]
-        readers.append(reader)
-        return self._tap(shared, lambda: reader, reader.device)
-
-    def _tap(self, array: mx.array, suspect: Function, device: str = "cpu") -> mx.array:
-        # A tap computes nothing, but MLX refuses float64 on the GPU all the same.
-        with use_stream(
-            self.tracer.devices.named("cpu" if array.dtype == mx.float64 else device).stream
-        ):
-            return tap(array, lambda gradient: self._evaluate(gradient, suspect()))
+        # A tap runs where its input was made, so this view keeps it from crashing in the op's name.
+        with use_stream(self.tracer.devices.cpu.stream):
+            return tap(mx.expand_dims(array, 0).squeeze(0), on_gradient)
 
     def _of(self, call: Call, device: Device) -> Suspect:
-        return Suspect((call.place,), device.name, call.where)
+        return Suspect(call.place, device.name, call.where)
 
     def _unhooked(self, path: str) -> Suspect:
         device = self.tracer.routing.device_of(path)
-        return Suspect(((path, "*"),), device.name, f"an op in {layer_name(path)}")
+        return Suspect((path, "*"), device.name, f"an op in {layer_name(path)}")
 
     def _evaluate(self, tree: Any, suspect: Suspect) -> None:
         devices = self.tracer.devices
@@ -133,9 +125,3 @@ class LiveProbe:
 
     def close(self) -> None:
         self._open.close()
-
-
-def _joined(readers: list[Suspect]) -> Suspect:
-    blamed = [reader for reader in readers if reader.device == "gpu"] or readers
-    places = dict.fromkeys(reader.places[0] for reader in blamed)
-    return replace(blamed[0], places=tuple(places)[:_MOST_READERS])

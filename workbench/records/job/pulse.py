@@ -34,20 +34,20 @@ class Vitals(NamedTuple):
 
 @dataclass(frozen=True)
 class Suspect:
-    """What is being evaluated. With no `places`, that is a whole step.
+    """What is being evaluated. With no `place`, that is a whole step.
 
     Attributes:
-        places: Those that must move if it crashes.
+        place: As the engine's routing knows it.
         where: The op, its layer and the user's line, as a message names them.
     """
 
-    places: tuple[tuple[str, ...], ...] = ()
+    place: tuple[str, ...] = ()
     device: str = ""
     where: str = ""
     is_backward: bool = False
 
 
-STATISTICS = Suspect((("<statistics>", "*"),), "gpu", "the sample of the layers' statistics")
+STATISTICS = Suspect(("<statistics>", "*"), "gpu", "the sample of the layers' statistics")
 
 
 class Pulse:
@@ -100,7 +100,7 @@ class Pulse:
     def note(self, suspect: Suspect | None) -> None:
         """With no op to name, the text of the last one stays."""
         self._map[_DOING_AT] = _A_STEP if suspect else _NOTHING
-        if suspect and suspect.places:
+        if suspect and suspect.place:
             text = json.dumps(vars(suspect)).encode()[: _BYTES - _TEXT_AT]
             self._map[_TEXT_AT : _TEXT_AT + len(text)] = text
             _LENGTH.pack_into(self._map, _LENGTH_AT, len(text))
