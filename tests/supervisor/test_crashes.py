@@ -1,6 +1,7 @@
 """Real crashes of real processes, against runs that never had one."""
 
 import ast
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
@@ -95,3 +96,14 @@ def test_a_watched_loop_starts_again_with_the_op_moved():
     run = the_run()
     assert [(row.kind, row.op) for row in run.fallbacks] == [("crash", "tanh")]
     assert run.steps["loss"] == pytest.approx(jobs.watched(None, "cpu"), rel=1e-5)
+
+
+def test_a_stored_supervised_run_opens_and_resumes_by_hand(folder):
+    stored = shutil.copytree(jobs.ROOT / "tests" / "fixtures" / "supervised", folder / "run")
+    run = wb.load_run(stored)
+    assert (run.status, run.step, run._record.is_supervised) == ("finished", 9, True)
+    assert [(row.kind, row.op, row.count) for row in run.fallbacks] == [("crash", "tanh", 9)]
+    trainer = jobs.squashed(None, runs_dir="runs")
+    plateau = jobs.Plateau(trainer.optimizer)
+    assert fit(trainer, epochs=4, resume=stored, callbacks=[plateau]).step == 12
+    assert plateau.epochs == 1  # Whoever resumes by hand has set the callbacks up.

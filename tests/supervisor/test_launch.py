@@ -41,6 +41,21 @@ def test_a_local_function_with_mlxs_own_objects_and_an_error_after_its_fits(fold
     )
 
 
+def test_a_toggle_that_leads_to_a_crash_stands_and_its_op_is_moved():
+    def train():
+        trainer = jobs.squashed(wb.SimulatedGPU(refuse={"tanh": "crash"}), device="cpu")
+        jobs.fit(trainer, steps=10**9)
+
+    run = wb.launch(train)
+    until(lambda: run.step > 20)
+    run.place("layers.1", "gpu")
+    (row,) = until(lambda: [row for row in run.fallbacks if row.kind == "crash"])
+    run.stop()
+    change = ended(run)._record.placements[-1]
+    assert (run.status, row.op, row.first_step) == ("stopped", "tanh", change.step)
+    assert change.placement["rules"] == [{"layers": "layers.1", "op": None, "device": "gpu"}]
+
+
 def test_a_run_can_be_stopped_before_it_has_begun():
     run = wb.launch(time.sleep, 1000)
     run.stop()

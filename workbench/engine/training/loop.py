@@ -72,7 +72,7 @@ class Loop:
         self._compiler, self._programs_made = tasks.executor.compiler, 0
         self._looks = Looks(job, self._cursor, self._compiler)
         self._began_in_training_mode = tasks.model.training
-        self._stopping = self._has_last_checkpoint = False
+        self._stopping = self._has_last_checkpoint = self._is_between_steps = False
         self._user_code_ran = True  # and may have changed the model
         self._should_yield: Callable[[], bool] = lambda: False
         self._ran_python = True  # in the latest step
@@ -106,8 +106,9 @@ class Loop:
         self._should_yield = should_yield
         for _ in self._steps():
             if should_yield():
+                self._is_between_steps = True
                 yield
-                self._user_code_ran = True
+                self._is_between_steps, self._user_code_ran = False, True
 
     def store(self, has_changed: bool) -> None:
         """Write the record now, after a command that `has_changed` the training or not."""
@@ -115,6 +116,8 @@ class Loop:
             self._checkpointer.flush()
             if has_changed and supervision.own:  # A crash must not take the change back.
                 self._checkpointer.make_due()
+                if self._is_between_steps:
+                    self._checkpoint("step")
 
     def stop(self) -> None:
         """Make `run` raise `StopTraining` before its next step."""
