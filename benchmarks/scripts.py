@@ -2,8 +2,8 @@
 
 Run `python -m benchmarks.scripts`. It exits with 1 if a compiled step misses its target.
 
-The same loop takes turns in two processes, one under `python` and one under `workbench run`. Both
-import the workbench for its faster BLAS, which makes the steps short and our share of them large.
+The same loop takes turns in two processes, one under `python` and one under `workbench run`. With
+the "tuned" BLAS both import the workbench, which on Linux makes a step short and our share large.
 """
 
 import itertools
@@ -17,15 +17,21 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
-import workbench  # noqa: F401
-
 TARGET, TURNS, TURN_SECONDS = 1.05, 41, 0.3
-WIDTHS = {"MLP 784-128-10": [784, 128, 10], "MLP 784-512-512-10": [784, 512, 512, 10]}
+CASES = [
+    ("784-128-10", "stock", "compiled"),
+    ("784-512-512-10", "tuned", "compiled"),
+    ("784-128-10", "tuned", "compiled"),
+    ("784-128-10", "stock", "uncompiled"),
+    ("784-128-10", "tuned", "uncompiled"),
+]
 
 
-def loop(name: str, form: str) -> None:
+def loop(name: str, blas: str, form: str) -> None:
     """For each line of input, trains for a turn and prints the seconds of a step."""
-    widths = WIDTHS[name]
+    if blas == "tuned":
+        import workbench  # noqa: F401
+    widths = list(map(int, name.split("-")))
     pairs = itertools.pairwise(widths)
     model = nn.Sequential(*[layer for p in pairs for layer in (nn.Linear(*p), nn.ReLU())][:-1])
     optimizer = optim.Adam(1e-4)
@@ -51,10 +57,10 @@ def loop(name: str, form: str) -> None:
         print(seconds / steps, flush=True)
 
 
-def compare(name: str, form: str) -> tuple[float, float]:
+def compare(*case: str) -> tuple[float, float]:
     """The plain step's milliseconds, and the median of ours over it."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    words = [__file__, name, form]
+    words = [__file__, *case]
 
     def turn(process: subprocess.Popen) -> float:
         print(file=process.stdin, flush=True)
@@ -72,16 +78,11 @@ def compare(name: str, form: str) -> tuple[float, float]:
 
 
 def main() -> int:
-    missed, lines = (
-        False,
-        ["| Model | Step | Plain, ms | Ratio | Target |", "|---|---|---|---|---|"],
-    )
-    for name in WIDTHS:
-        for form in ("compiled", "uncompiled"):
-            milliseconds, ratio = compare(name, form)
-            target = TARGET if form == "compiled" else None
-            missed |= bool(target and ratio > target)
-            lines.append(f"| {name} | {form} | {milliseconds:.2f} | {ratio:.3f} | {target or ''} |")
+    missed, lines = False, ["| MLP | BLAS | Step | Plain, ms | Ratio |", "|---|---|---|---|---|"]
+    for case in CASES:
+        milliseconds, ratio = compare(*case)
+        missed |= case[-1] == "compiled" and ratio > TARGET
+        lines.append(f"| {' | '.join(case)} | {milliseconds:.1f} | {ratio:.2f} |")
     print("\n".join(lines))
     return int(missed)
 

@@ -2,6 +2,7 @@ import pytest
 
 import workbench as wb
 from workbench.engine.adoption import adopting
+from workbench.engine.devices.device import logger
 
 
 @pytest.fixture
@@ -24,8 +25,6 @@ def stored(tmp_path):
 @pytest.fixture
 def said(caplog):
     """What the workbench has told the user. It keeps that out of the script's own log."""
-    from workbench.engine.devices.device import logger
-
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)

@@ -1,4 +1,4 @@
-"""`workbench run` against `python`, each in a process of its own."""
+"""`workbench run` against a plain run."""
 
 import json
 import subprocess
@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import mlx_lm.lora
 import pytest
 
 from tests.adoption import scripts
+from workbench.engine.backend import blas
 from workbench.recipes import lora
 
 # The products are long enough for the two BLAS libraries to round them differently.
@@ -71,14 +73,19 @@ def test_prints_what_python_prints_before_and_after_importing_us(tmp_path, store
         assert str(run.path) in line and "no resume" in line
 
 
-def test_mlx_lm_writes_the_same_adapters(tmp_path, stored):
+def test_mlx_lm_writes_the_same_adapters(tmp_path, stored, monkeypatch):
     model = lora.write_miniature(tmp_path / "model")
     rows = "\n".join(map(json.dumps, lora.placement_requests()))
     for name in ("train", "valid"):
         (tmp_path / f"{name}.jsonl").write_text(rows)
     words = ["-m", "mlx_lm", "lora", "--model", model, "--train", "--data", "."]
     words += ["--iters=4", "--grad-accumulation-steps=2", "--num-layers=1", "--val-batches=1"]
-    python(*words, "--adapter-path=plain", folder=tmp_path)
+    # The plain run is in this process, since loading mlx-lm takes longer than training with it.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    monkeypatch.setattr(sys, "argv", [*words[2:], "--adapter-path=plain"])
+    with blas.stock("mlx-lm does not import workbench"):
+        mlx_lm.lora.main()
     workbench_run(*words, "--adapter-path=ours", folder=tmp_path)
     plain, ours = (mx.load(str(tmp_path / n / "adapters.safetensors")) for n in ("plain", "ours"))
     assert {n: a.tolist() for n, a in ours.items()} == {n: a.tolist() for n, a in plain.items()}

@@ -192,6 +192,8 @@ def test_a_trainer_turns_it_all_off(adopted, stored, tmp_path):
         model = nn.Sequential(Net(), mx.tanh, mx.compile(lambda x: x * scale[0]))
         scale, (x, y) = [2.0], scripts.batches()[0]
         trainer = wb.Trainer(model, optim.SGD(0.1), "mse", seed=0, runs_dir=None)
+        trainer.fit(x, y, steps=3, batch_size=3, verbose=False)
+        scale[0] = 3.0  # The trainer must see this through our hook on `mx.compile`.
         run = trainer.fit(x, y, steps=3, batch_size=3, verbose=False)
         ops = [(op.layer, op.op) for op in trainer.plan().ops]
         return scripts.weights(model), ops, list(run.fallbacks), mx.eval, scripts.eager()
