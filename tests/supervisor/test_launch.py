@@ -30,7 +30,7 @@ def test_a_local_function_with_mlxs_own_objects_and_an_error_after_its_fits(fold
     run = wb.launch(train, [0.25, 0.5], word="hello")
     assert (run.status, run.step, first := run.path) == ("running", 0, first)
     assert (ended(run).status, run.step, run.settings["learning_rate"]) == ("failed", 3, 0.5)
-    assert "KeyError: 'afterwards'" in run._record.error
+    assert "KeyError: 'afterwards'" in run._record.error and __file__ in run._record.error
     output = (run.path / "output.log").read_text()
     assert output.startswith("hello mlx.core.float32 Device(cpu, 0)")
     assert output.count("Traceback") == 1 and "supervisor" not in output.replace("tests/sup", "")

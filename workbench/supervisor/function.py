@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import marshal
 import os
 import pickle
 import reprlib
@@ -90,8 +91,9 @@ def _pickle(file: IO[bytes], cells: dict[str, tuple[str, str]], content: Any, na
                     return _from_mlx, named[id(same)]
                 if kind.__name__ == "Device":
                     return kind, (value.type,)
-            if inspect.isfunction(value):
-                _note_cell(cells, value.__code__.co_filename)
+            if inspect.iscode(value):  # cloudpickle would drop its file, which messages name.
+                _note_cell(cells, value.co_filename)
+                return marshal.loads, (marshal.dumps(value),)
             return super().reducer_override(value)
 
     try:

@@ -44,7 +44,8 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         if ending.status not in _DEADLY or ending.pulse.is_done or workers.is_stopped:
             return ending.status, ""
         death = _death_of(ending)
-        where = f", in {death.suspect.where}" if death.suspect and death.suspect.where else ""
+        is_pinned = orders.window and orders.window.has(*death.position[:2])
+        where = f", in {s.where}" if is_pinned and (s := death.suspect) and s.where else ""
         headline = f"{death.cause} {death.when}{where}."
         try:
             if is_one_of_several or ending.was_asked:
