@@ -48,7 +48,8 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         if (told := folder / REFUSAL).exists():
             death = replace(death, cause=told.read_text(), is_kill=False)
             told.unlink()
-        where = f", in {death.suspect.where}" if death.suspect and death.suspect.where else ""
+        is_pinned = orders.window and orders.window.has(*death.position[:2])
+        where = f", in {s.where}" if is_pinned and (s := death.suspect) and s.where else ""
         headline = f"{death.cause} {death.when}{where}."
         try:
             if is_one_of_several or ending.was_asked:
