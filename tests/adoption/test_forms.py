@@ -56,6 +56,20 @@ def test_the_plan_is_that_of_one_step(form, adopted, stored):
     assert {"<loss>", "<optimizer>"} < {op.layer for op in plan.ops}
 
 
+def test_a_step_with_no_loss_leaves_a_gap(adopted, stored):
+    model, optimizer, batch = Net(), sgd(), scripts.batches()[0]
+
+    def loss(parameters):
+        return scripts.loss_of(model.update(parameters), *batch)
+
+    with adopted:
+        first = step_of(model, optimizer)(*batch).item()
+        optimizer.update(model, mx.grad(loss)(model.parameters()))
+    (run,) = stored()
+    assert curve(run) == pytest.approx([first, float("nan")], nan_ok=True)
+    assert curve(run, "learning_rate") == pytest.approx(RATES[:2])
+
+
 def gan():
     maker, critic = nn.Linear(4, 4), Net()
     steps = [

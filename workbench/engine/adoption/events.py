@@ -20,6 +20,7 @@ class Event(NamedTuple):
         figures: The loss, or for an update the rates, by the names of their curves.
         is_training: Whether the model was in training mode.
         size: For a gradient by hand, its count of numbers, which tells whose update uses it.
+        optimizer: The `id` of the one that made an update.
     """
 
     model: int
@@ -28,6 +29,7 @@ class Event(NamedTuple):
     samples: int = 0
     is_training: bool = True
     size: int = 0
+    optimizer: int = 0
 
 
 def loss_event(number: int, model: Any, args: Any, value: Any, gradients: Any) -> Event:
@@ -41,7 +43,7 @@ def loss_event(number: int, model: Any, args: Any, value: Any, gradients: Any) -
 
 def update_event(number: int, optimizer: Optimizer, gradients: Any) -> Event:
     rates = {name: part.state["learning_rate"] for name, part in groups_of(optimizer).items()}
-    return Event(number, True, _scalars(rates), size=_size(gradients))
+    return Event(number, True, _scalars(rates), size=_size(gradients), optimizer=id(optimizer))
 
 
 def _size(gradients: Any) -> int:

@@ -102,7 +102,7 @@ class Runs:
         loop, now = self.loops.here, perf_counter()
         loop.latest = Report(events, loop, now)
         self._reports.append(loop.latest)
-        for _, is_update, figures, _, _, _ in events:
+        for _, is_update, figures, *_ in events:
             loop.unevaluated.extend(figures.values())
             if is_update:
                 loop.has_stepped, self._steps = True, self._steps + 1
@@ -122,8 +122,10 @@ class Runs:
     def _end_step(self, run: ScriptRun, update: Event, report: Report) -> None:
         losses = list(run.losses) or report.loop.take_losses(update.size)
         run.losses.clear()
-        if run.has_loss and not losses:  # A second optimizer takes its share of the same gradient.
-            return
+        if losses:
+            run.optimizer_id = update.optimizer
+        elif run.optimizer_id not in (None, update.optimizer):
+            return  # A second optimizer takes its share of the same gradient.
         if not run.has_begun:
             self._begin(run)
         run.add(Step(losses, update, report))

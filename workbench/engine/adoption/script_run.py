@@ -57,6 +57,7 @@ class ScriptRun(Front):
 
     Attributes:
         losses: Those since the latest update.
+        optimizer_id: That of the latest optimizer whose update had a loss.
         rows: The model's fallbacks, from before the run began too.
         loop: The one that took the latest step.
         traces_wanted: For how many more steps the ops are recorded for the plan.
@@ -70,7 +71,8 @@ class ScriptRun(Front):
         self.losses: deque[Event] = deque(maxlen=MOST_LOSSES)
         self.rows: list[Fallback] = []
         self.loop, self.traces_wanted = Loop(), _STEPS_TRACED
-        self.has_begun = self.is_paused = self.is_stopping = self.has_loss = False
+        self.has_begun = self.is_paused = self.is_stopping = False
+        self.optimizer_id: int | None = None
         self.last_active = perf_counter()
         self._steps: deque[Step] = deque()
         self._trace: Trace | None = None
@@ -121,7 +123,6 @@ class ScriptRun(Front):
         if self._has_ended:
             return
         self.loop, self.last_active = step.report.loop, step.report.ended
-        self.has_loss |= bool(step.losses)
         if trace := self._trace:
             self._trace = None
             self.placed.notice_new_layers()
