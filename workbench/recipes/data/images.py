@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 import workbench as wb
+from workbench.recipes.data.summary import Summary, count_classes
 
 MAX_BYTES = 4 * 2**30  # MNIST's largest file holds 47 MB.
 MAX_CLASSES = 10_000
@@ -55,7 +56,21 @@ def read_images(path: Path) -> tuple[Images, Images]:
             f"The training images in {path} are {train.x.shape[1:3]} pixels and the test images "
             f"{test.x.shape[1:3]}. They must be the same size."
         )
+    summarise(path, train, test, [name for _, name in parts.values()])
     return train, test
+
+
+def summarise(source: str | Path, train: Images, test: Images, origins: Sequence[str] = ()) -> None:
+    """Say what was read, and which files in the folder `source` are not among `origins`."""
+    summary = Summary(source)
+    if origins and Path(source).is_dir():
+        for file in sorted([*Path(source).glob("[!.]*"), *Path(source).glob("[!.]*/[!.]*")]):
+            if file.is_file() and not any(origin.endswith(str(file)) for origin in origins):
+                summary.leave_out("beside the files that were read", file.relative_to(source))
+    labels = {"train": train.y, "test": test.y}
+    classes = [str(label) for label in range(max(train.y.max(), test.y.max()) + 1)]
+    sizes = {part: len(y) for part, y in labels.items()}
+    summary.show("image", sizes, count_classes(classes, labels))
 
 
 def read_idx(path: Path) -> np.ndarray:
