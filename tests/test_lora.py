@@ -281,7 +281,7 @@ def test_reads_rows_however_they_were_saved(rows, encoding, newline, tmp_path_fa
     [
         (None, "Cannot read"),
         (b"\n", "is empty"),
-        (b'{"text": "caf\xe9"}', "Byte 13 .* not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "no byte-order mark.*UTF-8"),
         (b'{"text": "a"}\n\nprompt,completion', "Line 3 .* not JSON"),
         (b'{"question": "a", "answer": "b"}', "Line 1 .*question.*prompt"),
         (b'{"prompt": "1 + 1", "completion": 2, "text": "a"}', "Each text is a string"),

@@ -16,8 +16,9 @@ import itertools
 import json
 import operator
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +28,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 import workbench as wb
+from workbench.recipes.data.summary import Summary, counted, listed
+from workbench.recipes.data.text import read_text
 
 try:
     import mlx_lm.models.llama
@@ -47,6 +50,11 @@ Row = dict[str, Any]
 Example = tuple[list[int], int]  # The tokens, and how many of them are the prompt.
 
 _FORMS = '{"prompt": ..., "completion": ...}, {"messages": [...]} or {"text": ...}'
+_KEYS = {
+    "completion": ("prompt", "completion", "tools"),
+    "messages": ("messages", "tools"),
+    "text": ("text",),
+}
 _REQUESTS = (
     "Move the {} to the {}.",
     "Run the {} on the {}.",
@@ -82,37 +90,45 @@ def placement_requests(*, held_out: bool = False) -> list[Row]:
 
 
 def read_rows(path: PathLike) -> list[Row]:
-    """Read a JSON Lines file in one of mlx-lm's forms: completions, chats or plain text."""
+    """Read JSON Lines, or one JSON list, in mlx-lm's forms: completions, chats or plain text."""
     path = Path(path).expanduser()
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise wb.DataError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Take a part of it.")
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise wb.DataError(f"Cannot read {path}: {error.strerror}. Give a .jsonl file.") from None
-    except UnicodeDecodeError as error:
-        raise wb.DataError(f"Byte {error.start} of {path} is not UTF-8. Save it as that.") from None
-    rows = []
-    # Not str.splitlines, which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line.strip():
-            rows.append(_parse(line, f"Line {number} of {path}"))
+    summary = Summary(path)
+    rows, forms, unused = [], Counter[str](), Counter[str]()
+    for where, row in _entries(path, read_text(path, MAX_FILE_BYTES, summary)):
+        form = _form_of(row, where)
+        rows.append(row)
+        forms[form] += 1
+        unused.update(key for key in row if key not in _KEYS[form])
     if not rows:
         raise wb.DataError(f"{path} is empty. Write one example a line, as {_FORMS}.")
+    for key, count in unused.items():
+        summary.leave_out("fields that are not learned", f"{key!r} in {counted(count, 'example')}")
+    summary.show("example", {f'with "{form}"': count for form, count in forms.items()})
     return rows
 
 
-def _parse(line: str, where: str) -> Row:
+def _entries(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Each value in the file, after its place."""
+    if text.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):  # Then the line at fault is named below.
+            for number, row in enumerate(json.loads(text), 1):
+                yield f"Example {number} of {path}", row
+            return
+    # Not str.splitlines, which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():  # Files that were joined keep their marks.
+            where = f"Line {number} of {path}"
+            yield where, _parse(line, where)
+
+
+def _parse(line: str, where: str) -> Any:
     try:
-        row = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
         raise wb.DataError(
             f"{where} is not JSON ({getattr(error, 'msg', error)}): {line[:60]!r}. "
             f"Write one example a line, as {_FORMS}."
         ) from None
-    _form_of(row, where)
-    return row
 
 
 def _form_of(row: Any, where: str) -> str:
@@ -137,7 +153,7 @@ def _form_of(row: Any, where: str) -> str:
 
 def tokenize(rows: Sequence[Row], tokenizer: Any, max_length: int = 2048) -> list[Example]:
     """Each row's tokens, cut to `max_length`. Where there is a prompt, the loss leaves it out."""
-    examples = []
+    examples, cut = [], []
     for number, row in enumerate(rows, 1):
         is_chat = _form_of(row, f"Example {number}") != "text"
         if is_chat and not tokenizer.has_chat_template:
@@ -160,6 +176,10 @@ def tokenize(rows: Sequence[Row], tokenizer: Any, max_length: int = 2048) -> lis
                 f"{max_length} leaves no answer to learn. Raise max_length, or shorten the prompt."
             )
         examples.append((tokens[:max_length], prompt_length))
+        if len(tokens) > max_length:
+            cut.append(number)
+    if cut:
+        print(f"Cut the end off {counted(len(cut), 'example')} at {max_length=}: {listed(cut)}.")
     return examples
 
 
@@ -188,6 +208,8 @@ def batches(examples: Sequence[Example], batch_size: int) -> Callable[[], Iterat
             f"batch_size={batch_size} must be from 1 to the number of examples, {len(examples)}. "
             "Change it, or add examples."
         )
+    if spare := len(examples) % batch_size:
+        print(f"Leaving out the longest {counted(spare, 'example')}: a batch takes {batch_size}.")
     longest = max(len(tokens) for tokens, _ in examples)
     return functools.partial(trainer.iterate_batches, examples, batch_size, longest)
 
