@@ -1,4 +1,4 @@
-"""Spoken words: WAV files as one-second clips, split as their data set prescribes."""
+"""Spoken words: recordings as one-second clips, split as their data set prescribes."""
 
 import hashlib
 import math
@@ -13,6 +13,8 @@ import numpy as np
 import soundfile
 
 import workbench as wb
+from workbench.recipes.data.recordings import CONVERT, find_recordings
+from workbench.recipes.data.summary import Summary, count_classes, counted, listed, require_training
 
 COMMANDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
 MAX_SECONDS = 600  # The longest background recording of Speech Commands lasts 95 s.
@@ -21,6 +23,10 @@ RATES = range(1_000, 768_001)
 _SPLITS = ("train", "validation", "test")
 _NOISE_FOLDER = "_background_noise_"
 _DIGIT_NAME = re.compile(r"(?P<digit>\d)_.+_(?P<take>\d+)")
+# In libsndfile's log, for AIFF, AU, W64 and RF64. Ten digits are the mark of a streamed file.
+_CUT_SHORT = re.compile(r"(SSND|Data Size|riff|Riff size) *: (\d{1,9}) \(should be (\d+)\)")
+
+_Parts = dict[str, list[tuple[Path | None, str]]]  # Files and their words. Silence has no file.
 
 
 class Clips(NamedTuple):
@@ -44,10 +50,13 @@ class Speech:
 
 
 def read_wav(path: Path, rate: int) -> np.ndarray:
-    """A WAV file of any rate, depth and number of channels, as mono float32 at `rate`."""
+    """A recording in any format that soundfile reads, as mono float32 at `rate`."""
     try:
         _check_length(path)
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            short = _CUT_SHORT.search(file.extra_info)
+            if short and int(short[2]) > int(short[3]) + 1:
+                raise ValueError(f"it is cut short: it has {short[3]} of {short[2]} bytes")
             if file.samplerate not in RATES:
                 raise ValueError(f"its header claims {file.samplerate:,} samples a second")
             if not 0 < file.frames <= MAX_SECONDS * file.samplerate:
@@ -108,7 +117,7 @@ def hash_split(name: str) -> str:
 
 
 def read_speech(folder: Path) -> Speech:
-    """Read a folder of spoken words, in either of two layouts.
+    """Read a folder of spoken words, in either of two layouts, and say what it held.
 
     Files named `digit_speaker_take.wav` are the Free Spoken Digit Dataset: takes 0 to 4 are its
     test set, and takes 5 to 9 are held out for validation.
@@ -117,48 +126,58 @@ def read_speech(folder: Path) -> Speech:
     words are `unknown`. Otherwise every folder is a class. `silence` is added in both cases.
     """
     if not folder.is_dir():
-        raise wb.DataError(f"{folder} is a file. Give a folder of WAV files, unpacked.")
+        raise wb.DataError(f"{folder} is a file. Give a folder of recordings, unpacked.")
+    summary = Summary(folder)
+    found = find_recordings(folder, summary)
     for place in (folder, folder / "recordings"):
-        files = _wav_files(place)
-        if any(_DIGIT_NAME.fullmatch(file.stem) for file in files):
-            return _read_digits(place, files)
-    return _read_commands(folder)
+        if any(_DIGIT_NAME.fullmatch(file.stem) for file in found.get(place, [])):
+            return _read_digits(place, found, summary)
+    return _read_commands(folder, found, summary)
 
 
-def _wav_files(folder: Path) -> list[Path]:
-    files = (file for file in folder.glob("*") if file.suffix.lower() == ".wav")
-    return sorted(file for file in files if not file.name.startswith("."))
-
-
-def _read_digits(folder: Path, files: list[Path]) -> Speech:
-    parts: dict[str, list[tuple[Path | None, str]]] = defaultdict(list)
-    for file in files:
+def _read_digits(folder: Path, found: dict[Path, list[Path]], summary: Summary) -> Speech:
+    parts: _Parts = {split: [] for split in _SPLITS}
+    for file in found.pop(folder):
         name = _DIGIT_NAME.fullmatch(file.stem)
         if not name:
-            raise wb.DataError(f"{file} is not named digit_speaker_take.wav. Rename or remove it.")
+            raise wb.DataError(
+                f"{file} is not named digit_speaker_take{file.suffix}. Rename or remove it."
+            )
         take = int(name["take"])
         split = "test" if take < 5 else "validation" if take < 10 else "train"
         parts[split].append((file, name["digit"]))
+    noises = found.pop(folder / _NOISE_FOLDER, [])
+    summary.leave_out("not beside the digits' recordings", *_folders(found))
     words = sorted({word for part in parts.values() for _, word in part})
     rule = "Takes 0 to 4 are for testing, 5 to 9 for validation and the rest for training."
-    return _assemble(folder, words, 8_000, parts, rule)
+    return _assemble(folder, words, 8_000, parts, noises, rule, summary)
 
 
-def _read_commands(folder: Path) -> Speech:
+def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary) -> Speech:
+    noises = found.pop(folder / _NOISE_FOLDER, [])
     recordings: dict[str, list[Path]] = defaultdict(list)
-    for child in sorted(folder.glob("[!.]*")):
-        if child.name != _NOISE_FOLDER and (files := _wav_files(child)):
-            recordings[child.name.strip("_").lower()] += files
+    for child in sorted(place for place in found if place.parent == folder and place != folder):
+        if not found[child]:
+            raise wb.DataError(
+                f"The word {child.name!r} has no recording that can be read: those in {child} are "
+                f"in a format that soundfile lacks. {CONVERT}"
+            )
+        recordings[child.name.strip("_").lower()] += found.pop(child)
+    summary.leave_out("not directly in a word's folder", *_folders(found))
     if not recordings:
-        raise wb.DataError(
-            f"{folder} has no recordings. Give a folder with one folder of WAV files for each "
-            "word, or with files named digit_speaker_take.wav."
+        advice = (
+            f"{folder} has no recordings to use. Give a folder with one folder of recordings for "
+            "each word, or with files named digit_speaker_take.wav."
         )
+        raise wb.DataError(" ".join([advice, *(f"{line}." for line in summary.remarks())]))
     keywords = [word for word in recordings if word not in ("silence", "unknown")]
+    if set(COMMANDS) < set(keywords):
+        rest = listed(word for word in keywords if word not in COMMANDS)
+        summary.note(f"The ten standard commands are here, so other words are 'unknown': {rest}.")
     if set(COMMANDS) <= set(keywords):
         keywords = list(COMMANDS)
 
-    parts: dict[str, list[tuple[Path | None, str]]] = defaultdict(list)
+    parts: _Parts = {split: [] for split in _SPLITS}
     others: dict[str, list[Path]] = defaultdict(list)
     for word, files in recordings.items():
         for file in files:
@@ -169,33 +188,46 @@ def _read_commands(folder: Path) -> Speech:
                 others[split].append(file)
     for split, part in parts.items():
         share = math.ceil(len(part) / max(len(keywords), 1))  # As many as an average keyword has.
-        chosen = np.random.default_rng(0).permutation(len(others[split]))[:share]
-        part += [(others[split][index], "unknown") for index in chosen]
+        order = np.random.default_rng(0).permutation(len(others[split]))
+        part += [(others[split][index], "unknown") for index in order[:share]]
+        spare = (others[split][index].relative_to(folder) for index in sorted(order[share:]))
+        summary.leave_out("so that 'unknown' is no larger than an average word", *spare)
         if "silence" not in recordings:
             part += [(None, "silence")] * share
+    if "silence" not in recordings:
+        summary.note(f"The clips of 'silence' are made from {'noise' if noises else 'zeros'}.")
 
     words = ["silence", *(["unknown"] if any(others.values()) else []), *keywords]
     rule = (
         "A hash of each file's name, up to '_nohash_', sends a tenth of the speakers to testing "
         "and a tenth to validation."
     )
-    return _assemble(folder, words, 16_000, parts, rule)
+    return _assemble(folder, words, 16_000, parts, noises, rule, summary)
+
+
+def _folders(found: dict[Path, list[Path]]) -> list[str]:
+    return [f"{counted(len(files), 'recording')} in {at}" for at, files in found.items() if files]
 
 
 def _assemble(
     folder: Path,
     words: list[str],
     rate: int,
-    parts: dict[str, list[tuple[Path | None, str]]],
+    parts: _Parts,
+    noises: list[Path],
     rule: str,
+    summary: Summary,
 ) -> Speech:
-    for split in ("train", "test"):
-        if not parts[split]:
-            raise wb.DataError(
-                f"No recording in {folder} falls in the {split} set. {rule} Add more recordings."
-            )
-    noises = [read_wav(file, rate) for file in _wav_files(folder / _NOISE_FOLDER)]
-    noise = np.concatenate([np.zeros(0, np.float32), *noises])
+    labels = {split: [words.index(word) for _, word in part] for split, part in parts.items()}
+    counts = count_classes(words, labels)
+    require_training(counts, folder, f"{rule} Add more recordings.")
+    if not parts["test"]:
+        raise wb.DataError(
+            f"No recording in {folder} falls in the test set. {rule} Add more recordings."
+        )
+    noise = np.concatenate([np.zeros(0, np.float32), *(read_wav(file, rate) for file in noises)])
+    if noises:
+        summary.note(f"The background noise comes from {counted(len(noises), 'recording')}.")
     if 0 < len(noise) < rate:
         noise = np.resize(noise, rate)
 
@@ -205,10 +237,14 @@ def _assemble(
         x = np.zeros((len(parts[split]), rate), np.float16)
         for row, (file, _) in zip(x, parts[split], strict=True):
             if file:
-                row[:] = fit_length(read_wav(file, rate), rate)
+                wave = read_wav(file, rate)
+                row[:] = fit_length(wave, rate)
+                if len(wave) > rate:
+                    summary.leave_out("all but the loudest second", file.relative_to(folder))
             elif len(noise):  # A clip of silence is quiet background noise.
                 start = random.integers(len(noise) - rate + 1)
                 row[:] = random.uniform(0, 0.1) * noise[start : start + rate]
-        clips.append(Clips(x, np.array([words.index(word) for _, word in parts[split]], np.int32)))
+        clips.append(Clips(x, np.array(labels[split], np.int32)))
+    summary.show("clip", {split: len(part) for split, part in parts.items()}, counts)
     train, validation, test = clips
     return Speech(str(folder), words, rate, train, validation, test, noise)
