@@ -15,6 +15,7 @@ from scipy.special import ndtr
 import workbench as wb
 from workbench.recipes import Outcome
 from workbench.recipes.data import downloads
+from workbench.recipes.data.summary import counted, listed
 from workbench.recipes.data.tables import Table, read_table
 
 STEPS = 20_000
@@ -68,7 +69,8 @@ def load(
         print(f"Using mlxtend's 178 rows of UCI Wine. {reason}")
         names = ["alcohol", *(f"column {number}" for number in range(2, 14)), "cultivar"]
         return split(Table("mlxtend's UCI Wine", names, np.column_stack(wine_data())), target)
-    return split(read_table(_only_table(path) if path.is_dir() else path), target)
+    file = _only_table(path) if path.is_dir() else path
+    return split(read_table(file, max_features=MAX_FEATURES), target)
 
 
 def _only_table(folder: Path) -> Path:
@@ -76,7 +78,10 @@ def _only_table(folder: Path) -> Path:
     usual = folder / Path(downloads.WINE_QUALITY.place).name
     if len(files) != 1 and usual not in files:
         raise wb.DataError(f"{folder} holds {len(files)} CSV files. Give the path of one.")
-    return usual if usual in files else files[0]
+    chosen = usual if usual in files else files[0]
+    if others := [file.name for file in files if file != chosen]:
+        print(f"Leaving out the other tables in {folder}: {listed(others)}.")
+    return chosen
 
 
 def split(table: Table, target: str | float | None = None) -> Split:
@@ -100,6 +105,10 @@ def split(table: Table, target: str | float | None = None) -> Split:
     scaled = ((shuffled - mean) / scale).astype(np.float32)
     train, test = (
         Rows(np.delete(part, column, 1), part[:, [column]]) for part in np.split(scaled, [cut])
+    )
+    print(
+        f"Predicting {table.columns[column]!r} from {counted(features, 'feature')}, with "
+        f"{rows:,} rows: {cut:,} train, {rows - cut:,} test."
     )
     return Split(table.name, table.columns[column], train, test, mean[column], scale[column])
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _THOUSANDS = {".": ", '", ",": ". '"}  # By decimal mark.
+_PLAIN = {mark: str.maketrans(mark, ".", groups) for mark, groups in _THOUSANDS.items()}
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+)([{mark}][0-9]*)?|[{mark}][0-9]+)"
@@ -26,6 +27,13 @@ class BadCell(ValueError):
 def decimal_marks(cell: str) -> set[str]:
     """The decimal marks under which a cell is a number: none, one, or both."""
     return {mark for mark, number in _NUMBER.items() if number.fullmatch(cell)}
+
+
+def rough_numbers(cells: Sequence[str]) -> np.ndarray:
+    """Each cell by itself, with a decimal point if that fits, and NaN if it is no number."""
+    marks = [max(decimal_marks(cell), default=None) for cell in cells]
+    pairs = zip(cells, marks, strict=True)
+    return np.array([float(cell.translate(_PLAIN[m])) if m else np.nan for cell, m in pairs])
 
 
 def parse_columns(columns: Sequence[Sequence[str]], *, comma_is_decimal: bool) -> np.ndarray:
@@ -55,8 +63,7 @@ def parse_columns(columns: Sequence[Sequence[str]], *, comma_is_decimal: bool) -
                         )
                     marks, assumed = present, present
         for mark in marks:
-            plain = str.maketrans(mark, ".", _THOUSANDS[mark])
-            values[:, column] = [float(cell.translate(plain)) for cell in cells]
+            values[:, column] = [float(cell.translate(_PLAIN[mark])) for cell in cells]
     for row, column in np.argwhere(np.abs(values) > np.finfo(np.float32).max):
         raise BadCell(row, column, f"{columns[column][row][:40]!r} is too large for float32.")
     return values

@@ -1,38 +1,21 @@
 """Tables of numbers, from CSV files as people and spreadsheets save them."""
 
-import codecs
-import csv
 import difflib
-import io
-import re
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 import workbench as wb
+from workbench.recipes.data import totals
 from workbench.recipes.data.cells import BadCell, decimal_marks, parse_columns
+from workbench.recipes.data.headers import find_body
+from workbench.recipes.data.rows import Row, clean, find_delimiter, split_rows
+from workbench.recipes.data.summary import Summary, listed
+from workbench.recipes.data.text import read_text
 
 MAX_BYTES = 256 * 2**20  # White Wine Quality takes 0.25 MB.
-
-# Commas come late, since between semicolons or tabs they are decimal marks.
-_DELIMITERS = ("\t", ";", "|", ",", " ")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?"}
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,9 +30,9 @@ class Table:
         """Find a column by its name, or by its number counted from 1. `None` is the last."""
         if target is None:
             return len(self.columns) - 1
-        wanted = _clean(f"{target:g}" if isinstance(target, float) else str(target))
+        wanted = clean(f"{target:g}" if isinstance(target, float) else str(target))
         matches = [i for i, name in enumerate(self.columns) if name == wanted] or [
-            i for i, name in enumerate(self.columns) if name.casefold() == wanted.casefold()
+            i for i, name in enumerate(self.columns) if _loosely(name) == _loosely(wanted)
         ]
         if len(matches) == 1:
             return matches[0]
@@ -63,138 +46,89 @@ class Table:
         )
 
 
-def read_table(path: Path) -> Table:
-    """Read a table of numbers.
+def _loosely(name: str) -> str:
+    return name.casefold().lstrip("# ")
 
-    The encoding, delimiter, decimal mark and header are recognised. Titles, notes, blank rows,
-    empty columns and an unnamed first column of row labels are left out.
+
+def read_table(path: Path, *, max_features: int | None = None) -> Table:
+    """Read a table of numbers, and say what was taken.
+
+    The delimiter, decimal mark and header are recognised. Titles, notes, comments, totals, blank
+    rows, empty columns and an unnamed first column of row labels are left out.
+
+    Args:
+        path: The file.
+        max_features: With more columns of numbers than these and a target, it is refused early.
 
     Raises:
-        DataError: In a column of numbers, a cell is not one, or could be read in two ways.
+        DataError: In a column of numbers a cell is not one, or the file could be read in two ways.
     """
-    text = _decode(path)
-    delimiter = _find_delimiter(text)
-    rows = _split(path, text, delimiter)
-    header, rows = _find_body(path, rows)
-
-    if delimiter == " " and all(len(row.cells) == len(header) + 1 for row in rows):
-        header = header and ["", *header]  # R's write.table gives its row labels no heading.
+    summary = Summary(path)
+    text = read_text(path, MAX_BYTES, summary)
+    delimiter = find_delimiter(text)
+    rows = []
+    for row in split_rows(path, text, delimiter):
+        rows.append(row)
+        # The tenth row is past most headers. One number more may be the row's label.
+        if max_features and len(rows) == 10 and row.numbers() > max_features + 2:
+            raise wb.DataError(
+                f"{path} has {row.numbers():,} numbers in line {row.line}, and this model takes 1 "
+                f"to {max_features} features and a target. Remove some columns."
+            )
+    header, rows = find_body(path, rows, delimiter, summary)
+    if header and delimiter == " ":
+        header = _fit_to_spaces(path, header, rows)
     _check_widths(path, rows, header)
+    rows = totals.without_partial_totals(rows, summary)
 
+    names, cells = _columns(path, header, rows, summary)
+    try:
+        values = parse_columns(cells, comma_is_decimal=delimiter == ";")
+    except BadCell as bad:
+        where = f"{path}, line {rows[bad.row].line}, {names[bad.column]}"
+        raise wb.DataError(f"{where}: {bad}") from None
+    values = values[totals.find_samples(path, rows, values, summary)]
+
+    if long := [f"{row.line} to {row.last_line}" for row in rows if row.last_line > row.line]:
+        summary.note(f"A quoted cell makes one row of lines {listed(long)}.")
+    summary.note(f"The {len(names):,} columns are {listed(map(repr, names), 15)}.")
+    summary.show("row", len(values))
+    return Table(str(path), names, values)
+
+
+def _columns(
+    path: Path, header: list[str], rows: list[Row], summary: Summary
+) -> tuple[list[str], list[tuple[str, ...]]]:
+    """The names and the cells of the columns that hold data."""
     width = max(len(header), *(len(row.cells) for row in rows))
     names = header + [""] * (width - len(header))
     columns = list(zip(*(row.cells + [""] * (width - len(row.cells)) for row in rows), strict=True))
     kept = [index for index in range(width) if names[index] or any(columns[index])]
     if header and not names[kept[0]]:
-        kept = kept[1:]
+        summary.leave_out("the unnamed first column, as row labels", *columns[kept.pop(0)])
     if len(kept) < 2:
         raise wb.DataError(f"{path} has one column. It needs at least one feature and a target.")
-
     names = [names[index] or f"column {number}" for number, index in enumerate(kept, 1)]
-    cells = [columns[index] for index in kept]
-    try:
-        return Table(str(path), names, parse_columns(cells, comma_is_decimal=delimiter == ";"))
-    except BadCell as bad:
-        where = f"{path}, line {rows[bad.row].line}, {names[bad.column]}"
-        raise wb.DataError(f"{where}: {bad}") from None
+    return names, [columns[index] for index in kept]
 
 
-def _decode(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            too_large = path.stat().st_size > MAX_BYTES
-            data = b"" if too_large else file.read(MAX_BYTES)
-    except OSError as error:
-        raise wb.DataError(f"{path} cannot be read: {error.strerror}.") from error
-    if too_large:
-        raise wb.DataError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB. Take a sample.")
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    try:
-        text = data.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # What Excel writes on Windows.
-    if "\0" in text:
+def _fit_to_spaces(path: Path, header: list[str], rows: list[Row]) -> list[str]:
+    """Between spaces no cell can be empty, so a name too many or too few would shift the rest."""
+    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    labels = [row.cells[0] for row in rows]
+    are_labels = all(label.isdecimal() or not decimal_marks(label) for label in labels)
+    if width == len(header) + 1 and are_labels and len(set(labels)) == len(labels):
+        return ["", *header]  # R's write.table gives its row labels no heading.
+    if width != len(header):
         raise wb.DataError(
-            f"{path} is not a text file. If it is a workbook or an archive, save it as CSV (UTF-8)."
+            f"{path} has {len(header)} words in its header ({listed(header)}) and {width} cells in "
+            'a row. Name every column, with quotes around a name such as "fixed acidity". If the '
+            "line is a title, start it with #."
         )
-    return text.rstrip("\x1a")
+    return header
 
 
-def _find_delimiter(text: str) -> str:
-    """The first delimiter that most lines with a digit in them have, outside quotes."""
-    lines = (re.sub(r'"[^"]*"', "0", line) for line in io.StringIO(text, newline=None))
-    sample = list(islice((line.strip() for line in lines if re.search(r"\d", line)), 200))
-    for delimiter in _DELIMITERS:
-        # A tab or a space that follows another delimiter only aligns the columns.
-        alone = re.compile(rf"[^,;|\s] *{delimiter}" if delimiter.isspace() else f"[{delimiter}]")
-        if 2 * sum(bool(alone.search(line)) for line in sample) > len(sample):
-            return delimiter
-    return ","
-
-
-def _clean(cell: str) -> str:
-    if not cell.isascii():
-        cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
-        cell = re.sub("[\u200b\u200e\u200f\ufeff]", "", cell).replace("\u2019", "'")
-    return " ".join(cell.split())
-
-
-def _split(path: Path, text: str, delimiter: str) -> list[_Row]:
-    """The rows that hold anything, without their trailing empty cells."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    try:
-        for raw in reader:
-            cells = [_clean(cell) for cell in raw]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                rows.append(_Row(reader.line_num, cells))
-    except csv.Error as error:
-        raise wb.DataError(
-            f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed."
-        ) from error
-    return rows
-
-
-def _count_numbers(row: _Row) -> int:
-    """Missing values count too, so that a row of them is refused and not skipped as a title."""
-    return sum(cell.lower() in _MISSING or bool(decimal_marks(cell)) for cell in row.cells)
-
-
-def _find_body(path: Path, rows: list[_Row]) -> tuple[list[str], list[_Row]]:
-    """The header, which may be empty, and the rows of data under it."""
-    widths = Counter(sum(map(bool, row.cells)) for row in rows[:1000] if _count_numbers(row))
-    width = max(widths, key=lambda width: (widths[width], width), default=1)
-    start = next((i for i, row in enumerate(rows) if 2 * _count_numbers(row) >= width), None)
-    if start is None:
-        raise wb.DataError(
-            f"{path} has no rows that are mostly numbers. Give a CSV file of numeric columns."
-        )
-    if width > 2 and [cell for cell in rows[start].cells if cell] == list(map(str, range(width))):
-        # pandas numbers the columns that have no names. Keep only the gap above row labels.
-        labelled = len(rows[start].cells) > width
-        header = [""] * labelled + [f"column {n + 1}" for n in range(width)]
-        start += 1
-    else:
-        wide = (row.cells for row in rows[:start] if len(row.cells) >= max(width - 1, 2))
-        header = max(wide, key=lambda cells: sum(map(bool, cells)), default=[])
-
-    def is_note(row: _Row) -> bool:
-        return sum(map(bool, row.cells)) == 1 and not _count_numbers(row)
-
-    def is_comment(row: _Row) -> bool:  # Not a row that starts with a spreadsheet's #DIV/0!
-        return row.cells[0].startswith("#") and not re.fullmatch("#[A-Z/0]+[!?]?", row.cells[0])
-
-    body = [row for row in rows[start:] if row.cells != header and not is_comment(row)]
-    while body and is_note(body[-1]):
-        body.pop()
-    if not body:
-        raise wb.DataError(f"{path} has a header and no rows of data under it.")
-    return header, body
-
-
-def _check_widths(path: Path, rows: list[_Row], header: list[str]) -> None:
+def _check_widths(path: Path, rows: list[Row], header: list[str]) -> None:
     usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     for row in rows:
         if len(row.cells) > max(usual, len(header)):

@@ -1,0 +1,106 @@
+"""A table's text as rows of cells, parsed by pandas."""
+
+import io
+import re
+import unicodedata
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+import workbench as wb
+from workbench.recipes.data.cells import decimal_marks
+
+MAX_CELLS = 2**28  # Lines times the widest of them, since pandas fills the others out.
+
+# Commas come late, since between semicolons or tabs they are decimal marks.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?"}
+_QUOTED = re.compile(r'"[^"]*"')
+_CELLS_AT_ONCE = 200_000
+
+
+class Row(NamedTuple):
+    """The cells from `line` to `last_line`, without the empty ones at the end."""
+
+    line: int
+    last_line: int
+    cells: list[str]
+
+    def filled(self) -> int:
+        """How many cells hold anything."""
+        return sum(map(bool, self.cells))
+
+    def numbers(self) -> int:
+        """Missing values count too, so that a row of them is refused and not skipped as a title."""
+        return sum(cell.lower() in _MISSING or bool(decimal_marks(cell)) for cell in self.cells)
+
+    def __str__(self) -> str:
+        text = " ".join(filter(None, self.cells))
+        return f"line {self.line} ({text[:40]}{'...' * (len(text) > 40)})"
+
+
+def find_delimiter(text: str) -> str:
+    """The first delimiter that most lines with a digit in them have, outside quotes.
+
+    pandas' own guess looks only at the first line, which may be a title.
+    """
+    lines = (_QUOTED.sub("0", line).strip() for line in io.StringIO(text))
+    sample = list(islice((line for line in lines if re.search(r"\d", line)), 200))
+    sample = [line for line in sample if not line.startswith("# ")] or sample
+    for delimiter in _DELIMITERS:
+        # A tab or a space that follows another delimiter only aligns the columns.
+        alone = re.compile(rf"[^,;|\s] *{delimiter}" if delimiter.isspace() else f"[{delimiter}]")
+        if 2 * sum(bool(alone.search(line)) for line in sample) > len(sample):
+            return delimiter
+    return ","
+
+
+def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that hold anything."""
+    # pandas must be told the greatest width. A quoted cell may carry a row over several lines.
+    joined = _QUOTED.sub("0", text).split("\n") if '"' in text else []
+    width = 1 + max(
+        len(line.split()) if delimiter == " " else line.count(delimiter)
+        for line in [*text.split("\n"), *joined]
+    )
+    if (lines := text.count("\n") + 1) * width > MAX_CELLS:
+        raise wb.DataError(
+            f"{path} has {lines:,} lines of up to {width:,} cells, and the most is {MAX_CELLS:,} "
+            "cells in all. Remove its longest lines."
+        )
+    line = 1
+    try:
+        for chunk in pd.read_csv(
+            io.StringIO(text),
+            sep=r"\s+" if delimiter == " " else delimiter,
+            names=range(width),
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            chunksize=_CELLS_AT_ONCE // width + 1,
+        ):
+            for raw in chunk.to_numpy().tolist():
+                last_line = line + "".join(raw).count("\n")
+                cells = [clean(cell) for cell in raw]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells:
+                    yield Row(line, last_line, cells)
+                line = last_line + 1
+    except pd.errors.ParserError as error:
+        raise wb.DataError(
+            f"{path} cannot be split into cells: {str(error).strip()}. Look for a quote that is "
+            "never closed."
+        ) from error
+
+
+def clean(cell: str) -> str:
+    """A cell without stray spaces, invisible characters or typographic forms."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+        cell = re.sub("[\u200b\u200e\u200f\ufeff]", "", cell).replace("\u2019", "'")
+    return " ".join(cell.split())
