@@ -1,4 +1,4 @@
-"""Mask R-CNN, on generated shapes or on any folder in COCO's format."""
+"""Mask R-CNN, on generated shapes or on a folder of annotated images."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from workbench.recipes import Outcome
 from workbench.recipes.mask_rcnn import pretrained
 from workbench.recipes.mask_rcnn.config import LARGE, SMALL, Config
 from workbench.recipes.mask_rcnn.data.batches import Batches
-from workbench.recipes.mask_rcnn.data.coco import read_coco
+from workbench.recipes.mask_rcnn.data.formats import read_dataset
 from workbench.recipes.mask_rcnn.data.samples import Dataset
 from workbench.recipes.mask_rcnn.data.shapes import shapes
 from workbench.recipes.mask_rcnn.model import MaskRCNN
@@ -38,8 +38,8 @@ _WARM_UP = 0.05  # Of all steps.
 
 
 def load(data: str | Path | None = None) -> Dataset:
-    """A folder or annotation file in COCO's format, or else the generated shapes."""
-    return shapes() if data is None else read_coco(Path(data).expanduser())
+    """Images with COCO, Labelme or VIA annotations or PNG masks, or else the generated shapes."""
+    return shapes() if data is None else read_dataset(Path(data).expanduser())
 
 
 def objective(model: MaskRCNN, *batch: mx.array) -> dict[str, mx.array]:

@@ -31,7 +31,7 @@ def read_instance(entry: dict[str, Any], label: int, height: int, width: int) ->
         if box and _is_empty(box):
             return None
         raise Broken("has no segmentation, and Mask R-CNN needs a polygon or a run-length mask")
-    read = _runs if isinstance(segmentation, dict) else _polygons
+    read = _runs if isinstance(segmentation, dict) else polygon_runs
     runs = read(segmentation, height, width)
     if runs is None or not run_lengths.area(runs):
         return None
@@ -47,7 +47,7 @@ def read_instance(entry: dict[str, Any], label: int, height: int, width: int) ->
 
 
 def _box(value: Any, height: int, width: int) -> tuple[float, ...]:
-    numbers = _numbers(value, "bbox")
+    numbers = finite_numbers(value, "bbox")
     if len(numbers) != 4 or (numbers[2:] < 0).any():
         raise Broken(
             f"has the bbox {reprlib.repr(value)}, which must be [left, top, width, height]"
@@ -71,12 +71,13 @@ def _is_corners(value: Any, box: tuple[float, ...], tight: tuple[float, ...]) ->
     return bool(as_corners <= 1 and as_sides > 3)
 
 
-def _polygons(value: Any, height: int, width: int) -> dict[str, Any] | None:
+def polygon_runs(value: Any, height: int, width: int) -> dict[str, Any] | None:
+    """The union of polygons as run lengths, or `None` if they are only points and lines."""
     if not isinstance(value, list):
         raise Broken(f"has the segmentation {reprlib.repr(value)}, not polygons or run lengths")
     polygons = []
     for part in value if isinstance(value[0], list) else [value]:
-        points = _numbers(part, "polygon")
+        points = finite_numbers(part, "polygon")
         if len(points) % 2:
             raise Broken(f"has a polygon of {len(points)} numbers, which must be pairs of x and y")
         if (abs(points) > _FARTHEST * max(height, width)).any():
@@ -90,13 +91,15 @@ def _polygons(value: Any, height: int, width: int) -> dict[str, Any] | None:
 
 
 def _runs(value: dict[str, Any], height: int, width: int) -> dict[str, Any]:
-    if _numbers(value.get("size"), "mask size").tolist() != [height, width]:
+    if finite_numbers(value.get("size"), "mask size").tolist() != [height, width]:
         raise Broken(
             f"has a mask of size {reprlib.repr(value.get('size'))}, which must be its image's "
             f"height and width, {[height, width]}"
         )
     counts = value.get("counts")
-    lengths = _numbers(_decompressed(counts) if isinstance(counts, str) else counts, "run lengths")
+    lengths = finite_numbers(
+        _decompressed(counts) if isinstance(counts, str) else counts, "run lengths"
+    )
     if (lengths < 0).any() or (lengths % 1).any() or lengths.sum() != height * width:
         raise Broken(
             f"has run lengths that add up to {lengths.sum():.10g}, which must be whole numbers "
@@ -126,7 +129,8 @@ def _decompressed(text: str) -> list[int]:
     return lengths
 
 
-def _numbers(value: Any, what: str) -> np.ndarray:
+def finite_numbers(value: Any, what: str) -> np.ndarray:
+    """A flat list of numbers. `what` names it in the message."""
     try:
         numbers = np.array(value, float)
     except (TypeError, ValueError, OverflowError):

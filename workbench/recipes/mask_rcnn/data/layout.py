@@ -2,34 +2,48 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 import workbench as wb
+from workbench.recipes.data.files import visible_files
 
+DEPTH = 3  # As in train/masks/7.png.
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+
+_PARTS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 # COCO's own download has these beside its instances.
 _OTHER_TASKS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
 
 
-def annotation_files(path: Path) -> tuple[Path, Path | None]:
-    """The file to train on, and the file of held-out images if there is one."""
+def json_files(files: Iterable[Path]) -> list[Path]:
+    """Those of `files` that may hold annotations of objects."""
+    return [
+        file
+        for file in files
+        if file.suffix.lower() == ".json" and file.is_file() and not _OTHER_TASKS.match(file.name)
+    ]
+
+
+def annotation_files(path: Path, files: list[Path] | None = None) -> tuple[Path, Path | None]:
+    """The file to train on, and the file of held-out images if there is one.
+
+    They are chosen from `files`, by default the JSON files in the folder or one level down.
+    """
     if path.is_file():
         return path, None
     if not path.is_dir():
         raise wb.DataError(f"{path} does not exist. Give a folder or a JSON file in COCO's format.")
-    names = [
-        file.relative_to(path)
-        for pattern in ("*", "*/*")
-        for file in sorted(path.glob(pattern))
-        if file.suffix.lower() == ".json" and not _OTHER_TASKS.match(file.name)
-    ]
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    files = files or json_files(visible_files(path, 2))
+    files = [file for file in files if path in file.parents[:2]] or files
+    names = [file.relative_to(path) for file in files]
     if not names:
         raise wb.DataError(
             f"{path} has no annotations. Give a folder with a JSON file in COCO's format, in it or "
             "in a folder such as annotations or train."
         )
-    train = _named(names, "train") or names
-    held_out = _named(names, "val|valid|validation") or _named(names, "test")
+    train = _named(names, "train") or _named(names, "training") or names
+    held_out = _named(names, _PARTS["val"]) or _named(names, "test")
     held_out = [name for name in held_out if name not in train]
     if len(train) > 1 or len(held_out) > 1:
         listed = ", ".join(str(name) for name in names[:6])
@@ -38,6 +52,11 @@ def annotation_files(path: Path) -> tuple[Path, Path | None]:
             "the path of one, or put 'train' in the name of one and 'val' in that of another."
         )
     return path / train[0], path / held_out[0] if held_out else None
+
+
+def part_of(folder: Path) -> str | None:
+    """Which of train, val and test a relative path is named for."""
+    return next((part for part, words in _PARTS.items() if _named([folder], words)), None)
 
 
 def _named(names: list[Path], word: str) -> list[Path]:

@@ -19,7 +19,7 @@ def picture(
 
     A photograph is turned as its camera asks, unless only the unturned one has the `stated` size.
     """
-    with _opened(path) as image:
+    with opened(path) as image:
         stored = image.height, image.width
         # Looking for EXIF at the end of a PNG would decode it.
         exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
@@ -35,7 +35,7 @@ def picture(
 
 
 def _pixels(path: Path, turn: bool) -> np.ndarray:
-    with _opened(path) as stored:
+    with opened(path) as stored:
         image = ImageOps.exif_transpose(stored) if turn else stored
         if image.mode[0] in "IF":  # Pillow would clip deep greys, most of them to white.
             grey = np.nan_to_num(np.asarray(image, np.float32))
@@ -45,7 +45,8 @@ def _pixels(path: Path, turn: bool) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
+    """The image, with any failure to read it as an error that names the file."""
     try:
         with Image.open(path) as image:
             yield image
