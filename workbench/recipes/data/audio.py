@@ -206,7 +206,7 @@ def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary
 
 
 def _folders(found: dict[Path, list[Path]]) -> list[str]:
-    return [f"{counted(len(files), 'recording')} in {at}" for at, files in found.items() if files]
+    return [f"{counted(len(found[at]), 'recording')} in {at}" for at in sorted(found) if found[at]]
 
 
 def _assemble(

@@ -15,7 +15,7 @@ _SAMPLE = 1000  # Rows from which the table's shape is judged.
 _YEARS = range(1800, 2101)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|##+$")
 _CODE = re.compile(r"#([0-9]\S*|[0-9A-Fa-f]{6}|[A-Z/0]+)")  # A serial number, a colour or the like.
-_MARK = re.compile(r"^[#%]+ ?(?!of )")  # Not that of "# of rooms".
+_MARK = re.compile(r"^(?!# of )#+ ?")  # Not that of "# of rooms".
 
 
 def find_body(
@@ -36,7 +36,7 @@ def find_body(
     body = plain[start:]
     above = [row for row in rows[: start + len(comments)] if row.line < body[0].line]
     source, header = _names_above(above, body[:_SAMPLE], width, delimiter)
-    is_whole = bool(source) and sum(map(bool, header)) >= width
+    is_whole = sum(map(bool, header)) + (header[:1] == [""]) >= width
     if names := _numbers_as_names(path, body[:_SAMPLE], source if is_whole else None, summary):
         source, header = body.pop(0), names
 
@@ -95,7 +95,7 @@ def _names_above(
 ) -> tuple[Row | None, list[str]]:
     """The row that names the most columns. Of equals, the first plain row or the last comment."""
     usual = Counter(len(row.cells) for row in body).most_common(1)[0][0]
-    candidates = []
+    candidates: list[tuple[tuple[float, ...], Row, list[str]]] = []
     for row in above:
         is_comment = row.cells[0].startswith(("#", "%"))
         names = _without_mark(row.cells, usual, body, delimiter) if is_comment else row.cells
@@ -103,8 +103,12 @@ def _names_above(
             continue  # A sentence.
         if len(names) >= max(width - 1, 2):
             named = sum(map(bool, names))
+            # Between spaces a title has many cells, so the nearest number counts.
             size = -abs(2 * (named - usual) + 0.5) if delimiter == " " else named
-            candidates.append(((size, not is_comment, is_comment * row.line), row, names))
+            if not is_comment:  # Comments above a header are only comments.
+                candidates = [found for found in candidates if found[1].cells[0][:1] != "#"]
+            rank = size, not is_comment, -row.numbers(), is_comment * row.line
+            candidates.append((rank, row, names))
     _, source, names = max(candidates, key=lambda found: found[0], default=(None, None, []))
     return source, names
 
@@ -151,6 +155,8 @@ def _numbers_as_names(
             raise wb.DataError(
                 f"{path}: both {header} and {first} look like its header. Remove one of them."
             )
+        if kind == "years" and is_apart:
+            summary.note(f"If {first} is a second header, remove it: it is read as data.")
         return []
     if [cell for cell in first.cells if cell] == list(map(str, range(first.filled()))):
         if is_regular or heads_numbers:  # pandas numbers the columns that have no names.

@@ -54,8 +54,20 @@ def find_delimiter(text: str) -> str:
         # A tab or a space that follows another delimiter only aligns the columns.
         alone = re.compile(rf"[^,;|\s] *{delimiter}" if delimiter.isspace() else f"[{delimiter}]")
         if 2 * sum(bool(alone.search(line)) for line in sample) > len(sample):
-            return delimiter
+            return " " if delimiter == "," and _has_decimal_commas(sample) else delimiter
     return ","
+
+
+def _has_decimal_commas(lines: list[str]) -> bool:
+    """Whether most lines are like "1,5 2,5": split at the commas, they leave "5 2" as a cell."""
+
+    def fits(line: str) -> bool:
+        words = line.split()
+        numbers = [word for word in words if decimal_marks(word) and not word.endswith(",")]
+        is_garbled = any(not decimal_marks(clean(cell)) for cell in line.split(","))
+        return is_garbled and len(numbers) > 1 and "".join(numbers).count(",") == line.count(",")
+
+    return 2 * sum(map(fits, lines)) > len(lines)
 
 
 def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:

@@ -91,7 +91,8 @@ def read_table(path: Path, *, max_features: int | None = None) -> Table:
 
     if long := [f"{row.line} to {row.last_line}" for row in rows if row.last_line > row.line]:
         summary.note(f"A quoted cell makes one row of lines {listed(long)}.")
-    summary.note(f"The {len(names):,} columns are {listed(map(repr, names), 15)}.")
+    named = f": {listed(map(repr, names), 15)}" if header else ""
+    summary.note(f"There are {len(names):,} columns{named}.")
     summary.show("row", len(values))
     return Table(str(path), names, values)
 

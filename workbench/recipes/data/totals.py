@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,15 @@ _SUM = re.compile(
     r"\b((sub|grand)?tota(l|ls|le|al|ux)|sum|suma|summa|summe|somme|gesamt\w*|итого|合計|合计)\b",
     re.IGNORECASE,
 )
-_STATISTIC = re.compile(
-    r"(average|avg|mean|mittelwert|moyenne|median|min(imum)?|max(imum)?|"
-    r"std?\.? ?(dev)?|sd|count)\W*",
-    re.IGNORECASE,
-)
+_STATISTICS: dict[str, Callable[..., Any]] = {
+    "average|avg|mean|mittelwert|moyenne": np.mean,
+    "median": np.median,
+    "min|minimum": np.min,
+    "max|maximum": np.max,
+    r"sd|std?\.? ?(dev)?|standard deviation": partial(np.std, ddof=1),
+    "count": lambda block, axis: np.full(block.shape[1], len(block)),
+}
 _CLOSING = 10  # The last rows, where any statistic may stand.
-_STATISTICS: tuple[Callable[..., Any], ...] = (
-    np.mean,
-    np.median,
-    np.min,
-    np.max,
-    np.std,
-    lambda block, axis: np.std(block, axis, ddof=1),
-    lambda block, axis: np.full(block.shape[1], len(block)),
-)
 _WHY = "totals or statistics of other rows"
 
 
@@ -39,10 +34,12 @@ def without_partial_totals(rows: list[Row], summary: Summary) -> list[Row]:
     first, start = rows[0], len(rows)
     while start > 1 and _is_named(rows[start - 1], first):
         start -= 1
-    partial = [row for row in rows[start:] if row.numbers() < first.numbers()]
-    partial = [row for row in partial if row.filled() < first.filled()]
-    summary.leave_out(_WHY, *partial)
-    return rows[:start] + [row for row in rows[start:] if row not in partial]
+    closing = rows[start:]
+    if all(_statistic(_label(row)) is np.max for row in closing):  # Max may be a person.
+        return rows
+    short = [r for r in closing if r.numbers() < first.numbers() and r.filled() < first.filled()]
+    summary.leave_out(_WHY, *short)
+    return rows[:start] + [row for row in closing if row not in short]
 
 
 def find_samples(path: Path, rows: list[Row], values: np.ndarray, summary: Summary) -> np.ndarray:
@@ -59,9 +56,9 @@ def find_samples(path: Path, rows: list[Row], values: np.ndarray, summary: Summa
         above = values[:index][kept[:index]]
         if index in labelled[-_CLOSING:]:
             kept[index] &= not _is_computed(values[index], above, np.sum, np.mean)
-        elif all(_is_named(row, rows[0]) for row in rows[index:]) and len(above) > 2:
-            is_label = sum(_label(row) == _label(rows[index]) for row in rows) == 1
-            kept[index] = not (is_label and _is_computed(values[index], above, *_STATISTICS))
+        elif statistic := _closing_statistic(rows, index):
+            share = 1 if kept[index - 1] else 0.5  # By itself it might agree by chance.
+            kept[index] = not _is_computed(values[index], above, statistic, share=share)
     for index in (len(rows) - 1, 0):  # At either end, a total may have any label or none.
         others = values[kept & (np.arange(len(rows)) != index)]
         if index in labelled[:1]:
@@ -77,7 +74,7 @@ def find_samples(path: Path, rows: list[Row], values: np.ndarray, summary: Summa
         )
     if doubtful:
         summary.note(f"Labelled as totals, but kept since they are no sums: {listed(doubtful)}.")
-    if kept[-1] and _STATISTIC.fullmatch(_label(rows[-1])):
+    if kept[-1] and _closing_statistic(rows, len(rows) - 1):
         summary.note(f"Labelled as a statistic, but kept as a sample: {rows[-1]}.")
     summary.leave_out(_WHY, *(rows[index] for index in np.flatnonzero(~kept)))
     return kept
@@ -87,24 +84,37 @@ def _label(row: Row) -> str:
     return next((cell for cell in row.cells if cell and not decimal_marks(cell)), "")
 
 
+def _statistic(label: str) -> Callable[..., Any] | None:
+    label = label.lower().rstrip(":.")
+    return next((f for names, f in _STATISTICS.items() if re.fullmatch(names, label)), None)
+
+
+def _closing_statistic(rows: list[Row], index: int) -> Callable[..., Any] | None:
+    """What a row claims to be, unless samples follow it or share its label, as in a rating."""
+    if not all(_is_named(row, rows[0]) for row in rows[index:]):
+        return None
+    label = _label(rows[index])
+    return None if any(label in row.cells for row in rows[:index]) else _statistic(label)
+
+
 def _is_named(row: Row, sample: Row) -> bool:
     """Whether a row is labelled as a total or a statistic, where a sample has no number."""
     return any(
-        (_SUM.match(cell) or _STATISTIC.fullmatch(cell)) and not decimal_marks(other)
+        (_SUM.match(cell) or _statistic(cell)) and not decimal_marks(other)
         for cell, other in zip(row.cells, sample.cells, strict=False)
     )
 
 
 def _is_computed(
-    row: np.ndarray, block: np.ndarray, *statistics: Callable[..., np.ndarray]
+    row: np.ndarray, block: np.ndarray, *statistics: Callable[..., Any], share: float = 0.5
 ) -> bool:
-    """Whether half of the columns agree. The others may be years, ratios or the like."""
+    """Whether that share of the columns agree. The others may be years, ratios or the like."""
     if len(block) < 2:
         return len(block) == 1 and bool((row == block[0]).all())
     slack = _rounding(row) * np.where(row % 1, 1 + np.sqrt(len(block)), 1) + 1e-4 * abs(row)
     agrees = [abs(statistic(block, axis=0) - row) <= slack for statistic in statistics]
     telling = block.any(axis=0)  # Zeros agree with anything.
-    return bool(telling.any() and np.any(agrees, axis=0)[telling].mean() >= 0.5)
+    return bool(telling.any() and np.any(agrees, axis=0)[telling].mean() >= share)
 
 
 def _is_plainly_the_sum(row: np.ndarray, block: np.ndarray) -> bool:
