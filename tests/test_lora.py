@@ -296,6 +296,22 @@ def test_a_bad_file_is_explained(content, message, tmp_path):
         lora.read_rows(tmp_path / "rows.jsonl")
 
 
+def test_says_what_it_read_and_what_is_not_learned(tmp_path, tokenizer, capsys):
+    rows = [{"text": "café", "id": 1}, {"text": "Move the head " * 9}, ROWS[0]]
+    (tmp_path / "rows.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode("cp1252"))
+    assert lora.read_rows(tmp_path / "rows.json") == rows
+    lora.batches(lora.tokenize(rows[:2] + rows[:1], tokenizer, max_length=12), 2)
+    said = capsys.readouterr().out
+    for words in (
+        '2 with "text", 1 with "completion"',
+        "read as windows-1252",
+        "'id' in 1 example",
+        "1 example at max_length=12: 2",
+        "the longest 1 example",
+    ):
+        assert words in said
+
+
 def test_only_the_answer_is_learned(tokenizer):
     turns = [{"role": "user", "content": "Run it."}, {"role": "assistant", "content": "Done."}]
     rows = [{"prompt": "Run it.", "completion": "Done."}, {"messages": turns}, {"text": "Done."}]

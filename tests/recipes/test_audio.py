@@ -113,6 +113,59 @@ def test_one_speaker_cannot_be_split(tmp_path):
         read_speech(tmp_path)
 
 
+@pytest.mark.parametrize("suffix", ["flac", "aiff", "caf", "ogg", "mp3", "w64"])
+def test_a_word_may_be_in_any_format_that_soundfile_reads(tmp_path, suffix):
+    write_words(tmp_path, ["a"])
+    (tmp_path / "b").mkdir()
+    for speaker in SPEAKERS:
+        soundfile.write(tmp_path / f"b/{speaker}_nohash_0.{suffix}", tone(700, 16_000), 16_000)
+    speech = read_speech(tmp_path)
+    (clip,) = speech.train.x[speech.train.y == speech.words.index("b")]
+    assert np.abs(np.fft.rfft(clip.astype(float))).argmax() == 700
+
+
+@pytest.mark.parametrize("suffix", ["aiff", "au", "w64", "rf64", "flac"])
+def test_other_formats_are_refused_when_cut_short(tmp_path, suffix):
+    soundfile.write(path := tmp_path / f"cut.{suffix}", tone(440, 8000, 2), 8000)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(wb.DataError, match=rf"cut\.{suffix} cannot be read"):
+        read_wav(path, 8000)
+
+
+def test_every_file_is_counted_or_named(tmp_path, capsys):
+    write_words(tmp_path, ["a", "b"])
+    soundfile.write(tmp_path / "a/b87bdb22_nohash_0.flac", tone(200, 16_000), 16_000)
+    for name in ("loose.wav", "a/older/1.wav", "b/b87bdb22_nohash_1.wav"):
+        write_wav(tmp_path / name, tone(200, 16_000, 1.5), 16_000)
+    for name in ("a/memo.m4a", "a/notes.txt"):
+        (tmp_path / name).write_text("?")
+    (tmp_path / "c").mkdir()
+    read_speech(tmp_path)
+    said = " ".join(capsys.readouterr().out.split())
+    for words in (
+        "class train validation test silence 2 1 1 a 1 1 1 b 2 1 1",
+        "another format: a/b87bdb22_nohash_0.flac",
+        "FLAC): a/memo.m4a",
+        "not recordings: a/notes.txt",
+        "too deep: c",
+        f"1 recording in {tmp_path}, 1 recording in {tmp_path}/a/older",
+        "loudest second: b/b87bdb22_nohash_1.wav",
+    ):
+        assert words in said
+    assert "DS_Store" not in said
+
+
+def test_a_word_that_training_would_lack_is_named(tmp_path):
+    write_words(tmp_path, ["a"])
+    write_words(tmp_path, ["late"], speakers=list(SPEAKERS)[1:])
+    with pytest.raises(wb.DataError, match="no training sample of 'late', and"):
+        read_speech(tmp_path)
+    (tmp_path / "memo").mkdir()
+    (tmp_path / "memo/1.m4a").write_text("?")
+    with pytest.raises(wb.DataError, match=r"'memo' has no recording.*Convert"):
+        read_speech(tmp_path)
+
+
 def test_spoken_digits_are_split_by_take(tmp_path):
     write_spoken_digits(tmp_path / "recordings", digits=1, takes=12)
     speech = read_speech(tmp_path)

@@ -1,0 +1,22 @@
+import doctest
+
+import numpy as np
+
+from tests.recipes.samples import bar_images
+from workbench.recipes import mnist
+from workbench.recipes.data import summary
+
+
+def test_the_example_prints_what_it_shows():
+    assert tuple(doctest.testmod(summary)) == (0, 5)
+
+
+def test_digits_name_a_class_that_training_lacks_and_a_file_that_is_not_read(tmp_path, capsys):
+    arrays = bar_images()
+    arrays["y_train"][arrays["y_train"] == 7] = 8
+    np.savez(tmp_path / "mnist.npz", **arrays)
+    np.savez(tmp_path / "more.npz", **arrays)
+    mnist.load(tmp_path)
+    said = " ".join(capsys.readouterr().out.split())
+    for words in ("160 train, 40 test", "6 16 4 7 0 4 8 32 4", "no sample of '7'", "d: more.npz"):
+        assert words in said

@@ -1,0 +1,161 @@
+"""Which rows of a table are its header, its samples, comments and totals."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+from workbench.recipes import bayesian
+from workbench.recipes.data import rows, tables
+
+NAMES = ["acid", "sugar", "pH", "price"]
+VALUES = np.random.default_rng(0).normal([7, 20, 3, 600], 1, (12, 4)).round(2)
+FRAME = pd.DataFrame(VALUES, [f"vat {letter}" for letter in "ABCDEFGHIJKL"], NAMES)
+CSV = FRAME.to_csv(index_label="sample", lineterminator="\n")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "wine.csv"
+
+
+@pytest.fixture
+def read(path, capsys):
+    """The names and values of the columns of numbers, and what the reader said."""
+
+    def read(text=None):
+        if text is not None:
+            path.write_text(text, encoding="utf-8")
+        table = tables.read_table(path)
+        numeric = ~np.isnan(table.values[0])
+        names = np.array(table.columns)[numeric].tolist()
+        return names, table.values[:, numeric].tolist(), capsys.readouterr().out
+
+    return read
+
+
+def line(label, numbers):
+    return ",".join([label, *(f"{number:.2f}" for number in numbers)]) + "\n"
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+@pytest.mark.parametrize("between", [" ", ",", ", ", "\t"])
+@pytest.mark.parametrize("above", ["", "Wines of 2009, 12 rows and 4 columns\n", "A b c d\n"])
+def test_a_header_from_savetxt_names_its_own_columns(read, path, delimiter, between, above):
+    np.savetxt(path, VALUES, delimiter=delimiter, header=above + between.join(NAMES), footer="End")
+    assert read()[:2] == (NAMES, VALUES.tolist())
+
+
+def test_a_hash_may_be_a_name(read, path):
+    assert read("# a b\n1 5 3\n2 6 1\n")[0] == ["#", "a", "b"]
+    assert read("# of rooms,b\n1,5\n2,6\n")[0] == ["# of rooms", "b"]
+    path.write_text("# a,b\n1,5\n2,6\n")
+    assert tables.read_table(path).column_index("# a") == 0
+
+
+@pytest.mark.parametrize("header", ["fixed acid sugar pH price", "White wine data"])
+def test_names_that_do_not_fit_between_spaces_are_refused(read, path, header):
+    np.savetxt(path, VALUES, header=header, comments="")
+    with pytest.raises(wb.DataError, match=r"words in its header .* 4 cells"):
+        read()
+
+
+def test_decimal_commas_between_spaces(read):
+    assert read(FRAME.to_csv(sep=" ", decimal=",", index=False))[:2] == (NAMES, VALUES.tolist())
+
+
+@pytest.mark.parametrize("label", ["country", "", None])
+@pytest.mark.parametrize("names", [[2019, 2020, 2021, 2022], [2020, 2010, 2005, 1990]])
+def test_a_header_of_years_is_no_sample(read, label, names):
+    text = FRAME.set_axis(names, axis=1).to_csv(index=label is not None, index_label=label)
+    assert read(text)[:2] == (list(map(str, names)), VALUES.tolist())
+
+
+def test_other_headers_of_numbers(read):
+    assert read(FRAME.set_axis([400, 410, 420, "y"], axis=1).to_csv())[1] == VALUES.tolist()
+    assert read(pd.DataFrame(VALUES).to_csv())[1] == VALUES.tolist()
+
+
+def test_data_that_look_like_a_header_stay(read):
+    assert len(read("1990,1995\n2001,2003\n1980,2020\n")[1]) == 3
+    assert read("a,b,c\n0,1,2\n5,3,4\n")[:2] == (["a", "b", "c"], [[0, 1, 2], [5, 3, 4]])
+    _, values, said = read("1,2,3\n5,1,4\n0,7,2\n")
+    assert len(values) == 3 and "If line 1 (1 2 3) is a header" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1990,2005\n2500,1700\n1000,300\n1,2\n2,3000\n", "line 1 .* header of years or a row"),
+        ("n,a,b,c\nn,2019,2020,2021\nx,1,5,2\n", "both line 1 .* and line 2"),
+        (CSV.replace("vat C", "#vat C"), "line 4: '#vat C' may be a row's label or"),
+        (CSV + line("Total", [1, 2, 3, 4]), "line 14 .* is not the sum"),
+        (CSV.replace("vat C", '"vat C'), "quote that is never closed"),
+        ('"a\nb",c\n1,2\n\n3,x\n', "line 5, c"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(read, text, message):
+    with pytest.raises(wb.DataError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(("old", "new"), [("vat C", "#3"), ("vat A", "#ff00aa"), ("vat ", "#vat")])
+def test_a_label_may_start_with_a_hash(read, old, new):
+    assert read(CSV.replace(old, new))[:2] == (NAMES, VALUES.tolist())
+
+
+def test_every_line_that_is_left_out_is_named(read):
+    _, values, said = read("Wines\n" + CSV.replace("vat C", "# vat C") + "Source: a cellar\n")
+    assert values == np.delete(VALUES, 2, 0).tolist()
+    for words in ("Read 11 rows", "data: line 1 (Wines)", "comments: line 5", "data: line 15"):
+        assert words in said
+    assert "row labels: vat A" in read(FRAME.to_csv())[2]
+    assert "lines 3 to 4" in read(CSV.replace("vat B", '"vat B').replace("vat C", 'vat C"'))[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV + line("Grand total:", VALUES.sum(0)),
+        CSV + line("", VALUES.sum(0)),
+        CSV + line("Yhteensä", VALUES.sum(0)),
+        CSV + line("Total", [*VALUES.mean(0)[:3], VALUES[:, 3].sum()]),
+        CSV + "Total,,,,7200\n",
+        CSV + line("Average", VALUES.mean(0)),
+        CSV + FRAME.agg(["sum", "mean", "std", "min", "max"]).to_csv(header=False),
+        CSV.replace("vat A", line("World", VALUES.sum(0)) + "vat A"),
+        CSV.replace("vat F", line("North total", VALUES[:5].sum(0)) + "vat F")
+        + line("South total", VALUES[5:].sum(0))
+        + line("Total", VALUES.sum(0)),
+    ],
+    ids=lambda text: text.splitlines()[-1][:16],
+)
+def test_totals_are_left_out_and_named(read, text):
+    _, values, said = read(text)
+    assert values == VALUES.tolist()
+    assert "totals or statistics of other rows: line" in said
+
+
+@pytest.mark.parametrize("label", ["Max", "average", "Total Recall"])
+def test_a_label_alone_makes_no_total(read, label):
+    _, values, said = read(CSV.replace("vat L", label))
+    assert values == VALUES.tolist() and f"line 13 ({label}" in said
+
+
+def test_an_old_code_page_is_shown_for_the_user_to_judge(read, path):
+    path.write_bytes(CSV.replace("acid", "€ acid").encode("cp1252"))
+    names, _, said = read()
+    assert names[0] == "€ acid" and "read as windows-1252: 'sample,€ acid" in said
+    path.write_bytes(CSV.replace("acid", "酸、").encode("shift-jis"))  # Not valid Windows-1252.
+    _, values, said = read()
+    assert values == VALUES.tolist() and "save it as UTF-8" in said
+
+
+def test_limits_are_met_before_the_cells_are_read(path, monkeypatch):
+    path.write_text(("1," * 600 + "1\n") * 12 + "bad," * 600 + "1\n")
+    with pytest.raises(wb.DataError, match=r"601 numbers in line 10.*500 features"):
+        bayesian.load(path)
+    for module, limit in [(rows, "MAX_CELLS"), (tables, "MAX_BYTES")]:
+        monkeypatch.setattr(module, limit, 99)
+        with pytest.raises(wb.DataError, match="the most is 99"):
+            bayesian.load(path)
