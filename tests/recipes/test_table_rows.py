@@ -65,7 +65,7 @@ def test_decimal_commas_between_spaces(read):
 
 
 @pytest.mark.parametrize("label", ["country", "", None])
-@pytest.mark.parametrize("names", [[2019, 2020, 2021, 2022], [2020, 2010, 2005, 1990]])
+@pytest.mark.parametrize("names", [[2019, 2020, 2021, 2022], [2020.0, 1990.0, 2005.0, 2010.0]])
 def test_a_header_of_years_is_no_sample(read, label, names):
     text = FRAME.set_axis(names, axis=1).to_csv(index=label is not None, index_label=label)
     assert read(text)[:2] == (list(map(str, names)), VALUES.tolist())

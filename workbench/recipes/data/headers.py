@@ -12,7 +12,7 @@ from workbench.recipes.data.rows import Row
 from workbench.recipes.data.summary import Summary
 
 _SAMPLE = 1000  # Rows from which the table's shape is judged.
-_YEARS = range(1800, 2101)
+_YEARS = np.arange(1800, 2101)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|##+$")
 _CODE = re.compile(r"#([0-9]\S*|[0-9A-Fa-f]{6}|[A-Z/0]+)")  # A serial number, a colour or the like.
 _MARK = re.compile(r"^(?!# of )#+ ?")  # Not that of "# of rooms".
@@ -148,7 +148,7 @@ def _numbers_as_names(
     numbers = values[0, is_number]
     is_apart = ((values[0] < low) | (values[0] > high))[is_number].all()
     heads_numbers = (~is_number & ~np.isnan(low)).any()  # A word or a gap, above numbers.
-    is_regular = len(numbers) > 2 and np.allclose(np.diff(numbers, 2), 0)
+    is_regular = len(numbers) > 2 and np.allclose(np.diff(numbers, 2), 0, atol=1e-6)
 
     if header:
         if kind == "years" and is_regular and is_apart:
@@ -167,25 +167,23 @@ def _numbers_as_names(
         or (kind == "years" and is_regular)
     ):
         return first.cells
-    if kind == "years":
+    if kind == "years" and (np.diff(numbers) > 0).all():
         raise wb.DataError(
             f"{path}: {first} may be a header of years or a row of data. Put a letter before each "
             "name, as in y2020, or add a header above it."
         )
-    summary.note(f"If {first} is a header, put a letter before each name: its numbers count up.")
+    summary.note(f"If {first} is a header, put a letter before each name.")
     return []
 
 
 def _sequence(row: Row) -> str | None:
-    """Whether a row's numbers are "years" in order, even "steps", or neither."""
+    """Whether a row's numbers are "years", even "steps", or neither."""
     numbers = rough_numbers(row.cells)
     numbers = numbers[np.isfinite(numbers)]
     steps = np.diff(numbers)
-    if not len(steps) or not ((steps > 0).all() or (steps < 0).all()):
+    if not steps.any():
         return None
-    if all(cell.isdecimal() for cell in row.cells if decimal_marks(cell)) and all(
-        int(number) in _YEARS for number in numbers
-    ):
+    if np.isin(numbers, _YEARS).all():
         return "years"
     is_even = len(steps) > 1 and np.allclose(steps, steps[0], atol=0)
     return "steps" if is_even or numbers.tolist() == [0, 1] else None
