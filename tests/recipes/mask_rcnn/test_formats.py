@@ -127,7 +127,7 @@ def write_masks(folder, mask, images="PNGImages/{}.png", masks="PedMasks/{}_mask
     ("images", "masks"),
     [
         ("PNGImages/{}.png", "PedMasks/{}_mask.png"),
-        ("images/{}.jpg", "masks/{}.png"),
+        ("segmentation/images/{}.jpg", "segmentation/masks/{}.png"),
         ("{}.jpg", "{}-mask.png"),
     ],
 )

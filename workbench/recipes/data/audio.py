@@ -160,7 +160,7 @@ def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary
         if not found[child]:
             raise wb.DataError(
                 f"The word {child.name!r} has no recording that can be read: those in {child} are "
-                f"in a format that soundfile lacks. {CONVERT}"
+                f"in a format that soundfile lacks. {CONVERT} If it is no word, move the folder."
             )
         recordings[child.name.strip("_").lower()] += found.pop(child)
     summary.leave_out("not directly in a word's folder", *_folders(found))

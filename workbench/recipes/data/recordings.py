@@ -47,7 +47,7 @@ def _is_sound(file: Path) -> bool:
         return False
     try:
         with file.open("rb") as stream, soundfile.SoundFile(stream) as sound:
-            # Any file that starts with UTF-16's byte-order mark looks like MP3.
+            # MP3 has no signature, so other files can pass for it.
             return sound.format != "MP3" or file.suffix.lower().startswith(".mp")
     except (OSError, TypeError, soundfile.LibsndfileError):  # A .raw file has no header to read.
         return False

@@ -58,7 +58,7 @@ class Summary:
             total = sum(total.values())
         lines = [f"Read {counted(total, unit)} from {self.source}{parts}."]
         lines += _class_table(counts) if counts else []
-        lines += self.remarks() + ([] if self._left_out else ["Nothing was left out."])
+        lines += self.remarks() + ([] if self._left_out else [f"No {unit} was left out."])
         # A file's name may hold bytes that no terminal can print.
         print("\n  ".join(lines).encode(errors="backslashreplace").decode())
 

@@ -19,6 +19,7 @@ _WORDS = "masks?|seg|segmentation|labels?|gt|instances?"
 _AFFIX = re.compile(rf"[-_. ]({_WORDS})$|^({_WORDS})[-_. ]", re.IGNORECASE)
 _IMAGE_AFFIX = re.compile(r"[-_. ](image|img)$|^(image|img)[-_. ]", re.IGNORECASE)
 _FOLDER = re.compile(r"mask|label|annot|seg|instance|ground.?truth|\bgt\b", re.IGNORECASE)
+_IMAGES = re.compile("image|img|photo|picture", re.IGNORECASE)
 _BY_OBJECT = re.compile("object|instance", re.IGNORECASE)
 _VOID = 255  # In a palette, Pascal VOC's band around each object.
 
@@ -32,7 +33,7 @@ def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
     for file in files:
         if file.suffix.lower() in layout.PICTURES:
             folder = file.parent.relative_to(root)
-            is_mask = _AFFIX.search(file.stem) or _FOLDER.search(str(folder))
+            is_mask = _AFFIX.search(file.stem) or _holds_masks(folder)
             stem = _IMAGE_AFFIX.sub("", _AFFIX.sub("", file.stem)).lower()
             (masks if is_mask else images)[layout.part_of(folder), stem].append(file)
     pairs = {}
@@ -43,6 +44,14 @@ def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
         shared = next(found for key, found in images.items() if len(found) > 1 and key in masks)
         raise wb.DataError(f"{listed(shared)} would share one mask. Give each a name of its own.")
     return dict(sorted(pairs.items()))
+
+
+def _holds_masks(folder: Path) -> bool:
+    """The innermost telling name decides, as in segmentation/images or masks/train."""
+    telling = (
+        name for name in reversed(folder.parts) if _FOLDER.search(name) or _IMAGES.search(name)
+    )
+    return bool(_FOLDER.search(next(telling, "")))
 
 
 def _choose(image: Path, masks: list[Path], root: Path) -> Path:

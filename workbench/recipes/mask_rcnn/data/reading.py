@@ -128,7 +128,9 @@ class Reading:
                 f"{self.path} has one image of {rare}, which training needs. Add another, so that "
                 "one is held out."
             )
-        self.summary.note("Nothing is named for validation, so a tenth of the images is held out.")
+        self.summary.note(
+            "No part is set aside for validation, so a tenth of the images is held out."
+        )
         train = [sample for index, sample in enumerate(samples) if index not in chosen]
         return train, [samples[index] for index in sorted(chosen)]
 
