@@ -6,6 +6,7 @@ import wave
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 IDX_NAMES = {
     "x_train": "train-images-idx3-ubyte",
@@ -70,9 +71,22 @@ def write_curved_table(path: Path, rows: int = 200) -> Path:
     return path
 
 
+def write_pictures(folder: Path, names=("blue", "green", "red"), count: int = 10, seed: int = 0):
+    """A folder of noisy PNG files for each name, in a colour of its own and of mixed sizes."""
+    random = np.random.default_rng(seed)
+    for label, name in enumerate(names):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = random.integers(0, 80, (*random.integers(16, 32, 2), 3), np.uint8)
+            pixels[..., 2 - label % 3] += 170
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
 def write_data_folder(folder: Path) -> Path:
     """A `WORKBENCH_DATA` folder with a stand-in for each download."""
     write_idx(folder / "mnist", bar_images(side=28), ".gz")
     write_spoken_digits(folder / "fsdd")
+    write_pictures(folder / "flower_photos")
     write_curved_table(folder / "wine" / "winequality-white.csv")
     return folder

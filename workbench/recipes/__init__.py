@@ -13,6 +13,7 @@ import workbench as wb
 
 RECIPES = {
     "mnist": "a CNN on handwritten digits",
+    "images": "a pretrained ResNet-18, on a folder of pictures for each class",
     "keywords": "a CNN on spoken words",
     "heat": "a physics-informed network for the heat equation",
     "bayesian": "regression with predictive intervals, on a table",

@@ -14,7 +14,7 @@ import pooch
 
 import workbench as wb
 
-_UNPACKERS = {".tar.gz": pooch.Untar, ".zip": pooch.Unzip}
+_UNPACKERS = {".tar.gz": pooch.Untar, ".tgz": pooch.Untar, ".zip": pooch.Unzip}
 
 
 class Unavailable(wb.DataError):
@@ -27,7 +27,7 @@ class Download:
 
     Attributes:
         title: Its name in messages.
-        url: A file, or a `.tar.gz` or `.zip` archive to unpack.
+        url: A file, or a `.tar.gz`, `.tgz` or `.zip` archive to unpack.
         place: The file or folder that holds it, within the data folder.
         checksum: Of the downloaded file, as `"sha256:..."` or `"md5:..."`.
         inner: The folder to keep from an archive.
@@ -55,6 +55,13 @@ SPOKEN_DIGITS = Download(
     place="fsdd",
     inner="free-spoken-digit-dataset-1.0.10/recordings",
     contents="45a9b976ba3397a2fd5c70a9f2e43c34f442a3a6be47392ecfc41174b678f37e",
+)
+FLOWERS = Download(
+    "TensorFlow's set of flower photographs",
+    "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz",
+    place="flower_photos",
+    checksum="sha256:4c54ace7911aaffe13a365c34f650e71dd5bf1be0a58b464e5a7183e3e595d9c",
+    inner="flower_photos",
 )
 WINE_QUALITY = Download(
     "White Wine Quality",

@@ -6,6 +6,11 @@ from pathlib import Path
 
 import workbench as wb
 
+PICTURE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+}
+
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
 
 

@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 import workbench as wb
+from workbench.recipes.data.files import PICTURE_SUFFIXES, visible_files
 from workbench.recipes.data.summary import Summary, count_classes
 
 MAX_BYTES = 4 * 2**30  # MNIST's largest file holds 47 MB.
@@ -31,6 +32,10 @@ _EXPECTED = (
     "Give mnist.npz, or a folder with train-images-idx3-ubyte, train-labels-idx1-ubyte, "
     "t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte, gzipped or not."
 )
+_OTHER_RECIPE = (
+    "`workbench train images --data FOLDER` trains on picture files, in colour or grey, with one "
+    "folder for each class."
+)
 
 
 class Images(NamedTuple):
@@ -44,6 +49,8 @@ def read_images(path: Path) -> tuple[Images, Images]:
     """The training and test images of an `.npz` file, or of a folder with one or with IDX files."""
     if path.is_file() and path.suffix.lower() == ".npz":
         parts = _read_npz(path)
+    elif path.is_file() and path.suffix.lower() in PICTURE_SUFFIXES:
+        raise wb.DataError(f"{path} is a picture, which this recipe does not read. {_OTHER_RECIPE}")
     elif path.is_file() and not _idx_role(path):
         raise wb.DataError(f"{path} is not named like a file of MNIST. {_EXPECTED}")
     else:
@@ -148,7 +155,7 @@ def _read_folder(folder: Path) -> dict[str, tuple[np.ndarray, str]]:
     files = [file for file in files if file.is_file() and not file.name.startswith(".")]
     found: dict[str, Path] = {}
     for file in files:
-        if role := _idx_role(file):
+        if file.suffix.lower() not in PICTURE_SUFFIXES and (role := _idx_role(file)):
             found.setdefault(role, file)
     if len(found) == len(_IDX_NAMES):
         return {role: (read_idx(file), str(file)) for role, file in found.items()}
@@ -157,6 +164,10 @@ def _read_folder(folder: Path) -> dict[str, tuple[np.ndarray, str]]:
     archives = [file for file in archives if file.stem.lower() == "mnist"] or archives
     if len(archives) == 1:
         return _read_npz(archives[0])
+    if not found and any(f.suffix.lower() in PICTURE_SUFFIXES for f in visible_files(folder, 4)):
+        raise wb.DataError(
+            f"{folder} has pictures, which this recipe does not read. {_OTHER_RECIPE}"
+        )
     missing = ", ".join(
         words.replace("(t10k|test)", "t10k")
         for role, words in _IDX_NAMES.items()
@@ -171,6 +182,11 @@ def _labelled(pixels: np.ndarray, pixels_name: str, labels: np.ndarray, labels_n
         pixels = pixels.reshape(len(pixels), side, side)
     if pixels.ndim == 3:
         pixels = pixels[..., None]
+    if pixels.ndim == 4 and (pixels.shape[3] in (3, 4) or pixels.shape[1] == 3 < pixels.shape[3]):
+        raise wb.DataError(
+            f"{pixels_name} has shape {pixels.shape}, so it is in colour, and this recipe takes "
+            f"one grey channel. Save the images as files: {_OTHER_RECIPE}"
+        )
     if pixels.ndim != 4 or pixels.shape[3] != 1 or pixels.size == 0:
         raise wb.DataError(
             f"{pixels_name} has shape {pixels.shape}, not (images, height, width) of 1 or more."
