@@ -47,7 +47,8 @@ def test_colours_survive_each_format_and_mode(tmp_path, name, mode):
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    [(2, UPRIGHT[:, ::-1]), (5, UPRIGHT.swapaxes(0, 1))]
+    [(2, UPRIGHT[:, ::-1]), (4, UPRIGHT[::-1]), (5, UPRIGHT.swapaxes(0, 1))]
+    + [(7, UPRIGHT[::-1, ::-1].swapaxes(0, 1))]
     + [(tag, np.rot90(UPRIGHT, turns)) for tag, turns in ((6, 1), (3, 2), (8, 3))],
     ids=lambda value: str(value) if isinstance(value, int) else "",
 )
@@ -55,6 +56,13 @@ def test_a_photograph_is_turned_upright(tmp_path, suffix, orientation, stored):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     assert_corners(saved(tmp_path / f"a.{suffix}", Image.fromarray(stored), exif=exif))
+
+
+def test_a_tag_of_the_wrong_type_does_not_cost_the_photograph(tmp_path):
+    orientation = struct.pack(">HHIHH", ExifTags.Base.Orientation, 3, 1, 6, 0)
+    resolution_as_text = struct.pack(">HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\2" + orientation + resolution_as_text + bytes(4)
+    assert_corners(saved(tmp_path / "a.jpg", Image.fromarray(np.rot90(UPRIGHT)), exif=exif))
 
 
 def test_a_heic_is_turned_once_whatever_its_name(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pi_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 import workbench as wb
 from workbench.recipes.mask_rcnn.data.pictures import picture
@@ -16,6 +16,15 @@ MAX_PIXELS = 80_000_000  # An iPhone's largest photograph has 48 million, and it
 MIN_SIDE = 8
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+_TURNS = {  # By EXIF's orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _BACKDROP = (128, 128, 128, 255)  # Neither black nor white strokes vanish on it.
 _LEAST_AREA = 0.4  # Of the largest square, in a random crop.
 _MOST_STRETCH = 4 / 3
@@ -52,7 +61,7 @@ def decode(path: Path, size: int) -> Image.Image:
                 return Image.fromarray(picture(path, None)[2]())
             least = math.ceil(size / math.sqrt(_LEAST_AREA))
             image.draft(None, (least, least))
-            return _flattened(ImageOps.exif_transpose(image))
+            return _flattened(_upright(image))
     except wb.DataError:
         raise
     except Image.DecompressionBombError as error:
@@ -60,7 +69,7 @@ def decode(path: Path, size: int) -> Image.Image:
     except UnidentifiedImageError as error:
         cause = "holds no picture of a known format" if path.stat().st_size else "is empty"
         raise wb.DataError(f"{path} {cause}.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError) as error:
         cause = getattr(error, "strerror", None) or str(error).strip()
         raise wb.DataError(f"{path} cannot be read ({cause}).") from error
 
@@ -72,6 +81,13 @@ def _require_size(path: Path, width: int, height: int) -> None:
         )
     if min(width, height) < MIN_SIDE:
         raise wb.DataError(f"{path} is {width} x {height}, under the limit of {MIN_SIDE} a side.")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a camera's odd one."""
+    image.load()  # This turns a TIFF, and removes its tag.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _flattened(image: Image.Image) -> Image.Image:
