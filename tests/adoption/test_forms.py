@@ -16,6 +16,7 @@ import workbench as wb
 from tests.adoption import scripts
 from tests.adoption.scripts import STEPS, Net, sgd, step_of, train
 from workbench.engine.adoption import runs
+from workbench.engine.trainer import tasks_of
 from workbench.engine.training.run_log import RunLog
 from workbench.records.run import record_of
 
@@ -216,6 +217,21 @@ def test_a_trainer_turns_it_all_off(adopted, stored, tmp_path):
     with adopted:
         assert script() == expected
     assert not stored()
+
+
+def test_a_trainer_sees_into_what_was_compiled_before_it(adopted):
+    def script():
+        scale, (x, y) = [2.0], scripts.batches()[0]
+        model = nn.Sequential(Net(), mx.compile(lambda x: x * scale[0]))
+        trainer = wb.Trainer(model, optim.SGD(0.1), "mse", seed=0, runs_dir=None)
+        trainer.fit(x, y, steps=1, verbose=False)
+        before = tasks_of(trainer).state.identity
+        scale[0] = 3.0
+        tasks_of(trainer).state.scan()
+        return tasks_of(trainer).state.identity != before
+
+    with adopted:
+        assert script()
 
 
 def test_toggles_pause_and_stop(adopted, stored, said):

@@ -18,7 +18,7 @@ import psutil
 from mlx.utils import tree_flatten
 
 import workbench as wb
-from tests.engine.plain import X, Y, fit, mse, stateful, trainer_for
+from tests.engine.plain import X, Y, fit, mse, network, stateful, trainer_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -145,6 +145,37 @@ def several_fits(crashes):
     note(trainer.fit(endless_batches, steps=4, callbacks=[logging("e")], verbose=False))
     note(fit(trainer, epochs=6, shuffle=True, callbacks=[logging("f"), Plateau(optimizer)]))
     return seen
+
+
+class Fading:
+    """A loader that keeps its own count of epochs."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from ((X[n : n + 4] / self.epoch, Y[n : n + 4]) for n in range(0, 20, 4))
+
+
+def skipping_what_is_saved(crashes):
+    """A sweep that passes finished work by, whose last run trains a probe after each epoch."""
+    loader, todo, probes = Fading(), [1, 2, 3], []
+
+    def callback(event):
+        if getattr(event, "step", None) == 13 and crashes and once(f"seed-{seed}"):
+            segfault()
+        if isinstance(event, wb.EpochFinished) and seed == 3:
+            probe = trainer_for(network(), device="cpu", runs_dir="probes")
+            probes.append(fit(probe, X, trainer.predict(X)).history["loss"])
+
+    while todo:
+        if not (saved := Path(f"{(seed := todo.pop(0))}.txt")).exists():
+            mx.random.seed(seed)
+            loader.epoch, model = 0, nn.Linear(4, 3)
+            trainer = trainer_for(model, device="cpu", runs_dir="runs")
+            trainer.fit(loader, epochs=4, callbacks=[callback] if seed > 1 else [], verbose=False)
+            saved.write_text(repr([weights(model), loader.epoch]))
+    return [Path(f"{n}.txt").read_text() for n in (1, 2, 3)], probes
 
 
 def watched(gpu, device="auto"):

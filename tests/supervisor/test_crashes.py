@@ -71,6 +71,13 @@ def test_fits_that_had_ended_are_not_trained_again_and_leave_all_as_they_did(fol
     assert set(steps - Counter(Path("steps.txt").read_text().split())) == {"f"}
 
 
+def test_skipped_and_nested_fits_and_a_loader_that_counts(folder, monkeypatch):
+    done = run_script(HEAD + "print(skipping_what_is_saved(True))")
+    assert done.stderr.count("SIGSEGV") == 2, done.stderr
+    (folder / "plain").mkdir(), monkeypatch.chdir("plain")
+    assert done.stdout == f"{jobs.skipping_what_is_saved(False)}\n"
+
+
 def test_a_crash_outside_any_op_ends_with_the_stack_and_the_last_op():
     done = run_script(HEAD + "dying_at(2, segfault)")
     assert done.returncode == -signal.SIGSEGV

@@ -12,6 +12,7 @@ from types import FrameType
 
 import psutil
 
+from workbench.records.job.orders import AFTERWARDS
 from workbench.records.job.pulse import Pulse
 from workbench.records.store import stack, supervision
 from workbench.supervisor.hangs import HangWatch
@@ -20,7 +21,7 @@ from workbench.supervisor.job import command
 _POLL_SECONDS = 0.25
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-# For this long after a signal, a worker that dies is not started again. Later, it was caught.
+# For this long after a signal, a worker that dies is not started again, unless it trained on.
 _ENDING_SECONDS = 60
 _GRACE_SECONDS = 10
 # The worker writes its id, and the pipe ends when the supervisor does, however that dies. A thread
@@ -77,11 +78,13 @@ class Workers:
     def run(self, patience: float, patience_for_an_op: float) -> Ending:
         pulse, hung_for, deadline = Pulse(self._folder, anew=True), None, None
         (self._folder / stack.FILE).unlink(missing_ok=True)
+        asked_in = pulse.position
         with self._started() as worker, ExitStack() as witnesses:
             watch, witness = HangWatch(worker.pid, pulse), witnesses.enter_context(_witness())
             while not _ends_within(worker, _POLL_SECONDS):
                 if self._signals:
                     numbers, self._signals = dict.fromkeys(self._signals), []
+                    asked_in = pulse.position
                     if _ends_within(witness, 0.05):
                         numbers.pop(-witness.returncode, None)
                         witness = witnesses.enter_context(_witness())
@@ -102,7 +105,9 @@ class Workers:
             with suppress(psutil.Error):
                 process.terminate()
         since = time.monotonic() - self._asked_at - (hung_for or 0)
-        was_asked = self.is_stopped or since < _ENDING_SECONDS
+        run, step, _ = pulse.position
+        has_gone_on = run != asked_in.run or asked_in.step + 2 < step < AFTERWARDS
+        was_asked = self.is_stopped or (since < _ENDING_SECONDS and not has_gone_on)
         return Ending(worker.returncode, pulse, hung_for, watch.resident, was_asked)
 
     @contextmanager

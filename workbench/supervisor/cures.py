@@ -103,9 +103,7 @@ class Cures:
             if suspect.device == "cpu" or any(move.device == "cpu" for move in earlier):
                 raise Incurable("It crashes on both devices.")
             return None
-        message = f"{death.cause} in the {'backward' if suspect.is_backward else 'forward'} pass."
-        if place[0] == "<optimizer>":
-            message = f"{death.cause} in the update."
+        message = f"{death.cause} in {'the backward pass' if suspect.is_backward else 'this op'}."
         self._moves += 1
         if self._moves > _MOST_MOVES and suspect.device == "gpu":
             return self._leave_gpu(death)

@@ -49,8 +49,8 @@ class HangWatch:
         # The time for which the machine slept or we were stopped does not count.
         now, pulse, vitals = time.monotonic(), self._pulse, self._pulse.vitals
         passed, self._looked = min(now - self._looked, 1.0), now
-        # If the thread has fallen silent, the worker is in a call that holds Python's lock.
-        waits = vitals.ticks and (vitals.waits or vitals.ticks == self._ticks) and not pulse.is_done
+        # The thread falls silent in a call that holds Python's lock, which MLX's waits never do.
+        waits = vitals.waits and vitals.ticks != self._ticks and not pulse.is_done
         signs, self._ticks = (pulse.beats, vitals.memory), vitals.ticks
         is_busy, is_stopped = self._look(now, passed)
         if signs != self._signs or not waits or is_stopped:

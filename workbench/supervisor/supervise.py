@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import stat
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -68,6 +69,8 @@ def _run_workers(folder: Path, orders: Orders) -> tuple[int, str]:
         patience = _SECOND_THOUGHTS * for_an_op if ending.hung_for else patience
         if rewind is not None:
             os.lseek(0, rewind, os.SEEK_SET)
+        elif _has_piped_input():
+            say("Its input is a pipe, so whatever it had read from there is gone. Use a file.")
 
 
 def _death_of(ending: Ending) -> Death:
@@ -81,6 +84,12 @@ def _stdin_position() -> int | None:
     with suppress(OSError):
         return None if os.isatty(0) else os.lseek(0, 0, os.SEEK_CUR)
     return None
+
+
+def _has_piped_input() -> bool:
+    with suppress(OSError):
+        return stat.S_ISFIFO(os.fstat(0).st_mode)
+    return False
 
 
 def _live_runs(folder: Path, placeholder: str | Path | None) -> list[Path]:

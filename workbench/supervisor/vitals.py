@@ -15,8 +15,8 @@ from workbench.records.job.pulse import Pulse, Vitals
 _SECONDS = 0.1
 # Python cannot see into MLX, so the line has to tell. Waiting for data or for a user is no hang.
 _COMPUTES = re.compile(
-    r"^(?!.*\b(input|sleep|wait|get|recv|read\w*)\()"
-    r".*(\.(async_)?eval\b|\b(synchronize|compute|item|tolist|float|asarray|np\.array)\()"
+    r"^(?!.*\b(stdin\b|(input|sleep|wait|get|recv|read\w*)\())"
+    r".*(\.(async_)?eval\b|\b(synchronize|compute|item|tolist|asarray|np\.array)\()"
 )
 
 

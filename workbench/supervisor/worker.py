@@ -58,7 +58,8 @@ def main(folder: Path, guard: int) -> None:
             # Python's own wait for the threads that still train would come after their runs' end.
             vars(threading)["_shutdown"]()
     except BaseException as error:
-        if lookout.orders.placeholder and not isinstance(error, SystemExit):
+        has_words = not isinstance(error, SystemExit) or isinstance(error.code, str)
+        if lookout.orders.placeholder and has_words:
             lines = [*traceback.format_exception_only(error), source_lines.raising_line(error)]
             (folder / ERROR).write_text("".join(lines).strip(), errors="replace")
         sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)

@@ -12,7 +12,7 @@ from workbench.engine.adoption.dispatch import Dispatcher, is_suspected
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.backend.assumptions import GRAPH, holds
 from workbench.engine.backend.graph import read_graph
-from workbench.engine.backend.hooks import Function
+from workbench.engine.backend.hooks import Function, Proxy
 from workbench.engine.backend.mlx_errors import reads_an_uncaptured_array
 from workbench.engine.backend.observer import current, observed_by
 from workbench.engine.backend.random_state import key_arrays, put_key
@@ -57,7 +57,7 @@ class Nesting(threading.local):
             self.runs.between_steps(self.loop)
 
 
-class Compiled:
+class Compiled(Proxy):
     """What `mx.compile` gives a script. Like MLX's own, it does not bind as a method."""
 
     def __init__(
@@ -68,14 +68,11 @@ class Compiled:
         outputs: Any = None,
         shapeless: bool = False,
     ) -> None:
-        self._function, self._nesting = fun, nesting
+        self.like, self._nesting = fun, nesting
         self._options = inputs, outputs, shapeless
         self._compiled = self._compile()
         self._version, self._is_new = nesting.runs.models.version, True
         self.__doc__ = fun.__doc__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_function"), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         nesting = self._nesting
@@ -84,7 +81,7 @@ class Compiled:
         nesting.may_begin_step()
         traces = nesting.traces
         if is_suspected(is_new=self._is_new):
-            result, events = _reporting(self._function, nesting)(*args, **kwargs)
+            result, events = _reporting(self.like, nesting)(*args, **kwargs)
         elif self._version != nesting.runs.models.version:
             result, events = self._trace_anew(args, kwargs)
         else:
@@ -96,7 +93,7 @@ class Compiled:
 
     def _compile(self) -> Function:
         """MLX keeps its graphs by function and knows nothing of our rules, so each is a new one."""
-        return _compile(_reporting(self._function, self._nesting), *self._options)
+        return _compile(_reporting(self.like, self._nesting), *self._options)
 
     def _trace_anew(self, args: Any, kwargs: Any) -> Any:
         """State that the script forgot to capture is left as placeholders by the first trace."""
@@ -117,7 +114,7 @@ class Compiled:
         logger.warning(
             "workbench: The compiled function %r keeps its old placement. It changes state that "
             "is not among its `inputs` and `outputs`, so it cannot be traced again.",
-            getattr(self._function, "__name__", self._function),
+            getattr(self.like, "__name__", self.like),
         )
         return self._compiled(*args, **kwargs)
 

@@ -159,7 +159,7 @@ def is_suspected(*, is_new: bool) -> bool:
     """Whether an earlier worker crashed about here. What `is_new` may begin the next run."""
     if (window := lookout.orders.window) is None:
         return False
-    return lookout.suspects(None) or (is_new and window.has(lookout.runs + 1, 1))
+    return lookout.suspects(None) or (is_new and window.has(lookout.run + 1, 1))
 
 
 def _turn_off() -> None:

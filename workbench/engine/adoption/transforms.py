@@ -15,7 +15,7 @@ from workbench.engine.adoption.events import NO_MODEL, loss_event, update_event
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.script_run import ScriptRun
 from workbench.engine.adoption.steps import is_told_again
-from workbench.engine.backend.hooks import Function, Patch
+from workbench.engine.backend.hooks import Function, Patch, Proxy
 from workbench.engine.backend.lookout import lookout
 from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.backend.observer import observed_by
@@ -212,17 +212,14 @@ class Transforms:
             self._dispatcher.note_float64("eval", error)
 
 
-class _Unbound:
+class _Unbound(Proxy):
     """Calls `function` and looks like `like`, which as one of MLX's does not bind as a method."""
 
     def __init__(self, function: Function, like: Function) -> None:
-        self._function, self._like = function, like
+        self._function, self.like = function, like
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_like"), name)
 
 
 def _rows(original: Function, array: mx.array) -> Iterator[mx.array]:

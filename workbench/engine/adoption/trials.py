@@ -15,6 +15,7 @@ from workbench.engine.backend.trees import HALF_TYPES, arrays_in, evaluate, with
 from workbench.engine.devices.device import Device
 from workbench.engine.placement.routing import Place
 from workbench.engine.tracing.tracer import Observer, Tracer
+from workbench.engine.tracing.trial import filling_for
 
 # A larger op has no trial. Cutting its inputs short would put its indices out of range.
 _MOST_BYTES = 2**26
@@ -60,7 +61,7 @@ def refusal_on_zeros(
     most = float("inf") if call.op.startswith("fft.") else _MOST_BYTES
     if sum(array.nbytes for array in call.inputs) > most:
         return None
-    fill = mx.ones if call.op == "divmod" else mx.zeros  # Dividing by 0 there ends the process.
+    fill = filling_for(call.op)
     inputs = [fill(array.shape, array.dtype, stream=mx.cpu) for array in call.inputs]
     varied = [n for n, array in enumerate(call.inputs) if _is_inexact(array)]
     varied = [n for n in varied if needs_gradient(call.inputs[n])]

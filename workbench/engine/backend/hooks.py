@@ -25,6 +25,15 @@ Patch = tuple[Any, Any, Any]  # a class, module, cell, dict or list; a key; the 
 _ENGINE = "workbench.engine."
 
 
+class Proxy:
+    """What a hook has given the user in place of one of MLX's function objects, such as `like`."""
+
+    like: Function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "like"), name)
+
+
 class Receiver(Protocol):
     """What a thread's observer must offer. `op` and `overwrite` are called unobserved."""
 

@@ -15,7 +15,7 @@ class _Lookout:
     """Tells where the worker is, and knows what earlier workers have died of.
 
     Attributes:
-        runs: How many this process has begun.
+        run: The number of the run under way, or else of the latest.
     """
 
     def __init__(self) -> None:
@@ -23,10 +23,10 @@ class _Lookout:
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self.orders, self.runs, supervision.own = Orders(), 0, None
+        self.orders, self.run, supervision.own = Orders(), 0, None
         self._pulse: Pulse | None = None
         self._suspect: Suspect | None = None
-        self._position, self._beats, self._live = Position(), 0, 0
+        self._position, self._beats, self._live = Position(), 0, list[int]()
 
     def connect(self, job: Path, pulse: Pulse) -> None:
         self.orders, self._pulse, supervision.own = read_orders(job), pulse, job
@@ -53,27 +53,26 @@ class _Lookout:
         if self._pulse:
             self._pulse.note_gpu()
 
-    def begin_run(self, step: int) -> None:
-        self.runs, self._live = self.runs + 1, self._live + 1
+    def begin_run(self, number: int, step: int) -> None:
+        self.run, self._live = number, [*self._live, number]
         self.beat(step)
 
-    def end_run(self) -> None:
-        self._live -= 1
+    def end_run(self, number: int) -> None:
+        self._live = [other for other in self._live if other != number]
+        self.run = self._live[-1] if self._live else number
         self.beat()
 
     def beat(self, step: int | None = None) -> None:
         """Say that the work goes on, at `step` or else where it was."""
         if self._pulse:
-            if (at := (self.runs, self._step(step))) != self._position[:2]:
+            if (at := (self.run, self._step(step))) != self._position[:2]:
                 self._position = Position(*at)
             self._beats += 1
             self._pulse.beat(self._beats, self._position)
 
     def suspects(self, step: int | None) -> bool:
         """Whether an earlier worker died near this step, so that it should go op by op."""
-        return (window := self.orders.window) is not None and window.has(
-            self.runs, self._step(step)
-        )
+        return (window := self.orders.window) is not None and window.has(self.run, self._step(step))
 
     def suspects_from(self, step: int) -> bool:
         return self.suspects(step) and not self.suspects(step - 1)

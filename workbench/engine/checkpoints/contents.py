@@ -16,8 +16,8 @@ from workbench.engine.backend.internals import frozen_keys
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import host_view, map_arrays
 from workbench.engine.backend.walk import Node, walk_model
-from workbench.engine.checkpoints.callbacks import CallbackState
 from workbench.engine.checkpoints.carried import Carried
+from workbench.engine.checkpoints.surroundings import Surroundings
 from workbench.engine.execution.transaction import refill
 from workbench.engine.step.phases import Phases
 
@@ -31,7 +31,7 @@ class Contents:
         averages: The averaged weights by parameter path, where the trainer keeps any.
         overwritten: The paths of frozen arrays that training is known to have changed.
         carried: The Python values and the arrays outside the model that a step carries.
-        callbacks: Those of a supervised run, for as long as it lasts.
+        surroundings: Those of a supervised run, for as long as it lasts.
     """
 
     model: nn.Module
@@ -40,7 +40,7 @@ class Contents:
     overwritten: set[str] = field(default_factory=set)
     carried: Carried | None = None
     averages: dict[str, mx.array] = field(default_factory=dict)
-    callbacks: CallbackState | None = None
+    surroundings: Surroundings | None = None
 
 
 class Slot(NamedTuple):

@@ -66,8 +66,8 @@ class Checkpoint:
             if contents.carried and self.carried and resuming:
                 links = self.carried.get("handles", {})
                 stack.enter_context(contents.carried.handles.reconnecting(links))
-            if contents.callbacks and self.callbacks:
-                contents.callbacks.restore(self.callbacks)
+            if contents.surroundings and self.callbacks:
+                contents.surroundings.restore(self.callbacks, self.extras["batches"] > 0)
             self.all_weights.put(contents, everything=resuming)
             _set_state(contents.optimizer, self.optimizer_state, contents.model)
             contents.overwritten.update(self.overwritten)

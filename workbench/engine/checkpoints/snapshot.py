@@ -67,7 +67,8 @@ class Snapshot:
             self._keep(contents.averages, "averages")
             state = self._keep(contents.optimizer.state, "optimizer")
             carried = self._keep(contents.carried and contents.carried.take(), "carried")
-            callbacks = self._keep(contents.callbacks and contents.callbacks.take(), "callbacks")
+            around = contents.surroundings
+            callbacks = self._keep(around and around.take(), "callbacks")
         self._manifest = {
             **header("checkpoint"),
             "extras": copy.deepcopy(extras),

@@ -17,6 +17,7 @@ import numpy as np
 from mlx.optimizers import Optimizer
 
 from workbench.engine.backend.code import names_in
+from workbench.engine.backend.hooks import Proxy
 from workbench.engine.backend.random_state import GENERATORS
 from workbench.engine.backend.source_lines import is_engine, is_installed, is_library
 from workbench.engine.backend.walk import Node, is_container, members
@@ -120,6 +121,8 @@ class Reach:
 
     def _outside(self, node: Node) -> list[Node]:
         value = node.value
+        if isinstance(value, Proxy):  # A supervised script made it before its trainer.
+            return _attributes(node, "like")
         if isinstance(value, types.FunctionType):
             return self._function(node)
         if isinstance(value, type):
@@ -173,7 +176,7 @@ class Reach:
     def _function(self, node: Node) -> list[Node]:
         function, code = node.value, node.value.__code__
         if is_engine(code.co_filename):
-            return []
+            return _attributes(node, "__wrapped__") if code.co_name == "gradient" else []
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         found = [Node(_Attribute(cell, "cell_contents"), name, node) for name, cell in cells]
         self.variables += found

@@ -43,11 +43,17 @@ class Trial(Observer):
         return proceed(call, wanted, reason)
 
 
+def filling_for(op: str) -> Function:
+    """Zeros are valid indices, but dividing integers by them in `divmod` ends the process."""
+    return mx.ones if op == "divmod" else mx.zeros
+
+
 def _try_on_zeros(call: Call, device: Device) -> Refusal | None:
     if device.name == "cpu" and not any(array.dtype in HALF_TYPES for array in call.inputs):
         return None
+    fill = filling_for(call.op)
     with use_stream(streams.cpu):
-        args, kwargs = map_arrays(lambda a: mx.zeros(a.shape, a.dtype), (call.args, call.kwargs))
+        args, kwargs = map_arrays(lambda a: fill(a.shape, a.dtype), (call.args, call.kwargs))
     if call.op.startswith("random.") and call.op != "random.split":
         kwargs["key"] = mx.random.key(0)
     try:

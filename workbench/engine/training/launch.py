@@ -24,6 +24,7 @@ from workbench.engine.training.controls import LoopControls
 from workbench.engine.training.direction import checked_mode, checked_name
 from workbench.engine.training.epoch_metrics import EpochMetrics
 from workbench.engine.training.front import Front
+from workbench.engine.training.identity import turn_of
 from workbench.engine.training.job import Job
 from workbench.engine.training.judging import Judge
 from workbench.engine.training.loop import Loop
@@ -112,7 +113,9 @@ class Launcher:
             "processes": ranks.size,
         }
         rate = {"learning_rate": learning_rate_of(self._tasks.update.optimizer)}
-        turn = self._turn(job, own | rate) if supervision.own and ranks.rank == 0 else None
+        turn = (
+            turn_of(self._tasks, job, own | rate) if supervision.own and ranks.rank == 0 else None
+        )
         if lowered := lookout.orders.memory_limit:
             own["memory_limit"] = min(lowered, own["memory_limit"] or lowered)
         replayed = turn and turn.resumes
@@ -121,7 +124,7 @@ class Launcher:
         is_iterable = isinstance(job.train, IterableFeed) and not isinstance(request.x, list)
         progress.host_random.begin_run(request.x if is_iterable else None)
         if replayed:
-            progress.follow(job.callbacks)
+            progress.follow(job)
             record = progress.replay(replayed, fresh, ranks, request.resume is not None)
             request = _on_stored_terms(replace(request, resume=replayed), progress.terms)
         elif request.resume is None:
@@ -130,7 +133,7 @@ class Launcher:
             record = progress.resume(request.resume, fresh, ranks)
             request = _on_stored_terms(request, progress.terms)
         if turn and not replayed:
-            progress.follow(job.callbacks)
+            progress.follow(job)
         if ranks.size > 1:
             progress.join(ranks)
         if request.resume is not None or progress.shuffle_seed != seed:
@@ -159,11 +162,6 @@ class Launcher:
             judging = (job.validate_every, request.monitor, request.mode, chosen)
             progress.begin(Terms(job.epochs, job.steps, fingerprint, *judging))
         return Loop(self._log, self._runner, progress, job, judge, record, ranks), turn
-
-    def _turn(self, job: Job, given: dict[str, Any]) -> Turn:
-        optimizer = settings.optimizer_settings(self._tasks, 1)
-        data = [feed and feed.fingerprint for feed in (job.train, job.validation)]
-        return Turn([given, optimizer, data, job.epochs, job.steps, repr(self._tasks.model)])
 
     def _note_settings(
         self, record: RunRecord, fresh: RunRecord, job: Job, monitor: Monitor

@@ -16,8 +16,8 @@ from workbench.records.store import supervision
 from workbench.records.store.commands import Command, Inbox
 
 POLL_SECONDS = 0.02
-# Commands that change nothing about the steps to come.
-_PASSING = ("pause", "resume", "stop", "profile", "check")
+# Commands that call for no checkpoint. A pause does, since it may last long.
+_PASSING = ("resume", "stop", "profile", "check")
 
 
 class Listener:

@@ -37,6 +37,7 @@ from workbench.engine.training.judging import Judge
 from workbench.engine.training.looks import Looks
 from workbench.engine.training.resume import Progress
 from workbench.engine.training.run_log import RunLog, status_after
+from workbench.engine.training.supervised import calling_back
 from workbench.engine.training.validation import Validation, require_distinct_names
 from workbench.errors import NonFiniteError, StopTraining, WorkbenchError
 from workbench.records.events import EpochFinished, StepFinished
@@ -63,6 +64,7 @@ class Loop:
         self._runner, self._planner, tasks = runner, runner.planner, runner.tasks
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
+        self._surroundings = progress.contents.surroundings
         routing = log.placed.routing
         self._buffers = BufferCache(routing.cpu_kernels)
         self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
@@ -72,7 +74,7 @@ class Loop:
         self._compiler, self._programs_made = tasks.executor.compiler, 0
         self._looks = Looks(job, self._cursor, self._compiler)
         self._began_in_training_mode = tasks.model.training
-        self._stopping = self._has_last_checkpoint = self._is_between_steps = False
+        self._stopping, self._has_last_checkpoint, self._is_between_steps = False, False, True
         self._user_code_ran = True  # and may have changed the model
         self._should_yield: Callable[[], bool] = lambda: False
         self._ran_python = True  # in the latest step
@@ -103,7 +105,7 @@ class Loop:
 
     def run(self, should_yield: Callable[[], bool]) -> Iterator[None]:
         """Run the job. It yields between steps if asked to, so that other code can run."""
-        self._should_yield = should_yield
+        self._should_yield, self._is_between_steps = should_yield, False
         for _ in self._steps():
             if should_yield():
                 self._is_between_steps = True
@@ -177,7 +179,7 @@ class Loop:
         while not self._done() or cursor.sums:
             ran_out = yield from self._epoch()
             if ran_out and job.validate_every:
-                cursor.epochs_done, cursor.batches = cursor.epochs_done + 1, 0
+                self._end_epoch()
             elif cursor.sums:
                 yield from self._close_row(ran_out, ends_epoch=ran_out)
             if not ran_out:
@@ -185,10 +187,11 @@ class Loop:
 
     def _end_again(self) -> Iterator[None]:
         """Leave all as an earlier worker did. Its last checkpoint precedes a row that was cut."""
-        job = self._job
+        job, around = self._job, self._surroundings
         self._refresh()
-        if isinstance(job.train, IterableFeed) and isinstance(job.train.source, Iterator):
-            self._batches_left()  # The next run may go on with the same iterator.
+        is_iterator = isinstance(job.train, IterableFeed) and isinstance(job.train.source, Iterator)
+        if self._cursor.batches and (is_iterator or (around and around.has_changed_data)):
+            self._batches_left()  # The next run may go on with the same data.
         if job.ended_as == "interrupted":
             raise KeyboardInterrupt
         self._judge.catch_up(self.record)
@@ -231,6 +234,11 @@ class Loop:
             if self._job.closes_a_row(cursor.step):
                 yield from self._close_row(whole=True)
         return True
+
+    def _end_epoch(self) -> None:
+        self._cursor.epochs_done, self._cursor.batches = self._cursor.epochs_done + 1, 0
+        if self._surroundings:
+            self._surroundings.end_epoch()
 
     def _take(self, groups: Groups) -> list[Batch]:
         asked, key = perf_counter(), key_arrays()
@@ -279,9 +287,13 @@ class Loop:
         batches = self._job.train.batches(epoch, max(cursor.batches - 1, 0))
         if not cursor.batches:
             random.begin_epoch()
+            if self._surroundings:
+                self._surroundings.begin_epoch()
             return batches
         with random.replaying_epoch():
             last = next(batches, None)  # The feed reads and skips the others on its way there.
+        if self._surroundings:
+            self._surroundings.catch_up()
         if last:  # All that is left may be the epoch's remainder.
             self._tasks.note_batch(last)
         if last and last.rows is None and cursor.checksum not in (None, last.checksum()):
@@ -417,7 +429,7 @@ class Loop:
         try:
             with self.interrupts:
                 if ends_epoch:
-                    cursor.epochs_done, cursor.batches = cursor.epochs_done + 1, 0
+                    self._end_epoch()
                 if whole:
                     cursor.rows_done, cursor.sums, cursor.weights = event.epoch, {}, {}
                 with self.record.closing_epoch(values):
@@ -451,6 +463,7 @@ class Loop:
         stop = None
         for callback in self._job.callbacks:
             self._user_code_ran = True
+            calling_back.append(self._cursor.step)
             try:
                 callback(event)
             except StopTraining as request:
@@ -463,6 +476,8 @@ class Loop:
                         f"Raised by the callback {name}, after step {self._cursor.step}."
                     )
                 raise
+            finally:
+                calling_back.pop()
         then()
         if stop:
             raise stop

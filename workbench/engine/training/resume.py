@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,21 +11,22 @@ import msgspec
 from workbench.engine import checkpoints
 from workbench.engine.backend.random_state import RandomStream, key_of_seed, set_key
 from workbench.engine.backend.trees import arrays_in
-from workbench.engine.checkpoints.callbacks import CallbackState
 from workbench.engine.checkpoints.carried import Carried
 from workbench.engine.checkpoints.host_random import HostRandom
 from workbench.engine.checkpoints.layout import Count
 from workbench.engine.checkpoints.schedule import reopen, rows_done
-from workbench.engine.data.batch import Batch
+from workbench.engine.checkpoints.surroundings import Surroundings
+from workbench.engine.data.batch import Batch, Feed
+from workbench.engine.data.iterable_feed import IterableFeed
 from workbench.engine.devices.device import logger
 from workbench.engine.placement.rules import Placement, Rule
 from workbench.engine.step.distributed import Ranks
 from workbench.engine.step.rates import learning_rate_of
 from workbench.engine.step.tasks import Tasks
 from workbench.engine.training.freezing import Weight, by_layer, weights_of
+from workbench.engine.training.job import Job
 from workbench.engine.training.placed_model import PlacedModel
 from workbench.errors import CheckpointError, PlacementError
-from workbench.records.events import Callback
 from workbench.records.record import RunRecord
 from workbench.records.run import Run
 from workbench.records.store.curves import Epochs, Steps
@@ -148,7 +149,7 @@ class Progress:
 
     def end(self) -> None:
         self._carried.end()
-        self.latest_batch = self.contents.callbacks = None
+        self.latest_batch = self.contents.surroundings = None
         self._rules_at_end = self._placed.routing.placement.rules
         self._frozen_at_end, self._freezing.was_toggled = by_layer(self._freezing.now()), False
 
@@ -238,11 +239,12 @@ class Progress:
         Epochs(fresh).extend([history, {"step": [step] * epochs}], epochs)
         return fresh
 
-    def follow(self, callbacks: Sequence[Callback]) -> None:
-        """Have the checkpoints of the next run hold what its `callbacks` keep."""
-        contents = self.contents
-        if callbacks:
-            contents.callbacks = CallbackState(callbacks, contents.model, contents.optimizer)
+    def follow(self, job: Job) -> None:
+        """Have the checkpoints of this run hold what its callbacks and its loaders keep."""
+        contents, loader = self.contents, _loader_of(job.train)
+        others = [each for each in (*job.callbacks, _loader_of(job.validation)) if each is not None]
+        if others or loader is not None:
+            contents.surroundings = Surroundings(contents.model, contents.optimizer, others, loader)
 
     def replay(self, path: Any, fresh: RunRecord, ranks: Ranks, had_resumed: bool) -> RunRecord:
         """As `resume`, for the very call that began the run: the user has changed nothing since."""
@@ -330,3 +332,9 @@ class Progress:
         )
         self._rules_at_end = placement.rules
         return stored
+
+
+def _loader_of(feed: Feed | None) -> object:
+    """A list keeps nothing, and an iterator is brought to its place by reading it."""
+    source = feed.source if isinstance(feed, IterableFeed) else None
+    return None if isinstance(source, list | Iterator) else source

@@ -15,7 +15,7 @@ AFTERWARDS = 2**62
 
 
 class Position(NamedTuple):
-    """How far a worker has come: the runs that it has begun, the step, and the call in that."""
+    """How far a worker has come: the number of the run, the step, and the call in that."""
 
     run: int = 0
     step: int = AFTERWARDS
@@ -71,11 +71,14 @@ class Entry:
     """A run of the job.
 
     Attributes:
-        signature: Tells whether a later worker's call is the one that began it.
+        number: Counts the runs in the order in which they were first begun.
+        signature: With some of its first `weights`, tells a later worker which call began it.
         copy: Its folder as it ended, if a later call has gone on in the folder itself.
     """
 
+    number: int
     signature: str
+    weights: list[float]
     path: str
     status: str = "running"
     copy: str | None = None
