@@ -281,7 +281,7 @@ def test_reads_rows_however_they_were_saved(rows, encoding, newline, tmp_path_fa
     [
         (None, "Cannot read"),
         (b"\n", "is empty"),
-        (b'{"text": "caf\xe9"}', "Byte 13 .* not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "no byte-order mark.*UTF-8"),
         (b'{"text": "a"}\n\nprompt,completion', "Line 3 .* not JSON"),
         (b'{"question": "a", "answer": "b"}', "Line 1 .*question.*prompt"),
         (b'{"prompt": "1 + 1", "completion": 2, "text": "a"}', "Each text is a string"),
@@ -294,6 +294,22 @@ def test_a_bad_file_is_explained(content, message, tmp_path):
         (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(wb.DataError, match=message):
         lora.read_rows(tmp_path / "rows.jsonl")
+
+
+def test_says_what_it_read_and_what_is_not_learned(tmp_path, tokenizer, capsys):
+    rows = [{"text": "café", "id": 1}, {"text": "Move the head " * 9}, ROWS[0]]
+    (tmp_path / "rows.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode("cp1252"))
+    assert lora.read_rows(tmp_path / "rows.json") == rows
+    lora.batches(lora.tokenize(rows[:2] + rows[:1], tokenizer, max_length=12), 2)
+    said = capsys.readouterr().out
+    for words in (
+        '2 with "text", 1 with "completion"',
+        "read as windows-1252",
+        "'id' in 1 example",
+        "1 example at max_length=12: 2",
+        "the longest 1 example",
+    ):
+        assert words in said
 
 
 def test_only_the_answer_is_learned(tokenizer):
