@@ -48,9 +48,12 @@ def test_a_file_is_downloaded_once(site, place):
     assert site.requests == ["/table.csv"]
 
 
-@pytest.mark.parametrize(("kind", "suffix"), [("gztar", "tar.gz"), ("zip", "zip")])
+@pytest.mark.parametrize(
+    ("kind", "suffix"), [("gztar", "tar.gz"), ("gztar", "tgz"), ("zip", "zip")]
+)
 def test_an_archive_is_unpacked_and_its_contents_checked(site, kind, suffix):
-    shutil.make_archive(str(site.root / "set"), kind, site.root, "set-1.0")
+    archive = shutil.make_archive(str(site.root / "made"), kind, site.root, "set-1.0")
+    shutil.move(archive, site.root / f"set.{suffix}")
     source = Download("Clips", f"{site.url}/set.{suffix}", "clips", inner="set-1.0/clips")
     with pytest.raises(wb.DataError, match="checksum"):
         locate(dataclasses.replace(source, contents="0" * 64))

@@ -116,7 +116,7 @@ def test_no_picture_is_both_trained_and_tested_on(tmp_path, capsys):
     ("leaves", "words"),
     [
         ([], "has no pictures"),
-        (["."], "in no class's folder"),
+        (["."], r"in no class's folder\. .*\n.*: 0\.png"),
         (["cat"], "one class, 'cat'"),
         (["pets/cat", "pets/dog"], r"one class, 'pets'.* are in \S+/pets, give that"),
         (["train/a", "train/b", "test/a", "test/c"], "no training sample of 'c'"),

@@ -1,16 +1,18 @@
 """A picture file as a square of RGB bytes, the way up that a viewer shows it."""
 
+import importlib.util
 import math
 from pathlib import Path
 
 import numpy as np
-import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 import workbench as wb
 from workbench.recipes.mask_rcnn.data.pictures import picture
 
-pi_heif.register_heif_opener()
+# Two builds of one library. The first has no wheels for the newest Python.
+if _heif := next(filter(importlib.util.find_spec, ("pi_heif", "pillow_heif")), None):
+    importlib.import_module(_heif).register_heif_opener()
 
 MAX_PIXELS = 80_000_000  # An iPhone's largest photograph has 48 million, and its panorama 63.
 MIN_SIDE = 8
@@ -67,11 +69,16 @@ def decode(path: Path, size: int) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise wb.DataError(f"{path} is over the limit of {MAX_PIXELS:,} pixels.") from error
     except UnidentifiedImageError as error:
-        cause = "holds no picture of a known format" if path.stat().st_size else "is empty"
-        raise wb.DataError(f"{path} {cause}.") from error
+        raise wb.DataError(f"{path} {_why_unknown(path)}.") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError) as error:
         cause = getattr(error, "strerror", None) or str(error).strip()
         raise wb.DataError(f"{path} cannot be read ({cause}).") from error
+
+
+def _why_unknown(path: Path) -> str:
+    if not _heif and path.suffix.lower() in (".heic", ".heif", ".hif"):
+        return "needs a decoder for HEIC: pip install pillow-heif"
+    return "holds no picture of a known format" if path.stat().st_size else "is empty"
 
 
 def _require_size(path: Path, width: int, height: int) -> None:

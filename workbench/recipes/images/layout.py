@@ -33,8 +33,7 @@ def find_pictures(folder: Path, summary: Summary) -> tuple[list[str], list[Entry
     summary.leave_out("a folder of stored runs", *sorted(path.name for path in runs))
     pictures = _picture_routes(folder, runs, summary)
     if not pictures:
-        said = [f"{folder} has no pictures. {EXPECTED}", *summary.remarks()]
-        raise wb.DataError("\n  ".join(said))
+        raise _refusal(f"{folder} has no pictures. {EXPECTED}", summary)
     parts = _part_folders(folder, pictures)
     level = 1 if parts else 0  # Where a class's name stands in a route.
 
@@ -54,7 +53,7 @@ def find_pictures(folder: Path, summary: Summary) -> tuple[list[str], list[Entry
     homes = [folder / name for name, part in parts.items() if part == "train"] or [folder]
     folders = {path for home in homes for path in visible_files(home, 1) if path.is_dir()} - runs
     classes = sorted({entry.name for entry in entries} | {_class_name(f.name) for f in folders})
-    _require_classes(folder, entries, sorted(nested))
+    _require_classes(folder, entries, sorted(nested), summary)
     if nested:
         summary.note(
             f"These folders count for the class that holds them: {listed(sorted(nested))}."
@@ -125,13 +124,21 @@ def _part_folders(folder: Path, pictures: list[Route]) -> dict[str, str]:
     return {}  # Among cars and boats, "train" is a class. So is "valid" beside "invalid".
 
 
-def _require_classes(folder: Path, entries: list[Entry], nested: list[Path]) -> None:
+def _require_classes(
+    folder: Path, entries: list[Entry], nested: list[Path], summary: Summary
+) -> None:
     names = {entry.name for entry in entries}
     if not names:
-        raise wb.DataError(f"The pictures in {folder} are in no class's folder. {EXPECTED}")
+        raise _refusal(f"The pictures in {folder} are in no class's folder. {EXPECTED}", summary)
     if len(names) == 1:
         hint = f"If the classes are in {folder / nested[0].parent}, give that." if nested else ""
-        raise wb.DataError(
+        raise _refusal(
             f"{folder} has pictures of one class, {names.pop()!r}, and a classifier needs two or "
-            f"more. {hint or EXPECTED}"
+            f"more. {hint or EXPECTED}",
+            summary,
         )
+
+
+def _refusal(message: str, summary: Summary) -> wb.DataError:
+    """What was left out is often the cause, as with a class of RAW files."""
+    return wb.DataError("\n  ".join([message, *summary.remarks()]))
