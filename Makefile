@@ -1,6 +1,6 @@
 # `make lab` and `make test` need only Python 3.11 or later. PYTHON=/path/to/python picks one.
 BIN := .venv/bin
-ON_HOST_GPU := tests/adoption tests/engine tests/profiler tests/doctor tests/recipes tests/test_lora.py
+ON_HOST_GPU := tests/adoption tests/supervisor tests/engine tests/profiler tests/doctor tests/recipes tests/test_lora.py
 
 .PHONY: lab test test-plain test-host-gpu lint format
 

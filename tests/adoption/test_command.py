@@ -43,14 +43,19 @@ threading.Thread(target=both).start()
 """
 
 FAULTY = """
-import sys
+import os, sys
 import mlx.core as mx
 from tests import hostgpu
 from tests.adoption import scripts
 
 mx.random.seed(0)
-with hostgpu.fault("AddMM", at=sys.argv[1], after=7):
-    print(scripts.compiled()[1])
+fault, model = hostgpu.fault("AddMM", at=sys.argv[1]), scripts.Net()
+step = scripts.step_of(model, scripts.sgd(), compiled=True)
+try:
+    print(scripts.train(model, step, lambda done: done == 3 and fault.__enter__())[1], flush=True)
+except Exception:
+    sys.exit(1)
+os._exit(0)
 """
 
 
@@ -104,4 +109,4 @@ def test_a_late_fault_moves_the_op_in_the_same_folder(
     assert losses == pytest.approx(scripts.compiled()[1], rel=1e-5)
     (run,) = stored()
     assert (run.status, run.step) == ("finished", scripts.STEPS)
-    assert {row.kind for row in run.fallbacks if row.op == "addmm"} == {kind}
+    assert {row.kind for row in run.fallbacks if row.op == "addmm"} == {kind}, run.fallbacks

@@ -144,7 +144,7 @@ class Cures:
         self._add_row(
             "<script>", "*", "crash", "gpu", "cpu", f"{death.cause} outside the step.", remedy
         )
-        return "It starts again, with all that is outside the step on the CPU."
+        return "It starts again, with the CPU as MLX's default device."
 
     def _sample_on_cpu(self, death: Death) -> str:
         self._orders.statistics_on_cpu = True

@@ -1,6 +1,8 @@
 """Stored runs, placement and fallback for a script that has never heard of the workbench."""
 
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +14,7 @@ from workbench.engine.adoption.dispatch import Dispatcher
 from workbench.engine.adoption.models import Models
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.adoption.transforms import Transforms, before
-from workbench.engine.backend.hooks import Installed, lasting_patches
+from workbench.engine.backend.hooks import Installed, Patch, lasting_patches
 from workbench.engine.backend.mlx_errors import is_refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.devices.device import logger
@@ -20,8 +22,8 @@ from workbench.engine.trainer import Trainer
 from workbench.engine.watch import Session
 
 _UNSEEN = (
-    "workbench: No run was stored. A run begins when an optimizer of mlx.optimizers updates an "
-    "nn.Module, and that did not happen in this process."
+    "workbench: No run was stored. A run begins when an optimizer of mlx.optimizers is given an "
+    "nn.Module or the gradients of nn.value_and_grad, and that did not happen in this process."
 )
 
 
@@ -61,11 +63,19 @@ def adopting(
             dispatcher.leave_thread()
             surroundings.close()
 
+        def exit_at_once(real: Callable[[int], object], status: int) -> None:
+            try:
+                if dispatcher.is_on and threading.current_thread() is threading.main_thread():
+                    end(SystemExit(status) if status else None)
+            finally:
+                real(status)
+
         patches.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False  # The script's own log may go to stdout, or to a file.
-        fronts = [
+        fronts: list[Patch] = [
             (kind, "__init__", before(hand_over, kind.__init__)) for kind in (Trainer, Session)
         ]
+        fronts.append((os, "_exit", functools.partial(exit_at_once, vars(os)["_exit"])))
         hooks = [*lasting_patches(dispatcher), *Transforms(dispatcher, runs).patches(), *fronts]
         patches.enter_context(installed.holding(hooks))
         dispatcher.enter_thread()
@@ -73,8 +83,10 @@ def adopting(
         try:
             yield
         except BaseException as error:
-            if dispatcher.is_on and _may_pass_elsewhere(error):
-                start_again(error)
+            is_failure = isinstance(error, SystemExit) and error.code
+            reason = error.__context__ if is_failure else error  # The script may have logged it.
+            if dispatcher.is_on and reason and _may_pass_elsewhere(reason):
+                start_again(reason)
             cause = None if isinstance(error, SystemExit) and not error.code else error
             raise
         finally:

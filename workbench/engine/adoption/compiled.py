@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workbench.engine.adoption.dispatch import Dispatcher, is_suspected
+from workbench.engine.adoption.dispatch import Dispatcher
 from workbench.engine.adoption.runs import Runs
 from workbench.engine.backend.assumptions import GRAPH, holds
 from workbench.engine.backend.graph import read_graph
@@ -16,9 +16,9 @@ from workbench.engine.backend.hooks import Function, Proxy
 from workbench.engine.backend.mlx_errors import reads_an_uncaptured_array
 from workbench.engine.backend.observer import current, observed_by
 from workbench.engine.backend.random_state import key_arrays, put_key
-from workbench.engine.backend.trees import arrays_in
+from workbench.engine.backend.trees import arrays_in, evaluate_if_allowed
 from workbench.engine.devices.device import logger
-from workbench.engine.execution.transaction import refill
+from workbench.engine.execution.transaction import State, refill
 
 _compile = mx.compile
 
@@ -31,12 +31,12 @@ class Nesting(threading.local):
     """
 
     def __init__(self, dispatcher: Dispatcher, runs: Runs) -> None:
-        self._dispatcher, self.runs = dispatcher, runs
+        self.dispatcher, self.runs = dispatcher, runs
         self.frames: list[list[Any]] = []
         self.loop, self.traces = runs.loops.here, 0
 
     def is_on(self) -> bool:
-        return current.observer is self._dispatcher and self._dispatcher.is_on
+        return current.observer is self.dispatcher and self.dispatcher.is_on
 
     @contextmanager
     def collecting(self) -> Iterator[list[Any]]:
@@ -53,7 +53,7 @@ class Nesting(threading.local):
             self.runs.receive(events, is_urgent)
 
     def may_begin_step(self) -> None:
-        if self.loop.has_stepped and not self.frames and self._dispatcher.here.run is None:
+        if self.loop.has_stepped and not self.frames and self.dispatcher.here.run is None:
             self.runs.between_steps(self.loop)
 
 
@@ -71,25 +71,49 @@ class Compiled(Proxy):
         self.like, self._nesting = fun, nesting
         self._options = inputs, outputs, shapeless
         self._compiled = self._compile()
-        self._version, self._is_new = nesting.runs.models.version, True
+        self._version, self._is_new, self._trains = nesting.runs.models.version, True, False
         self.__doc__ = fun.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         nesting = self._nesting
         if not nesting.is_on():
             return self._compiled(*args, **kwargs)[0]
-        nesting.may_begin_step()
+        if self._trains:  # Around any other, the script may have swapped its weights for a while.
+            nesting.may_begin_step()
         traces = nesting.traces
-        if is_suspected(is_new=self._is_new):
-            result, events = _reporting(self.like, nesting)(*args, **kwargs)
-        elif self._version != nesting.runs.models.version:
-            result, events = self._trace_anew(args, kwargs)
+        if nesting.dispatcher.is_suspected(is_new=self._is_new):
+            result, events = self._probe_and_call(args, kwargs)
         else:
-            result, events = self._compiled(*args, **kwargs)
+            result, events = self._call(args, kwargs)
         self._is_new = False
         if events:
+            self._trains = True
             nesting.emit(events, is_urgent=nesting.traces != traces)
         return result
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        if self._version != self._nesting.runs.models.version:
+            return self._trace_anew(args, kwargs)
+        return self._compiled(*args, **kwargs)
+
+    def _probe_and_call(self, args: Any, kwargs: Any) -> Any:
+        """Uncompiled it may compute something else, so that is only a rehearsal, and is undone."""
+        nesting, here = self._nesting, self._nesting.dispatcher.here
+        if nesting.frames or here.run:  # It is a part of what is being probed already.
+            return _reporting(self.like, nesting)(*args, **kwargs)
+        known = nesting.runs.models.refusals
+        with suppress(Exception), observed_by(None):  # The real call raises that again.
+            evaluate_if_allowed((args, kwargs, self._options[:2]), keeps_graphs=False)
+            state = State({"objective": (self.like,), "state": (*self._options[:2], args, kwargs)})
+            with state.borrowed(), nesting.collecting(), observed_by(nesting.dispatcher):
+                self.like(*args, **kwargs)
+        if nesting.runs.models.refusals != known and not self._is_new:
+            self._version = -1  # Its graph has an op on a device that has turned out to refuse it.
+        here.is_compiling = True
+        try:
+            return self._call(args, kwargs)
+        finally:
+            here.is_compiling = False
 
     def _compile(self) -> Function:
         """MLX keeps its graphs by function and knows nothing of our rules, so each is a new one."""

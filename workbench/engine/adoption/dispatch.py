@@ -36,6 +36,7 @@ class _Thread(threading.local):
         self.outside = self.tracer = make_tracer()
         self.run: ScriptRun | None = None
         self.gradients = self.ops = 0
+        self.is_compiling = False
 
 
 class Dispatcher:
@@ -71,6 +72,8 @@ class Dispatcher:
     def in_step(self, run: ScriptRun, path: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Call `function` as the loss or the optimizer of `run`, whose plan it goes into."""
         tracer, local = self._tracer_of(run), run.tracers
+        if path == LOSS and tracer.routing.placement.rules and self.here.run is None:
+            self._runs.guarded(run.placed.notice_new_layers)  # A rule is for a path, not an object.
         if not (run.traces_wanted > 0 and self.here.run is None):
             return self._in_model(run, path, function, args, kwargs)
         aside = tracer.trace
@@ -95,7 +98,7 @@ class Dispatcher:
             tracer.routing.default = here.tracer.routing.default
         here.run, here.tracer = run, tracer
         try:
-            is_probing = is_suspected(is_new=not run.has_begun)
+            is_probing = self.is_suspected(is_new=not run.has_begun)
             if tracer.is_steering or not (is_probing or tracer.has_moves):
                 return tracer.run_as(path, call, args, kwargs)
             with tracer.steering(is_probing):
@@ -112,8 +115,8 @@ class Dispatcher:
         tracer = here.tracer
         here.ops += 1
         tracer.trial.has_gradient = here.gradients > 0
-        if self._is_searching and tracer.path == SCRIPT and is_suspected(is_new=False):
-            with tracer.steering(is_probing=True):
+        if self._is_searching and tracer.path == SCRIPT and self.is_suspected(is_new=False):
+            with tracer.steering(is_probing=True, has_gradient=here.gradients > 0):
                 return tracer.op(name, function, args, kwargs)
         return tracer.op(name, function, args, kwargs)
 
@@ -154,12 +157,11 @@ class Dispatcher:
         with observed_by(None):
             self.here.tracer.moved_to_cpu(op, error)
 
-
-def is_suspected(*, is_new: bool) -> bool:
-    """Whether an earlier worker crashed about here. What `is_new` may begin the next run."""
-    if (window := lookout.orders.window) is None:
-        return False
-    return lookout.suspects(None) or (is_new and window.has(lookout.run + 1, 1))
+    def is_suspected(self, *, is_new: bool) -> bool:
+        """Whether an earlier worker crashed about here. What `is_new` may begin the next run."""
+        if (window := lookout.orders.window) is None or self.here.is_compiling:
+            return False
+        return lookout.suspects(None) or (is_new and window.has(lookout.run + 1, 1))
 
 
 def _turn_off() -> None:

@@ -21,6 +21,7 @@ class Event(NamedTuple):
         is_training: Whether the model was in training mode.
         size: For a gradient by hand, its count of numbers, which tells whose update uses it.
         optimizer: The `id` of the one that made an update.
+        takes_the_latest: Whether an update's gradients are the very ones that were taken last.
     """
 
     model: int
@@ -30,6 +31,7 @@ class Event(NamedTuple):
     is_training: bool = True
     size: int = 0
     optimizer: int = 0
+    takes_the_latest: bool = False
 
 
 def loss_event(number: int, model: Any, args: Any, value: Any, gradients: Any) -> Event:
@@ -41,9 +43,9 @@ def loss_event(number: int, model: Any, args: Any, value: Any, gradients: Any) -
     return Event(number, False, figures, samples, bool(model.training))
 
 
-def update_event(number: int, optimizer: Optimizer, gradients: Any) -> Event:
+def update_event(number: int, optimizer: Optimizer, gradients: Any, is_latest: bool) -> Event:
     rates = {name: part.state["learning_rate"] for name, part in groups_of(optimizer).items()}
-    return Event(number, True, _scalars(rates), size=_size(gradients), optimizer=id(optimizer))
+    return Event(number, True, _scalars(rates), 0, True, _size(gradients), id(optimizer), is_latest)
 
 
 def _size(gradients: Any) -> int:

@@ -8,6 +8,7 @@ import mlx.nn as nn
 
 from workbench.engine.adoption.script_run import ScriptRun
 from workbench.engine.backend.hooks import Patch, layer_patches
+from workbench.engine.backend.trees import arrays_in
 
 
 class _Latest(threading.local):
@@ -15,6 +16,7 @@ class _Latest(threading.local):
 
     differentiated: ScriptRun | None = None
     by_hand: ScriptRun | None = None
+    gradient: Callable[[], object] = staticmethod(lambda: None)  # The first array of the latest.
 
 
 class Models:
@@ -34,6 +36,10 @@ class Models:
         self._owners: dict[int, ScriptRun] = {}
         self._hooked: set[type] = set()
 
+    @property
+    def refusals(self) -> int:
+        return sum(len(run.placed.routing.refused) for run in self.by_number.values())
+
     def owner_of(self, module: object) -> ScriptRun | None:
         """The latest of the models that have `module` for a layer."""
         run = self._owners.get(id(module))
@@ -41,6 +47,10 @@ class Models:
 
     def adopt(self, model: nn.Module) -> ScriptRun:
         if run := next((run for run in self.by_number.values() if run.model is model), None):
+            return run
+        if run := next((run for run in self.by_number.values() if run.is_remade_as(model)), None):
+            run.placed.model, self._owners[id(model)] = model, run
+            run.placed.notice_new_layers()
             return run
         run = ScriptRun(model, next(self._numbers))
         self.by_number[run.number], rules = run, run.placed.routing.placement.rules
@@ -65,6 +75,8 @@ class Models:
     def updated(self, model: object) -> ScriptRun | None:
         """The run of an update of `model`, which may be a part of one or a mere tree of weights."""
         run, is_module = self.latest.differentiated, isinstance(model, nn.Module)
+        if run and not is_module and len(self.by_number) > 1:
+            return self._holder_of(model) or run
         if run and (not is_module or run.has_layer(model)):
             return run
         if isinstance(model, nn.Module):
@@ -72,9 +84,20 @@ class Models:
             return self.latest.by_hand
         return None
 
+    def _holder_of(self, weights: object) -> ScriptRun | None:
+        """The model that has these very arrays, or else the only one that has such a tree."""
+        given = arrays_in(weights)
+        runs = [run for run in self.by_number.values() if run.model is not None]
+        trees = [(run, arrays_in(run.model.trainable_parameters())) for run in runs]
+        holders = [run for run, own in trees if given and any(given[0] is array for array in own)]
+        shapes = [array.shape for array in given]
+        holders = holders or [run for run, own in trees if [a.shape for a in own] == shapes]
+        latest = self.latest.differentiated
+        return latest if latest in holders else next(iter(holders), None)
+
     def take_freed(self) -> list[ScriptRun]:
         """The runs whose models the script has let go of."""
-        if freed := [run for run in self.by_number.values() if run.model is None]:
+        if freed := [run for run in self.by_number.values() if run.is_freed]:
             self.by_number = {n: run for n, run in self.by_number.items() if run not in freed}
             self._owners = {key: run for key, run in self._owners.items() if run not in freed}
         return freed

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -29,6 +30,14 @@ from workbench.records.run import Run
 _STEPS_TRACED = 2
 # A script that evaluates ahead may still be waiting for its latest steps.
 _STEPS_AHEAD = 2
+_NO_LOSS = (
+    "An update came with no loss that can be told to be its own, so the curve has a gap there. To "
+    "have it drawn, take the gradient with nn.value_and_grad(model, ...)."
+)
+_MIXED = (
+    "Several optimizers take turns on this model, and each update counts as a step, so the curves "
+    "alternate between their losses and rates. With a module for each, they get a run each."
+)
 
 
 class _Controls:
@@ -76,6 +85,10 @@ class ScriptRun(Front):
         self.last_active = perf_counter()
         self._steps: deque[Step] = deque()
         self._trace: Trace | None = None
+        is_wrapper = not any(isinstance(value, mx.array) for value in model.values())
+        self._kind, self._inner = type(model), list(map(weakref.ref, model.modules()[1:]))
+        self._inner *= is_wrapper
+        self._optimizers: list[int] = []
         self._open, self._has_ended = ExitStack(), False
 
     @property
@@ -86,6 +99,21 @@ class ScriptRun(Front):
         layers = self.placed.routing.placement.layers
         paths = layers.paths_of(module)  # These go by its id, which a freed layer may have had.
         return bool(paths) and layers.by_path.get(paths[0]) is module
+
+    @property
+    def is_freed(self) -> bool:
+        """A mere wrapper around layers that live on may be made again."""
+        return self.model is None and not self._wrapped()
+
+    def is_remade_as(self, model: nn.Module) -> bool:
+        if self.model is not None or type(model) is not self._kind:
+            return False
+        wrapped, inner = self._wrapped(), model.modules()[1:]
+        return bool(wrapped) and set(map(id, wrapped)) == set(map(id, inner))
+
+    def _wrapped(self) -> list[nn.Module]:
+        layers = [layer() for layer in self._inner]
+        return [] if any(layer is None for layer in layers) else layers  # type: ignore[return-value]
 
     def begin(self, name: str, runs_dir: Path, rows: Iterable[Fallback]) -> None:
         """`rows` are the fallbacks that the script has met outside its models."""
@@ -127,7 +155,18 @@ class ScriptRun(Front):
             self._trace = None
             self.placed.notice_new_layers()
             self.log.note_trace(trace, self.next_step)
+        self._check_step(step)
         self._steps.append(step)
+
+    def _check_step(self, step: Step) -> None:
+        """Say so, once, where the curves are not what the user would expect."""
+        optimizer = step.update.optimizer
+        if not (step.losses or self.log.has("no-loss")):
+            self.log.note_finding(Finding("no-loss", "", self.next_step, _NO_LOSS))
+        if self._optimizers[-1:] != [optimizer]:
+            if optimizer in self._optimizers:
+                self.log.note_finding(Finding("mixed-curves", "", self.next_step, _MIXED))
+            self._optimizers = [*self._optimizers[-7:], optimizer]
 
     def write_steps(self, *, waits: bool) -> None:
         steps = self._steps

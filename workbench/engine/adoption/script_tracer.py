@@ -54,12 +54,13 @@ class ScriptTracer(Tracer):
         return bool(self.routing.placement.rules) or any(r.kind == "crash" for r in refusals)
 
     @contextmanager
-    def steering(self, is_probing: bool) -> Iterator[None]:
+    def steering(self, is_probing: bool, has_gradient: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
             with observed_by(None):
                 stack.enter_context(inner_functions_uncompiled())
             if is_probing:
-                stack.callback(self.detach, self.attach(CrashProbe))
+                stack.callback(self.detach, probe := self.attach(CrashProbe))
+                probe.has_gradient = has_gradient
             stack.callback(setattr, self, "is_steering", self.is_steering)
             self.is_steering = True
             yield

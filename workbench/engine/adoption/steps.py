@@ -1,5 +1,6 @@
 """What a script has done, and whose figures MLX may not have computed yet."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -69,12 +70,16 @@ class Step:
         """Its figures and the number of its samples."""
         # A script may also take a gradient, and throw it away, to get its validation loss.
         parts = [part for part in self.losses if part.is_training] or self.losses
-        total, count, samples = 0.0, 0, 0
+        parts = self.losses[-1:] if self.update.takes_the_latest else parts
+        losses, samples = list[float](), 0
         for part in parts:
             samples += part.samples
-            for loss in _numbers(part).values():
-                total, count = total + loss, count + 1
-        values = {LOSS_NAME: total / count} if 0 < count == len(parts) else {}
+            losses += _numbers(part).values()
+        values = {}
+        if 0 < len(losses) == len(parts):
+            # Scripts skip a batch whose loss is not finite. If this one did not, the next shows it.
+            losses = list(filter(math.isfinite, losses)) or losses
+            values[LOSS_NAME] = sum(losses) / len(losses)
         return values | _numbers(self.update), samples
 
 

@@ -1,8 +1,11 @@
 """Hooks on what a script trains with: gradients, updates, compilation and evaluation."""
 
 import functools
+import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -21,7 +24,10 @@ from workbench.engine.backend.mlx_errors import Refusal
 from workbench.engine.backend.observer import observed_by
 from workbench.engine.backend.trees import evaluate
 from workbench.engine.devices.device import use_stream
+from workbench.records.job.pulse import Suspect
 from workbench.records.plan import LOSS, OPTIMIZER
+
+_NO_NOTE = nullcontext()
 
 
 def before(first: Callable[[], object], function: Function) -> Function:
@@ -78,16 +84,14 @@ class Transforms:
     # Gradients
 
     def _of_model(self, original: Function, model: Any, fn: Function) -> Function:
+        is_module = isinstance(model, nn.Module)
+        run = self._runs.guarded(self._runs.models.adopt, model) if is_module else None
         self._inside.model_gradient = True
         try:
-            function = original(model, fn)
+            function = original(model, _hooked(fn))
         finally:
             self._inside.model_gradient = False
-        if not isinstance(model, nn.Module):
-            return self._taking_gradient(function, None, True)
-        return self._taking_gradient(
-            function, self._runs.guarded(self._runs.models.adopt, model), True
-        )
+        return self._taking_gradient(function, run, True)
 
     def _by_hand(self, has_value: bool, original: Function, *args: Any, **kwargs: Any) -> Function:
         function = original(*args, **kwargs)
@@ -112,6 +116,8 @@ class Transforms:
                 result = rescued(*args, **kwargs)
             if dispatcher.here.run is None:
                 runs.models.latest.differentiated = run
+                if has_value and (first := _first_array(result[1])) is not None:
+                    runs.models.latest.gradient = weakref.ref(first)
             if has_value:
                 number, model = (run.number, run.model) if run else (NO_MODEL, None)
                 self._emit(loss_event, number, model, args, *result)
@@ -177,8 +183,10 @@ class Transforms:
             result = self._dispatcher.in_step(run, OPTIMIZER, original, args, kwargs)
         finally:
             self._inside.update = False
-        is_by_hand = self._runs.models.latest.differentiated is None
-        self._emit(update_event, run.number, args[0], gradients if is_by_hand else ())
+        latest, first = self._runs.models.latest, _first_array(gradients)
+        is_latest = first is not None and first is latest.gradient()
+        by_hand = gradients if latest.differentiated is None else ()
+        self._emit(update_event, run.number, args[0], by_hand, is_latest)
         return result
 
     # Evaluation
@@ -192,7 +200,8 @@ class Transforms:
         ours = list(loop.unevaluated)
         loop.unevaluated.clear()
         try:
-            original(*trees, ours)
+            with lookout.noting(Suspect()) if lookout.orders.window else _NO_NOTE:
+                original(*trees, ours)
         except (ValueError, RuntimeError) as error:
             if not is_told_again(error):
                 raise
@@ -228,6 +237,22 @@ def _rows(original: Function, array: mx.array) -> Iterator[mx.array]:
         return original(array)
     array = array.__copy__()
     return (array[row] for row in range(len(array)))
+
+
+def _first_array(tree: Any) -> mx.array | None:
+    if isinstance(tree, dict | list | tuple):
+        found = map(_first_array, tree.values() if isinstance(tree, dict) else tree)
+        return next((array for array in found if array is not None), None)
+    return tree if isinstance(tree, mx.array) else None
+
+
+def _hooked(function: Function) -> Function:
+    """A method of a layer that was bound before its class had hooks, bound anew."""
+    if inspect.ismethod(function):
+        now = getattr(function.__self__, function.__name__, None)
+        if getattr(now, "__wrapped__", None) is function.__func__:
+            return now  # type: ignore[return-value]
+    return function
 
 
 def _is_of_float64(error: Exception) -> bool:

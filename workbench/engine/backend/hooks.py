@@ -33,6 +33,9 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "like"), name)
 
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError("cannot pickle 'function' object")  # as MLX's own say
+
 
 class Receiver(Protocol):
     """What a thread's observer must offer. `op` and `overwrite` are called unobserved."""

@@ -164,11 +164,11 @@ def keeping_graphs(function: Callable[[], object]) -> None:
     mx.vjp(lambda array: tap(array, lambda _: function()), [one], [one])
 
 
-def evaluate_if_allowed(tree: Any) -> bool:
+def evaluate_if_allowed(tree: Any, keeps_graphs: bool = True) -> bool:
     """Evaluate `tree`, unless this is inside `mx.vmap` or `mx.compile`, where MLX cannot."""
     try:
         with observed_by(None):
-            keeping_graphs(lambda: evaluate(tree))
+            keeping_graphs(lambda: evaluate(tree)) if keeps_graphs else evaluate(tree)
     except (ValueError, RuntimeError) as error:
         if not has_no_value(error):
             raise

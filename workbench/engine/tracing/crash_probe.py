@@ -21,9 +21,13 @@ from workbench.records.plan import OPTIMIZER
 
 
 class CrashProbe(Observer):
-    """Whatever is evaluated belongs to one op, or else to the code in a layer that no hook sees."""
+    """Whatever is evaluated belongs to one op, or else to the code in a layer that no hook sees.
 
-    can_retry = False
+    Attributes:
+        has_gradient: If not, no graph is kept. Another thread could not use an array that has one.
+    """
+
+    can_retry, has_gradient = False, True
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
@@ -67,7 +71,7 @@ class CrashProbe(Observer):
         if call.op.startswith("random."):
             set_key(self._key)  # A refused draw leaves its split of the key on the device.
         self._suspect = self._of(call, route.device)
-        if call.layer != OPTIMIZER:
+        if call.layer != OPTIMIZER and self.has_gradient:
             backward = replace(self._suspect, is_backward=True)
             inputs = [self._reading(array, backward, route.device) for array in call.inputs]
             args, kwargs = with_arrays((call.args, call.kwargs), inputs)
@@ -104,7 +108,7 @@ class CrashProbe(Observer):
     def _evaluate(self, tree: Any, suspect: Suspect) -> None:
         devices = self.tracer.devices
         with lookout.noting(suspect), devices.evaluating(), observed_by(None):
-            if evaluate_if_allowed(tree) and devices.gpu:
+            if evaluate_if_allowed(tree, self.has_gradient) and devices.gpu:
                 mx.synchronize(devices.gpu.stream)  # Metal aborts from a handler that runs later.
 
 
