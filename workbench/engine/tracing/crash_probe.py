@@ -74,6 +74,9 @@ class CrashProbe(Observer):
         if call.layer != OPTIMIZER and self.has_gradient:
             backward = replace(self._suspect, is_backward=True)
             inputs = [self._reading(array, backward, route.device) for array in call.inputs]
+            self._evaluate(
+                inputs, self._suspect
+            )  # If the op is refused, nothing else is under way.
             args, kwargs = with_arrays((call.args, call.kwargs), inputs)
             call = replace(call, args=args, kwargs=kwargs)
         return proceed(call, route)
