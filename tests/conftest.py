@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -44,6 +45,12 @@ def pytest_collection_modifyitems(config, items):
     if config.option.devices_only:
         items[:] = filter(is_about_devices, items)
     items.sort(key=lambda item: not is_in(item, LONGEST))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks all that PyTorch and the rest have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 def _hookable():

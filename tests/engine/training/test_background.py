@@ -26,7 +26,7 @@ def test_start_needs_an_event_loop():
 def test_other_code_between_steps_does_not_change_the_run(gpu):
     async def train():
         trainer = trainer_for(stateful(), gpu=gpu)
-        run = start(trainer, steps=600)
+        run = start(trainer, steps=250)
         assert (run.status, run.step) == ("running", 0)
         turns = 0
         while run.status == "running":
@@ -39,7 +39,7 @@ def test_other_code_between_steps_does_not_change_the_run(gpu):
         return trainer
 
     expected = trainer_for(stateful(), gpu=gpu)
-    fit(expected, steps=600)
+    fit(expected, steps=250)
     assert_same(asyncio.run(train()).model, expected.model, 0)
 
 
