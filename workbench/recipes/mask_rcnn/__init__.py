@@ -1,5 +1,7 @@
 """Mask R-CNN, on generated shapes or on any folder in COCO's format."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,13 @@ import mlx.optimizers as optim
 import workbench as wb
 from workbench.recipes import Outcome
 from workbench.recipes.mask_rcnn import pretrained
-from workbench.recipes.mask_rcnn.config import LARGE, SMALL, Config
+from workbench.recipes.mask_rcnn.config import FIRST_LARGE, LARGE, SMALL, Config
 from workbench.recipes.mask_rcnn.data.batches import Batches
 from workbench.recipes.mask_rcnn.data.coco import read_coco
 from workbench.recipes.mask_rcnn.data.samples import Dataset
 from workbench.recipes.mask_rcnn.data.shapes import shapes
 from workbench.recipes.mask_rcnn.model import MaskRCNN
+from workbench.recipes.mask_rcnn.optimizer import AdamW
 from workbench.recipes.mask_rcnn.painting import log_masks
 from workbench.recipes.mask_rcnn.scoring import detect, score
 
@@ -34,6 +37,8 @@ __all__ = [
 ]
 
 EPOCHS = 18
+_LARGE_EPOCHS, _LARGE_STEPS = 15, 900  # Whichever is longer.
+_STEPS_TO_VALIDATE = 300  # After each epoch of a small set, it would take a fifth of the time.
 _WARM_UP = 0.05  # Of all steps.
 
 
@@ -65,13 +70,17 @@ def make_trainer(
     model = MaskRCNN(classes, config)
     if weights or config.pretrained:
         pretrained.load_resnet18(model.backbone, weights or pretrained.download())
+        if config.frozen_stages:
+            for layer in [model.backbone.stem, *model.backbone.stages[: config.frozen_stages]]:
+                layer.freeze()
     peak, warm_up = config.learning_rate, max(1, round(_WARM_UP * steps))
     rate = optim.join_schedules(
         [optim.linear_schedule(peak / 10, peak, warm_up), optim.cosine_decay(peak, steps)],
         [warm_up],
     )
-    optimizer = optim.AdamW(rate, weight_decay=0.05, bias_correction=True)
-    options = {"name": "mask-rcnn", "clip_norm": 5.0, **options}
+    kind = AdamW if config.scaled_rates else optim.AdamW
+    optimizer = kind(rate, weight_decay=0.05, bias_correction=True)
+    options = {"name": "mask-rcnn", "clip_norm": 5.0, "config": config, **options}
     return wb.Trainer(model, optimizer, objective=objective, seed=seed, **options)
 
 
@@ -86,10 +95,13 @@ def train(
     **options: Any,
 ) -> Outcome:
     """Train, and score the held-out images once. `large` starts from a pretrained ResNet-18."""
-    dataset, config = load(data), LARGE if large else SMALL
-    batches = Batches(dataset.train, config, seed)
+    dataset, config = load(data), _large_config(resume) if large else SMALL
+    batches, validate_every = Batches(dataset.train, config, seed), None
+    if config is LARGE and epochs is None:
+        validate_every = len(batches) * math.ceil(_STEPS_TO_VALIDATE / len(batches))
     if epochs is None and steps is None:
-        epochs = EPOCHS
+        enough = max(_LARGE_EPOCHS, math.ceil(_LARGE_STEPS / len(batches)))
+        epochs = enough if config is LARGE else EPOCHS
     total = steps or (epochs or 1) * len(batches)
     trainer = make_trainer(len(dataset.classes), config, steps=total, seed=seed, **options)
     run = trainer.fit(
@@ -98,6 +110,17 @@ def train(
         steps=steps,
         resume=resume,
         validation_data=Batches(dataset.held_out, config),
+        validate_every=validate_every,
         callbacks=[log_masks(trainer, dataset.held_out)],
     )
     return Outcome(trainer, run, dataset.name, score(trainer, dataset.held_out))
+
+
+def _large_config(resume: str | Path | wb.Run | None) -> Config:
+    """A run goes on as it began. `resume` may be a checkpoint within its folder."""
+    path = resume.path if isinstance(resume, wb.Run) else resume
+    for folder in [path, *Path(path).absolute().parents[:2]] if path else []:
+        with suppress(wb.CheckpointError):
+            stored = wb.load_run(folder).settings.get("config") or {}
+            return LARGE if stored.get("crop") else FIRST_LARGE
+    return LARGE

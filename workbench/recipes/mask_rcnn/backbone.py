@@ -23,7 +23,9 @@ class FrozenNorm(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         scale = self.weight * mx.rsqrt(self.running_var + 1e-5)
-        return x * scale.astype(x.dtype) + (self.bias - self.running_mean * scale).astype(x.dtype)
+        shift = self.bias - self.running_mean * scale
+        # `contiguous` ends a fused kernel, which would work these out again for every pixel.
+        return x * mx.contiguous(scale.astype(x.dtype)) + mx.contiguous(shift.astype(x.dtype))
 
 
 class ConvNorm(nn.Module):

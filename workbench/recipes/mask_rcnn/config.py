@@ -1,6 +1,6 @@
 """The sizes of a Mask R-CNN. Every shape in a step follows from these and the batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Config:
         candidates: The best-scoring boxes that enter each suppression.
         proposals: Boxes that leave the first suppression.
         roi_samples: Regions in each image that the box head trains on.
-        mask_samples: How many of those may be objects. The mask head trains on these.
+        mask_samples: How many of those the mask head trains on, objects first.
         roi_size: Regions smaller than twice this are read at stride 4, and each doubling
             moves one level up.
         bin_samples: ROIAlign averages the square of this many points in each bin.
@@ -28,6 +28,13 @@ class Config:
         detections: The most objects found in an image.
         batch_size: Images in a step.
         learning_rate: The schedule's peak.
+        roi_objects: How many of the `roi_samples` may be objects, if more than `mask_samples`.
+        crop: If set, training sees a window with this share of the image's side, at a random
+            place and zoom and in altered colours.
+        frozen_stages: How many stages of a pretrained backbone do not train, with its stem.
+        scaled_rates: Whether each array's learning rate follows the size of its weights.
+        rpn_box_weight: The factor on the loss `rpn_box`.
+        mask_weight: The factor on the loss `mask`.
     """
 
     image_size: int = 128
@@ -49,31 +56,67 @@ class Config:
     detections: int = 10
     batch_size: int = 4
     learning_rate: float = 2e-3
+    roi_objects: int = 0
+    crop: float | None = None
+    frozen_stages: int = 0
+    scaled_rates: bool = False
+    rpn_box_weight: float = 1.0
+    mask_weight: float = 1.0
 
     @property
     def strides(self) -> tuple[int, ...]:
         """Pixels between neighbouring features, at each level of the pyramid."""
         return tuple(4 << level for level in range(len(self.widths)))
 
+    @property
+    def window(self) -> int:
+        """The side of a training image: a whole number of the coarsest level's features."""
+        if self.crop is None:
+            return self.image_size
+        return max(1, round(self.crop * self.image_size / self.strides[-1])) * self.strides[-1]
+
 
 SMALL = Config()
 LARGE = Config(
-    image_size=512,
+    image_size=352,
     pretrained=True,
     widths=(64, 128, 256, 512),
     blocks=2,
     channels=128,
     anchor_size=32,
     anchor_samples=256,
-    candidates=1000,
-    proposals=128,
-    roi_samples=128,
-    mask_samples=32,
+    candidates=600,
+    proposals=96,
+    roi_samples=48,
+    mask_samples=8,
     roi_size=56,
-    bin_samples=2,
+    bin_samples=1,
     hidden=1024,
     mask_layers=4,
     detections=50,
     batch_size=2,
+    learning_rate=6e-4,
+    roi_objects=16,
+    crop=0.75,
+    frozen_stages=1,
+    scaled_rates=True,
+    rpn_box_weight=0.25,
+    mask_weight=2.0,
+)
+# What `large` meant for the runs that stored no configuration. Its layers are those of `LARGE`.
+FIRST_LARGE = replace(
+    LARGE,
+    image_size=512,
+    candidates=1000,
+    proposals=128,
+    roi_samples=128,
+    mask_samples=32,
+    bin_samples=2,
     learning_rate=2e-4,
+    roi_objects=0,
+    crop=None,
+    frozen_stages=0,
+    scaled_rates=False,
+    rpn_box_weight=1.0,
+    mask_weight=1.0,
 )

@@ -19,14 +19,15 @@ class Detections(nn.Module):
         self.config = config
 
     def __call__(
-        self, regions: mx.array, logits: mx.array, deltas: mx.array
+        self, regions: mx.array, logits: mx.array, deltas: mx.array, side: int | None = None
     ) -> tuple[mx.array, ...]:
         config, classes = self.config, deltas.shape[2]
         scores = (mx.softmax(logits, -1)[..., 1:] * (area(regions) > 0)[..., None]).flatten(1)
         best = highest(scores, config.candidates)  # Among all pairs of a region and a class.
         scores, labels = pick(scores, best), best % classes + 1
         deltas = pick(deltas.flatten(1, 2), best) / mx.array(DELTA_SCALE)
-        boxes = mx.clip(decode(deltas, pick(regions, best // classes)), 0, config.image_size)
+        boxes = decode(deltas, pick(regions, best // classes))
+        boxes = mx.clip(boxes, 0, side or config.image_size)
         usable = (scores >= _LOWEST_SCORE) & (area(boxes) > 0)
         kept = suppress(boxes, usable, _OVERLAP, config.detections, groups=labels)
         return tuple(kept_rows(values, *kept) for values in (boxes, scores, labels))

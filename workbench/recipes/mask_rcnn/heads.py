@@ -40,6 +40,10 @@ class MaskHead(nn.Module):
         self.upsample = nn.Linear(channels, 4 * (channels // 2))
         # A filter and a bias for each class. Looking one up spares the masks of all the others.
         self.filters = nn.Embedding(classes, channels // 2 + 1)
+        if config.pretrained:  # MLX's default shrinks the signal 2.4 times in each of many layers.
+            for layer in [*self.convs, self.upsample]:
+                deviation = (2 / layer.weight[0].size) ** 0.5
+                layer.weight = mx.random.normal(layer.weight.shape, scale=deviation)
 
     def __call__(self, crops: mx.array, labels: mx.array) -> mx.array:
         x = crops.flatten(0, 1)

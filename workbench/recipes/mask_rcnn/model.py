@@ -50,10 +50,10 @@ class MaskRCNN(nn.Module):
             "boxes", "scores", "labels", "masks" as large as the image, and "box_masks", the
             probabilities within each box from which those were pasted.
         """
-        levels = self._features(images)
-        regions = self.proposals(self.anchors(levels), *self.rpn(levels))
+        levels, side = self._features(images), images.shape[1]
+        regions = self.proposals(self.anchors(levels), *self.rpn(levels), side)
         logits, deltas = self.box_head(self.box_align(levels, regions))
-        boxes, scores, labels = self.detections(regions, logits, deltas)
+        boxes, scores, labels = self.detections(regions, logits, deltas, side)
         box_masks = mx.sigmoid(self.mask_head(self.mask_align(levels, boxes), labels))
         return {
             "boxes": boxes,
@@ -80,7 +80,8 @@ class MaskRCNN(nn.Module):
 
         # The true boxes join the proposals, so that the heads have objects from the first step.
         true_boxes = boxes * (labels > BACKGROUND)[..., None]
-        regions = mx.concatenate([self.proposals(anchors, logits, deltas), true_boxes], 1)
+        proposals = self.proposals(anchors, logits, deltas, images.shape[1])
+        regions = mx.concatenate([proposals, true_boxes], 1)
         targets = self.roi_targets(regions, boxes, labels)
         terms |= losses.box_losses(*self.box_head(self.box_align(levels, targets.boxes)), targets)
 
@@ -90,11 +91,14 @@ class MaskRCNN(nn.Module):
         )
         logits = self.mask_head(self.mask_align(levels, regions), classes)
         wanted = self.mask_targets(regions, matches, boxes, masks)
-        return terms | {"mask": losses.mask_loss(logits, wanted, classes)}
+        return terms | {
+            "rpn_box": self.config.rpn_box_weight * terms["rpn_box"],
+            "mask": self.config.mask_weight * losses.mask_loss(logits, wanted, classes),
+        }
 
     def _features(self, images: mx.array) -> list[mx.array]:
-        size = self.config.image_size
-        if images.shape[1:] != (size, size, 3):
+        size, window = self.config.image_size, self.config.window
+        if images.shape[1:] not in [(size, size, 3), (window, window, 3)]:
             raise wb.DataError(
                 f"The images have shape {images.shape}, and this model takes (N, {size}, {size}, "
                 "3). mask_rcnn.detect scales images of any size to fit."

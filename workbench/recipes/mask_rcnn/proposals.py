@@ -17,9 +17,12 @@ class Proposals(nn.Module):
         super().__init__()
         self.config = config
 
-    def __call__(self, anchors: mx.array, logits: mx.array, deltas: mx.array) -> mx.array:
+    def __call__(
+        self, anchors: mx.array, logits: mx.array, deltas: mx.array, side: int | None = None
+    ) -> mx.array:
         # The second stage takes regions as given: no gradient returns through their corners.
         logits, deltas = mx.stop_gradient(logits), mx.stop_gradient(deltas)
         best = highest(logits, self.config.candidates)
-        boxes = mx.clip(decode(pick(deltas, best), anchors[best]), 0, self.config.image_size)
+        boxes = decode(pick(deltas, best), anchors[best])
+        boxes = mx.clip(boxes, 0, side or self.config.image_size)
         return kept_rows(boxes, *suppress(boxes, area(boxes) >= 1, _OVERLAP, self.config.proposals))

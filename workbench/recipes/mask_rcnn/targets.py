@@ -88,7 +88,8 @@ def anchor_sampler(config: Config) -> Sampler:
 
 def roi_sampler(config: Config) -> Sampler:
     """The sampler of the second stage."""
-    return Sampler(config.roi_samples, config.mask_samples, low=0.5, high=0.5, rescue=False)
+    objects = max(config.roi_objects, config.mask_samples)
+    return Sampler(config.roi_samples, objects, low=0.5, high=0.5, rescue=False)
 
 
 class MaskTargets(nn.Module):

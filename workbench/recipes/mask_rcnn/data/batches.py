@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from workbench.recipes.mask_rcnn.config import Config
+from workbench.recipes.mask_rcnn.data.augmentation import random_view
 from workbench.recipes.mask_rcnn.data.samples import Instance, Sample
 from workbench.recipes.mask_rcnn.targets import CROWD
 
@@ -17,7 +18,8 @@ _MASK_SIDE = 56
 class Batches:
     """An iterable of (images, boxes, labels, masks), the arguments of `MaskRCNN.losses`.
 
-    With a `seed`, each pass has a new order and mirrors half of the images.
+    With a `seed`, each pass has a new order and mirrors half of the images. If the configuration
+    has a `crop`, it also takes a new view of each.
     """
 
     def __init__(self, samples: Sequence[Sample], config: Config, seed: int | None = None):
@@ -39,6 +41,8 @@ class Batches:
 
     def _row(self, sample: Sample, mirrored: bool) -> tuple[np.ndarray, ...]:
         side = self._config.image_size
+        if self._rng is not None and self._config.crop is not None:
+            sample, side = random_view(sample, self._config, self._rng), self._config.window
         image, scale = fitted(sample.pixels(), side)
         boxes, labels = np.zeros((self._slots, 4), np.float32), np.zeros(self._slots, np.int32)
         masks = np.zeros((self._slots, _MASK_SIDE, _MASK_SIDE), bool)
