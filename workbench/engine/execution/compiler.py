@@ -13,6 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workbench.engine.backend import kernel_header
 from workbench.engine.backend.assumptions import can_guard_compilation
 from workbench.engine.backend.code import Calls
 from workbench.engine.backend.hooks import Function
@@ -116,6 +117,8 @@ class Compiler:
         guard.count(compiled=program is None, changed=changed)
         if program is None:
             self._refuse_to_freeze(work, guard, before)
+            if self._routing.device_of("").name == "cpu":
+                kernel_header.prepare()
             return self._look(work, key, None)
         graph = ahead.adopt(program, work, state) if ahead and not program.looks_due else None
         if graph is None and self._needs_a_look(program):

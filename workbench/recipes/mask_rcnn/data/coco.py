@@ -37,7 +37,8 @@ def read_coco(path: Path, files: list[Path] | None = None) -> Dataset:
     if held_out_file:
         held_out = _samples(held_out_file, _document(held_out_file, reading), reading)
         form += f" and {held_out_file.relative_to(reading.root)}"
-    return reading.finish(form, train, held_out, sort=False)
+    # Stored runs were split at a tenth, and must resume on the same images.
+    return reading.finish(form, train, held_out, sort=False, enough=0)
 
 
 def _document(file: Path, reading: Reading) -> dict[str, list[Any]]:

@@ -78,11 +78,18 @@ class Reading:
         return self.sample(file, stated)
 
     def finish(
-        self, form: str, train: list[Sample], held_out: list[Sample] | None, *, sort: bool = True
+        self,
+        form: str,
+        train: list[Sample],
+        held_out: list[Sample] | None,
+        *,
+        sort: bool = True,
+        enough: int = 50,
     ) -> Dataset:
-        """Check the whole and say what it holds. With no `held_out`, a tenth is taken for it.
+        """Check the whole and say what it holds. With no `held_out`, some are taken for it.
 
         `sort` puts the classes in the order of their names, for formats that give them no ids.
+        A tenth of a small set gives a noisy score, so up to 30% is held out to have `enough`.
         """
         if not any(_labels(sample) for sample in train):
             problem = (
@@ -92,7 +99,8 @@ class Reading:
             raise wb.DataError(" ".join([problem, *self.summary.remarks()]))
         self.summary.note(f"The annotations are {form}.")
         if held_out is None:
-            train, held_out = self._hold_out(train)
+            count = max(1, len(train) // 10, min(enough, 3 * len(train) // 10))
+            train, held_out = self._hold_out(train, count)
         parts = {"train": train, "held out": held_out}
         if sort:
             self._sort_classes([*train, *held_out])
@@ -113,22 +121,22 @@ class Reading:
         self.summary.show("image", {part: len(parts[part]) for part in parts}, counts)
         return Dataset(str(self.path), self.classes, train, held_out)
 
-    def _hold_out(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-        """A tenth, the same every time, passing over the last image of any class."""
+    def _hold_out(self, samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
+        """The same every time, passing over the last image of any class."""
         left = Counter(label for sample in samples for label in set(_labels(sample)))
         chosen: set[int] = set()
         for index in np.random.default_rng(0).permutation(len(samples)).argsort():
             labels = set(_labels(samples[index]))
-            if len(chosen) < max(1, len(samples) // 10) and all(left[n] > 1 for n in labels):
+            if len(chosen) < count and all(left[n] > 1 for n in labels):
                 chosen.add(index)
                 left.subtract(labels)
         if not chosen:
-            rare = listed(repr(self.classes[n - 1]) for n, count in left.items() if count == 1)
+            rare = listed(repr(self.classes[n - 1]) for n, images in left.items() if images == 1)
             raise wb.DataError(
                 f"{self.path} has one image of {rare}, which training needs. Add another, so that "
                 "one is held out."
             )
-        self.summary.note("Nothing is named for validation, so a tenth of the images is held out.")
+        self.summary.note("Nothing is named for validation, so some images are held out.")
         train = [sample for index, sample in enumerate(samples) if index not in chosen]
         return train, [samples[index] for index in sorted(chosen)]
 
