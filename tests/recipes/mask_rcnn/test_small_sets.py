@@ -16,7 +16,9 @@ from tests.recipes.mask_rcnn.folders import rectangle
 from tests.recipes.mask_rcnn.test_training import SHAPES, TINY
 from workbench import cli
 from workbench.recipes import mask_rcnn
+from workbench.recipes.mask_rcnn.boxes import mirrored
 from workbench.recipes.mask_rcnn.data.samples import Instance, Sample, bounds, compress
+from workbench.recipes.mask_rcnn.detections import rescored
 from workbench.recipes.mask_rcnn.optimizer import AdamW
 
 CROPPED = replace(TINY, crop=0.75, scaled_rates=True, roi_objects=3)
@@ -41,6 +43,25 @@ def test_a_view_moves_the_image_the_box_and_the_mask_together():
 def test_held_out_images_are_seen_whole():
     cropped, whole = (list(mask_rcnn.Batches(SHAPES.held_out, c)) for c in (CROPPED, TINY))
     np.testing.assert_equal(cropped, whole)
+
+
+def test_both_ways_a_mirrored_image_has_mirrored_objects():
+    model = mask_rcnn.MaskRCNN(3, replace(TINY, both_ways=True, mask_scoring=True)).eval()
+    images, regions = mx.random.uniform(0, 255, (1, 32, 32, 3)), mx.array([[[2.0, 4, 20, 30]]])
+    model.proposals = lambda *_: regions  # These come from one side only.
+    found = model(images)
+    regions = mirrored(regions, 32)
+    other = model(images[:, :, ::-1])
+    np.testing.assert_allclose(found["boxes"], mirrored(other["boxes"], 32), atol=1e-4)
+    np.testing.assert_allclose(found["box_masks"], other["box_masks"][..., ::-1], atol=1e-4)
+
+
+def test_a_doubtful_mask_lowers_its_score_and_its_rank():
+    masks = mx.array([[[[0.6, 0.1]], [[1.0, 0.8]], [[0.0, 0.0]]]])
+    scores, labels = mx.array([[0.9, 0.8, 0]]), mx.array([[1, 2, 0]])
+    found = rescored({"scores": scores, "labels": labels, "box_masks": masks})
+    assert found["labels"].tolist() == [[2, 1, 0]]
+    np.testing.assert_allclose(found["scores"], [[0.72, 0.54, 0]], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("size", "factor"), [(0.0, 0.25), (0.015, 0.5), (0.06, 2), (1.0, 3)])

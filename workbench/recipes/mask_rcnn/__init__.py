@@ -58,20 +58,21 @@ def make_trainer(
     *,
     steps: int,
     weights: str | Path | None = None,
+    frozen_stages: int = 0,
     seed: int = 0,
     **options: Any,
 ) -> wb.Trainer:
     """A new model, with a learning rate that warms up and then decays over `steps`.
 
-    `weights` is a file for the pretrained backbone, in place of the download. `options` go to
-    `wb.Trainer`.
+    `weights` is a file for the pretrained backbone, in place of the download. Its first
+    `frozen_stages` do not train, nor then does its stem. `options` go to `wb.Trainer`.
     """
     mx.random.seed(int(seed))
     model = MaskRCNN(classes, config)
     if weights or config.pretrained:
         pretrained.load_resnet18(model.backbone, weights or pretrained.download())
-        if config.frozen_stages:
-            for layer in [model.backbone.stem, *model.backbone.stages[: config.frozen_stages]]:
+        if frozen_stages:
+            for layer in [model.backbone.stem, *model.backbone.stages[:frozen_stages]]:
                 layer.freeze()
     peak, warm_up = config.learning_rate, max(1, round(_WARM_UP * steps))
     rate = optim.join_schedules(
@@ -103,6 +104,7 @@ def train(
         enough = max(_LARGE_EPOCHS, math.ceil(_LARGE_STEPS / len(batches)))
         epochs = enough if config is LARGE else EPOCHS
     total = steps or (epochs or 1) * len(batches)
+    options = {"frozen_stages": 1 if config is LARGE else 0, **options}
     trainer = make_trainer(len(dataset.classes), config, steps=total, seed=seed, **options)
     run = trainer.fit(
         batches,

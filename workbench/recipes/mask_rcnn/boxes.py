@@ -58,6 +58,12 @@ def relative(boxes: mx.array, frames: mx.array) -> mx.array:
     return (boxes - mx.tile(frames[..., :2], 2)) / mx.tile(sides, 2)
 
 
+def mirrored(boxes: mx.array, width: int) -> mx.array:
+    """Where each box is in the mirror image."""
+    left, top, right, bottom = mx.split(boxes, 4, -1)
+    return mx.concatenate([width - right, top, width - left, bottom], -1)
+
+
 def pick(values: mx.array, indices: mx.array) -> mx.array:
     """Each image's own rows, from (images, N, ...) and (images, K) to (images, K, ...)."""
     return values[mx.arange(len(values))[:, None], indices]

@@ -31,10 +31,11 @@ class Config:
         roi_objects: How many of the `roi_samples` may be objects, if more than `mask_samples`.
         crop: If set, training sees a window with this share of the image's side, at a random
             place and zoom and in altered colours.
-        frozen_stages: How many stages of a pretrained backbone do not train, with its stem.
         scaled_rates: Whether each array's learning rate follows the size of its weights.
         rpn_box_weight: The factor on the loss `rpn_box`.
         mask_weight: The factor on the loss `mask`.
+        both_ways: Whether inference averages the heads over the image and its mirror image.
+        mask_scoring: Whether a detection's score is multiplied by the confidence of its mask.
     """
 
     image_size: int = 128
@@ -58,10 +59,11 @@ class Config:
     learning_rate: float = 2e-3
     roi_objects: int = 0
     crop: float | None = None
-    frozen_stages: int = 0
     scaled_rates: bool = False
     rpn_box_weight: float = 1.0
     mask_weight: float = 1.0
+    both_ways: bool = False
+    mask_scoring: bool = False
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -98,10 +100,11 @@ LARGE = Config(
     learning_rate=6e-4,
     roi_objects=16,
     crop=0.75,
-    frozen_stages=1,
     scaled_rates=True,
     rpn_box_weight=0.25,
     mask_weight=2.0,
+    both_ways=True,
+    mask_scoring=True,
 )
 # What `large` meant for the runs that stored no configuration. Its layers are those of `LARGE`.
 FIRST_LARGE = replace(
@@ -115,8 +118,9 @@ FIRST_LARGE = replace(
     learning_rate=2e-4,
     roi_objects=0,
     crop=None,
-    frozen_stages=0,
     scaled_rates=False,
     rpn_box_weight=1.0,
     mask_weight=1.0,
+    both_ways=False,
+    mask_scoring=False,
 )

@@ -33,6 +33,15 @@ class Detections(nn.Module):
         return tuple(kept_rows(values, *kept) for values in (boxes, scores, labels))
 
 
+def rescored(found: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Weigh each score by the mean probability within its mask, which is low for a poor mask."""
+    inside = found["box_masks"] > 0.5
+    confidence = (found["box_masks"] * inside).sum((-2, -1)) / mx.maximum(inside.sum((-2, -1)), 1)
+    scores = found["scores"] * confidence
+    order = highest(scores, scores.shape[1])
+    return {name: pick(values, order) for name, values in (found | {"scores": scores}).items()}
+
+
 class Paste(nn.Module):
     """Stretches each small mask over its box, to booleans of shape (..., height, width)."""
 

@@ -7,8 +7,9 @@ import workbench as wb
 from workbench.recipes.mask_rcnn import losses
 from workbench.recipes.mask_rcnn.anchors import Anchors
 from workbench.recipes.mask_rcnn.backbone import Backbone
+from workbench.recipes.mask_rcnn.boxes import mirrored
 from workbench.recipes.mask_rcnn.config import SMALL, Config
-from workbench.recipes.mask_rcnn.detections import Detections, Paste
+from workbench.recipes.mask_rcnn.detections import Detections, Paste, rescored
 from workbench.recipes.mask_rcnn.heads import BOX_BINS, MASK_BINS, MASK_SIDE, BoxHead, MaskHead
 from workbench.recipes.mask_rcnn.proposals import Proposals
 from workbench.recipes.mask_rcnn.pyramid import Pyramid
@@ -53,15 +54,27 @@ class MaskRCNN(nn.Module):
         levels, side = self._features(images), images.shape[1]
         regions = self.proposals(self.anchors(levels), *self.rpn(levels), side)
         logits, deltas = self.box_head(self.box_align(levels, regions))
+        if self.config.both_ways:
+            mirror = self._features(images[:, :, ::-1])
+            other_logits, other_deltas = self.box_head(
+                self.box_align(mirror, mirrored(regions, side))
+            )
+            logits = (logits + other_logits) / 2
+            deltas = (deltas + other_deltas * mx.array([-1, 1, 1, 1])) / 2
         boxes, scores, labels = self.detections(regions, logits, deltas, side)
-        box_masks = mx.sigmoid(self.mask_head(self.mask_align(levels, boxes), labels))
-        return {
+        logits = self.mask_head(self.mask_align(levels, boxes), labels)
+        if self.config.both_ways:
+            other_logits = self.mask_head(self.mask_align(mirror, mirrored(boxes, side)), labels)
+            logits = (logits + other_logits[..., ::-1]) / 2
+        found = {
             "boxes": boxes,
             "scores": scores,
             "labels": labels,
-            "masks": self.paste(box_masks, boxes, *images.shape[1:3]),
-            "box_masks": box_masks,
+            "box_masks": mx.sigmoid(logits),
         }
+        if self.config.mask_scoring:
+            found = rescored(found)
+        return found | {"masks": self.paste(found["box_masks"], found["boxes"], side, side)}
 
     def losses(
         self, images: mx.array, boxes: mx.array, labels: mx.array, masks: mx.array
