@@ -131,12 +131,12 @@ def write_masks(folder, mask, images="PNGImages/{}.png", masks="PedMasks/{}_mask
         ("{}.jpg", "{}-mask.png"),
     ],
 )
-def test_masks_are_found_and_a_tenth_is_held_out(tmp_path, capsys, images, masks):
+def test_masks_are_found_and_some_are_held_out(tmp_path, capsys, images, masks):
     write_masks(tmp_path, Image.fromarray(LEFT + 2 * RIGHT), images, masks, count=20)
     save(tmp_path / "Annotation/Ped0.txt", "# Compatible with PASCAL Annotation Version 1.00")
     save(tmp_path / images.format("alone"))
     dataset = load(tmp_path)
-    assert (len(dataset.train), len(dataset.held_out)) == (18, 2)
+    assert (len(dataset.train), len(dataset.held_out)) == (14, 6)
     assert_objects(dataset, [("object", LEFT), ("object", RIGHT)])
     said = capsys.readouterr().out
     assert "Annotation/Ped0.txt" in said and "alone." in said

@@ -7,8 +7,9 @@ import workbench as wb
 from workbench.recipes.mask_rcnn import losses
 from workbench.recipes.mask_rcnn.anchors import Anchors
 from workbench.recipes.mask_rcnn.backbone import Backbone
+from workbench.recipes.mask_rcnn.boxes import mirrored
 from workbench.recipes.mask_rcnn.config import SMALL, Config
-from workbench.recipes.mask_rcnn.detections import Detections, Paste
+from workbench.recipes.mask_rcnn.detections import Detections, Paste, rescored
 from workbench.recipes.mask_rcnn.heads import BOX_BINS, MASK_BINS, MASK_SIDE, BoxHead, MaskHead
 from workbench.recipes.mask_rcnn.proposals import Proposals
 from workbench.recipes.mask_rcnn.pyramid import Pyramid
@@ -50,18 +51,30 @@ class MaskRCNN(nn.Module):
             "boxes", "scores", "labels", "masks" as large as the image, and "box_masks", the
             probabilities within each box from which those were pasted.
         """
-        levels = self._features(images)
-        regions = self.proposals(self.anchors(levels), *self.rpn(levels))
+        levels, side = self._features(images), images.shape[1]
+        regions = self.proposals(self.anchors(levels), *self.rpn(levels), side)
         logits, deltas = self.box_head(self.box_align(levels, regions))
-        boxes, scores, labels = self.detections(regions, logits, deltas)
-        box_masks = mx.sigmoid(self.mask_head(self.mask_align(levels, boxes), labels))
-        return {
+        if self.config.both_ways:
+            mirror = self._features(images[:, :, ::-1])
+            other_logits, other_deltas = self.box_head(
+                self.box_align(mirror, mirrored(regions, side))
+            )
+            logits = (logits + other_logits) / 2
+            deltas = (deltas + other_deltas * mx.array([-1, 1, 1, 1])) / 2
+        boxes, scores, labels = self.detections(regions, logits, deltas, side)
+        logits = self.mask_head(self.mask_align(levels, boxes), labels)
+        if self.config.both_ways:
+            other_logits = self.mask_head(self.mask_align(mirror, mirrored(boxes, side)), labels)
+            logits = (logits + other_logits[..., ::-1]) / 2
+        found = {
             "boxes": boxes,
             "scores": scores,
             "labels": labels,
-            "masks": self.paste(box_masks, boxes, *images.shape[1:3]),
-            "box_masks": box_masks,
+            "box_masks": mx.sigmoid(logits),
         }
+        if self.config.mask_scoring:
+            found = rescored(found)
+        return found | {"masks": self.paste(found["box_masks"], found["boxes"], side, side)}
 
     def losses(
         self, images: mx.array, boxes: mx.array, labels: mx.array, masks: mx.array
@@ -80,7 +93,8 @@ class MaskRCNN(nn.Module):
 
         # The true boxes join the proposals, so that the heads have objects from the first step.
         true_boxes = boxes * (labels > BACKGROUND)[..., None]
-        regions = mx.concatenate([self.proposals(anchors, logits, deltas), true_boxes], 1)
+        proposals = self.proposals(anchors, logits, deltas, images.shape[1])
+        regions = mx.concatenate([proposals, true_boxes], 1)
         targets = self.roi_targets(regions, boxes, labels)
         terms |= losses.box_losses(*self.box_head(self.box_align(levels, targets.boxes)), targets)
 
@@ -90,11 +104,14 @@ class MaskRCNN(nn.Module):
         )
         logits = self.mask_head(self.mask_align(levels, regions), classes)
         wanted = self.mask_targets(regions, matches, boxes, masks)
-        return terms | {"mask": losses.mask_loss(logits, wanted, classes)}
+        return terms | {
+            "rpn_box": self.config.rpn_box_weight * terms["rpn_box"],
+            "mask": self.config.mask_weight * losses.mask_loss(logits, wanted, classes),
+        }
 
     def _features(self, images: mx.array) -> list[mx.array]:
-        size = self.config.image_size
-        if images.shape[1:] != (size, size, 3):
+        size, window = self.config.image_size, self.config.window
+        if images.shape[1:] not in [(size, size, 3), (window, window, 3)]:
             raise wb.DataError(
                 f"The images have shape {images.shape}, and this model takes (N, {size}, {size}, "
                 "3). mask_rcnn.detect scales images of any size to fit."
