@@ -8,6 +8,7 @@ import mlx.optimizers as optim
 import pytest
 
 import workbench as wb
+from tests.engine import plain
 from tests.engine.plain import (
     X,
     Y,
@@ -252,3 +253,15 @@ def test_the_last_layer_can_be_frozen_under_several_optimizers():
     changes = {2: plain.layers[1].freeze, 3: plain.layers[1].unfreeze}
     plainly_trained(plain, optimizer=groups(), before=lambda step: changes.get(step, int)())
     assert_same(trainer.model, plain)
+
+
+def test_a_layer_that_is_frozen_for_a_resumed_run_keeps_its_trained_weights(tmp_path):
+    def trainer(frozen):
+        model = plain.network()
+        model.layers[0].freeze() if frozen else None
+        return plain.trainer_for(model, runs_dir=tmp_path)
+
+    run = plain.fit(trainer(frozen=False))
+    plain.fit(second := trainer(frozen=True), epochs=2, resume=run.path)
+    (third := trainer(frozen=True)).load(run.path)
+    assert third.model.layers[0].weight.tolist() == second.model.layers[0].weight.tolist()

@@ -180,7 +180,14 @@ def _layout() -> struct.Struct:
         sample = mx.concatenate([mx.zeros((101, 7), stream=mx.cpu)] * 3, stream=mx.cpu)
     address, places = address_of(sample), range(0, _LONGEST_RECORD, _WORD)
     # A short shape is stored just behind the pointers to it, and the count comes after its room.
-    shape = next(n for n in places if _word(address + n) == address + n + 3 * _WORD)
+    # The pointer alone does not tell, as stale bytes in a field's padding may look like one.
+    sizes = struct.pack("2i", *sample.shape)
+    shape = next(
+        n
+        for n in places
+        if _word(address + n) == (start := address + n + 3 * _WORD)
+        and _bytes_at(start, len(sizes)) == sizes
+    )
     size = next(n for n in places if n > shape + 8 * _WORD and _word(address + n) == sample.size)
     inputs = next(
         n

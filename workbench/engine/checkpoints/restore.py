@@ -68,9 +68,20 @@ class Checkpoint:
                 stack.enter_context(contents.carried.handles.reconnecting(links))
             if contents.surroundings and self.callbacks:
                 contents.surroundings.restore(self.callbacks, self.extras["batches"] > 0)
+            if resuming:
+                contents.overwritten.update(self._trained_but_frozen(contents))
             self.all_weights.put(contents, everything=resuming)
             _set_state(contents.optimizer, self.optimizer_state, contents.model)
             contents.overwritten.update(self.overwritten)
+
+    def _trained_but_frozen(self, contents: Contents) -> list[str]:
+        """What the user has frozen since it was trained. A new model cannot make that again."""
+        return [
+            path
+            for path, slot in slots_of(contents.model).items()
+            if slot.frozen and path in self.weights
+            if fingerprint(slot.value) != fingerprint(self.weights[path])
+        ]
 
     @property
     def all_weights(self) -> Weights:
