@@ -13,6 +13,7 @@ from tests.recipes.mask_rcnn.folders import document, rectangle, write
 from workbench.recipes.mask_rcnn import load
 
 LEFT, RIGHT = rectangle(30, 40, 2, 3, 12, 20), rectangle(30, 40, 20, 5, 36, 25)
+BAND = rectangle(30, 40, 0, 1, 14, 22) - LEFT + rectangle(30, 40, 18, 3, 38, 27) - RIGHT
 CORNERS = [[2, 3], [12, 3], [12, 20], [2, 20]]
 Y, X = np.mgrid[:30, :40] + 0.5
 
@@ -142,9 +143,9 @@ def test_masks_are_found_and_some_are_held_out(tmp_path, capsys, images, masks):
     assert "Annotation/Ped0.txt" in said and "alone." in said
 
 
-def palette(ids):
+def palette(ids, colours=None):
     image = Image.fromarray(ids)
-    image.putpalette(np.random.default_rng(0).bytes(768))
+    image.putpalette(colours or np.random.default_rng(0).bytes(768))
     return image
 
 
@@ -156,6 +157,14 @@ def palette(ids):
         Image.fromarray(LEFT * np.uint16(256) + RIGHT * np.uint16(512)),
         Image.fromarray(np.dstack([RIGHT, 0 * LEFT, LEFT]) * 200),
         palette(LEFT + 2 * RIGHT + 255 * rectangle(30, 40, 12, 3, 14, 20)),
+        palette(2 - LEFT - 2 * RIGHT, [255, 0, 0, 0, 255, 0, 0, 0, 0]),
+        palette(1 - LEFT - RIGHT, [255, 255, 255, 0, 0, 0]),
+        palette(LEFT + RIGHT, [255, 255, 255, 0, 0, 0]),
+        Image.fromarray(255 - 255 * (LEFT | RIGHT)),
+        Image.fromarray(1 + LEFT + 2 * RIGHT),
+        Image.fromarray(LEFT + 2 * RIGHT + 255 * BAND),
+        Image.fromarray(np.dstack([LEFT + 2 * RIGHT + 255 * BAND] * 3)),
+        Image.fromarray(LEFT + 255 * RIGHT),
     ],
     ids=lambda mask: mask.mode,
 )
@@ -166,7 +175,7 @@ def test_masks_in_any_mode_give_the_same_objects(tmp_path, mask):
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        (Image.fromarray(LEFT + 1), "no pixel of 0"),
+        (Image.fromarray((1 + (Y > 15)).astype(np.uint8)), "no pixel of 0"),
         (Image.fromarray(LEFT[:25]), "annotated as 40 x 25"),
         (Image.fromarray(255 * LEFT).filter(ImageFilter.GaussianBlur(1)), "smoothed"),
     ],
@@ -211,3 +220,26 @@ def test_coco_says_what_it_took_and_left(tmp_path, capsys):
 def test_the_only_image_of_a_class_is_not_held_out(tmp_path):
     dataset = load(write(tmp_path, file="result.json", images="images"))
     assert [sample.height for sample in dataset.held_out] == [16]
+
+
+def areas(dataset):
+    samples = dataset.train + dataset.held_out
+    return sorted([int(i.mask().sum()) for i in sample.instances] for sample in samples)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "expected"),
+    [
+        (255 * (LEFT | RIGHT), 255 * LEFT + 254 * RIGHT, [[170, 320]] * 4),
+        (255 * (LEFT | RIGHT), 255 * (LEFT | RIGHT) - LEFT * (Y < 5), [[170, 320]] * 4),
+        (255 * (LEFT | RIGHT), 255 - 255 * (LEFT | RIGHT), [[170, 320]] * 4),
+        (255 * LEFT, 255 * rectangle(30, 40, 0, 0, 40, 25), [[170]] * 3 + [[1000]]),
+        (LEFT | RIGHT, LEFT + 2 * RIGHT, [[170, 320]] + [[490]] * 3),
+    ],
+    ids=["odd object", "odd pixels", "inverted", "close-up", "numbered"],
+)
+def test_one_unusual_mask_is_named_and_changes_no_other(tmp_path, capsys, usual, odd, expected):
+    write_masks(tmp_path, Image.fromarray(usual), count=4)
+    write_masks(tmp_path, Image.fromarray(odd), count=1)
+    assert areas(load(tmp_path)) == expected
+    assert "PedMasks/Ped0_mask.png" in capsys.readouterr().out

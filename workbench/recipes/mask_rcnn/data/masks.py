@@ -10,18 +10,17 @@ from scipy import ndimage
 import workbench as wb
 from workbench.recipes.data.summary import listed
 from workbench.recipes.mask_rcnn.data import layout
-from workbench.recipes.mask_rcnn.data.pictures import opened
+from workbench.recipes.mask_rcnn.data.mask_values import WHITE, backgrounds, object_ids
 from workbench.recipes.mask_rcnn.data.reading import UNNAMED, Reading, check_objects, naming
 from workbench.recipes.mask_rcnn.data.samples import Instance, Sample, bounds, compress
 
-_LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".gif")
 _WORDS = "masks?|seg|segmentation|labels?|gt|instances?"
 _AFFIX = re.compile(rf"[-_. ]({_WORDS})$|^({_WORDS})[-_. ]", re.IGNORECASE)
 _IMAGE_AFFIX = re.compile(r"[-_. ](image|img)$|^(image|img)[-_. ]", re.IGNORECASE)
 _FOLDER = re.compile(r"mask|label|annot|seg|instance|ground.?truth|\bgt\b", re.IGNORECASE)
 _IMAGES = re.compile("image|img|photo|picture", re.IGNORECASE)
 _BY_OBJECT = re.compile("object|instance", re.IGNORECASE)
-_VOID = 255  # In a palette, Pascal VOC's band around each object.
+_NEARLY_WHITE = range(250, 256)
 
 _ByName = dict[tuple[str | None, str], list[Path]]
 
@@ -69,57 +68,47 @@ def _choose(image: Path, masks: list[Path], root: Path) -> Path:
 
 def read_masks(pairs: dict[Path, Path], reading: Reading) -> list[Sample]:
     """One sample for each pair. Such masks name no classes, so every object has the same."""
-    samples, label = [], reading.label(UNNAMED)
+    samples, values, label = {}, {}, reading.label(UNNAMED)
+    background = backgrounds(list(pairs.values()), reading.root, reading.summary)
     for image, mask in pairs.items():
         reading.use(mask)
-        ids = _ids(mask, reading)
-        samples.append(sample := reading.sample(image, ids.shape))
-        sample.instances.extend(_instances(mask, ids, label))
-    if any(len(sample.instances) > 1 for sample in samples):
+        ids = object_ids(mask, background[mask], reading.summary)
+        samples[mask] = reading.sample(image, ids.shape)
+        samples[mask].instances.extend(_instances(mask, ids, label))
+        values[mask] = np.unique(ids[ids != 0]).tolist()
+    for mask in _binary(values, reading):
+        whole = np.any([instance.mask() for instance in samples[mask].instances], axis=0)
+        regions, _ = ndimage.label(whole, np.ones((3, 3)))
+        samples[mask].instances[:] = _instances(mask, regions, label)
+    return list(samples.values())
+
+
+def _binary(values: dict[Path, list[int]], reading: Reading) -> list[Path]:
+    """The masks that only tell objects from the background, and not from each other."""
+    single = [mask for mask, found in values.items() if len(found) == 1]
+    several = [mask for mask, found in values.items() if len(found) > 1]
+    if not several:
         reading.summary.note(
-            "Each value in a mask is taken as one object. If the values are classes, export the "
-            "annotations as COCO instead."
+            "No mask has two values but 0, so each connected region is one object."
         )
-        return samples
-    reading.summary.note("No mask has two values but 0, so each connected region is one object.")
-    for sample, mask in zip(samples, pairs.values(), strict=True):
-        if sample.instances:
-            regions, _ = ndimage.label(sample.instances[0].mask(), np.ones((3, 3)))
-            sample.instances[:] = _instances(mask, regions, label)
-    return samples
-
-
-def _ids(file: Path, reading: Reading) -> np.ndarray:
-    """A number for each pixel: its grey, its place in the palette or its colour. 0 is no object."""
-    with opened(file) as image:
-        is_lossy = file.suffix.lower() not in _LOSSLESS or image.format == "JPEG"
-        if len(image.getbands()) > 1:
-            colours = np.asarray(image.convert("RGBA"), np.int64)
-            is_cut_out = not colours[..., 3].all()  # Then black may be an object's colour.
-            ids = (colours[..., :3] @ [65536, 256, 1] + is_cut_out) * (colours[..., 3] > 0)
-        else:
-            ids = np.array(image, np.int64)
-        if image.mode == "P" and ids.max() == _VOID and (ids % _VOID).any():
-            reading.summary.note(f"In a palette, {_VOID} marks a border and is no object.")
-            ids[ids == _VOID] = 0
-    if ids.all():
-        raise wb.DataError(
-            f"The mask {file} has no pixel of 0, which must be its background. Make that black."
+        return single
+    names = listed(mask.relative_to(reading.root) for mask in several)
+    if sum(values[mask] == [WHITE] for mask in single) > len(several):
+        reading.summary.note(
+            "Most masks are black and white, so each connected region is one object. In the rest, "
+            f"each value is, unless all are nearly white: {names}."
         )
-    if is_lossy or _is_blurred(ids):
-        raise wb.DataError(
-            f"The mask {file} is smoothed or compressed, so its {len(np.unique(ids)):,} values are "
-            "not objects. Save it as PNG with one flat value for each, resized by nearest pixel."
+        return single + [m for m in several if all(v in _NEARLY_WHITE for v in values[m])]
+    reading.summary.note(
+        "Each value in a mask is taken as one object. If the values are classes, export the "
+        "annotations as COCO instead."
+    )
+    if len(single) > 2 * len(several):
+        reading.summary.note(
+            f"Few masks have several values: {names}. If those are slips, correct them, and each "
+            "connected region will be one object."
         )
-    return ids
-
-
-def _is_blurred(ids: np.ndarray) -> bool:
-    """Whether most values fill no square of 2 x 2 pixels, like those along a smoothed edge."""
-    corner = ids[1:, 1:]
-    is_flat = (corner == ids[:-1, 1:]) & (corner == ids[1:, :-1]) & (corner == ids[:-1, :-1])
-    solid = len(np.unique(corner[is_flat]))
-    return len(np.unique(ids)) > 2 * solid
+    return []
 
 
 def _instances(file: Path, ids: np.ndarray, label: int) -> list[Instance]:
