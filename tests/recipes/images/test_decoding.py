@@ -12,6 +12,7 @@ import workbench as wb
 from workbench.recipes.images import MINIATURE, Batches, batches
 from workbench.recipes.images.decoding import centre, decode, random_crop
 from workbench.recipes.images.folder import Picture
+from workbench.recipes.mask_rcnn.data.pictures import picture
 
 CORNERS = np.array([[(220, 30, 30), (30, 220, 30)], [(30, 30, 220), (220, 220, 30)]], np.uint8)
 UPRIGHT = CORNERS.repeat(48, 0).repeat(32, 1)
@@ -56,6 +57,20 @@ def test_a_photograph_is_turned_upright(tmp_path, suffix, orientation, stored):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     assert_corners(saved(tmp_path / f"a.{suffix}", Image.fromarray(stored), exif=exif))
+
+
+@pytest.mark.parametrize("mode", ["L", "I;16", "RGB", "RGBA"])
+@pytest.mark.parametrize(("orientation", "turns"), [(6, 1), (8, 3)])
+def test_a_tiff_on_its_side_keeps_its_pixels(tmp_path, mode, orientation, turns):
+    grey = np.linspace(0, 255, 96).astype(np.uint8).reshape(8, 12)
+    stored = np.rot90(grey, turns)
+    image = Image.fromarray(stored).convert(mode)
+    path = saved(tmp_path / "a.tif", image, tiffinfo={ExifTags.Base.Orientation: orientation})
+    np.testing.assert_array_equal(np.asarray(decode(path, 8))[..., 0], grey)
+    for stated, expected in ((None, grey), (grey.shape, grey), (stored.shape, stored)):
+        height, width, pixels = picture(path, stated)
+        assert (height, width) == expected.shape
+        np.testing.assert_array_equal(pixels()[..., 0], expected)
 
 
 def test_a_tag_of_the_wrong_type_does_not_cost_the_photograph(tmp_path):

@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 import workbench as wb
-from workbench.recipes.mask_rcnn.data.pictures import picture
+from workbench.recipes.mask_rcnn.data.pictures import picture, upright
 
 # Two builds of one library. The first has no wheels for the newest Python.
 if _heif := next(filter(importlib.util.find_spec, ("pi_heif", "pillow_heif")), None):
@@ -18,15 +18,6 @@ MAX_PIXELS = 80_000_000  # An iPhone's largest photograph has 48 million, and it
 MIN_SIDE = 8
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM")
-_TURNS = {  # By EXIF's orientation.
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _BACKDROP = (128, 128, 128, 255)  # Neither black nor white strokes vanish on it.
 _LEAST_AREA = 0.4  # Of the largest square, in a random crop.
 _MOST_STRETCH = 4 / 3
@@ -56,14 +47,16 @@ def decode(path: Path, size: int) -> Image.Image:
         DataError: It is damaged, or outside the limits on size.
     """
     Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        # Given a path, Pillow scrambles an uncompressed TIFF that lies on its side.
+        with path.open("rb") as file, Image.open(file, formats=formats) as image:
             _require_size(path, *image.size)
             if image.mode[0] in "IF":  # Pillow would clip deep greys.
                 return Image.fromarray(picture(path, None)[2]())
             least = math.ceil(size / math.sqrt(_LEAST_AREA))
             image.draft(None, (least, least))
-            return _flattened(_upright(image))
+            return _flattened(upright(image))
     except wb.DataError:
         raise
     except Image.DecompressionBombError as error:
@@ -88,13 +81,6 @@ def _require_size(path: Path, width: int, height: int) -> None:
         )
     if min(width, height) < MIN_SIDE:
         raise wb.DataError(f"{path} is {width} x {height}, under the limit of {MIN_SIDE} a side.")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a camera's odd one."""
-    image.load()  # This turns a TIFF, and removes its tag.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
 
 
 def _flattened(image: Image.Image) -> Image.Image:
