@@ -63,6 +63,7 @@ def test_npz(tmp_path, change):
     ("change", "message"),
     [
         ({"y_train": ARRAYS["y_train"][:-1]}, "one label for each image"),
+        ({"y_test": ARRAYS["y_test"] + 1}, "no training sample of '10'"),
         ({"y_test": ARRAYS["y_test"] - 0.5}, "label -0.5"),
         ({"y_test": ARRAYS["y_test"].astype(object)}, "not numbers"),
         ({"x_test": ARRAYS["x_test"][:, :8]}, "same size"),
@@ -74,6 +75,13 @@ def test_arrays_that_are_not_labelled_images_are_refused(tmp_path, change, messa
     np.savez(tmp_path / "mnist.npz", **{**ARRAYS, **change})
     with pytest.raises(wb.DataError, match=message):
         read_images(tmp_path)
+
+
+def test_labels_may_skip_numbers_and_unused_arrays_are_named(tmp_path, capsys):
+    labels = {role: ARRAYS[role] + 1 for role in ("y_train", "y_test")}
+    np.savez(tmp_path / "a.npz", **ARRAYS | labels, x_val=ARRAYS["x_test"], y_val=ARRAYS["y_test"])
+    assert read_images(tmp_path / "a.npz")[0].y.min() == 1
+    assert "other arrays in a.npz: x_val, y_val" in capsys.readouterr().out
 
 
 def test_a_missing_file_is_named(tmp_path):

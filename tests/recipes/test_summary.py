@@ -11,12 +11,12 @@ def test_the_example_prints_what_it_shows():
     assert tuple(doctest.testmod(summary)) == (0, 5)
 
 
-def test_digits_name_a_class_that_training_lacks_and_a_file_that_is_not_read(tmp_path, capsys):
+def test_digits_name_a_class_that_the_test_lacks_and_a_file_that_is_not_read(tmp_path, capsys):
     arrays = bar_images()
-    arrays["y_train"][arrays["y_train"] == 7] = 8
+    arrays["y_test"][arrays["y_test"] == 7] = 8
     np.savez(tmp_path / "mnist.npz", **arrays)
     np.savez(tmp_path / "more.npz", **arrays)
     mnist.load(tmp_path)
     said = " ".join(capsys.readouterr().out.split())
-    for words in ("160 train, 40 test", "6 16 4 7 0 4 8 32 4", "no sample of '7'", "d: more.npz"):
+    for words in ("160 train, 40 test", "6 16 4 7 16 0 8 16 8", "no sample of '7'", "d: more.npz"):
         assert words in said

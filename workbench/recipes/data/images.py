@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 
 import workbench as wb
 from workbench.recipes.data.files import PICTURE_SUFFIXES, visible_files
-from workbench.recipes.data.summary import Summary, count_classes
+from workbench.recipes.data.summary import Summary, count_classes, require_training
 
 MAX_BYTES = 4 * 2**30  # MNIST's largest file holds 47 MB.
 MAX_CLASSES = 10_000
@@ -47,14 +47,15 @@ class Images(NamedTuple):
 
 def read_images(path: Path) -> tuple[Images, Images]:
     """The training and test images of an `.npz` file, or of a folder with one or with IDX files."""
+    summary = Summary(path)
     if path.is_file() and path.suffix.lower() == ".npz":
-        parts = _read_npz(path)
+        parts = _read_npz(path, summary)
     elif path.is_file() and path.suffix.lower() in PICTURE_SUFFIXES:
         raise wb.DataError(f"{path} is a picture, which this recipe does not read. {_OTHER_RECIPE}")
     elif path.is_file() and not _idx_role(path):
         raise wb.DataError(f"{path} is not named like a file of MNIST. {_EXPECTED}")
     else:
-        parts = _read_folder(path if path.is_dir() else path.parent)
+        parts = _read_folder(path if path.is_dir() else path.parent, summary)
 
     train = _labelled(*parts["x_train"], *parts["y_train"])
     test = _labelled(*parts["x_test"], *parts["y_test"])
@@ -63,21 +64,22 @@ def read_images(path: Path) -> tuple[Images, Images]:
             f"The training images in {path} are {train.x.shape[1:3]} pixels and the test images "
             f"{test.x.shape[1:3]}. They must be the same size."
         )
-    summarise(path, train, test, [name for _, name in parts.values()])
+    for file in sorted([*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")]):
+        if file.is_file() and not any(name.endswith(str(file)) for _, name in parts.values()):
+            summary.leave_out("beside the files that were read", file.relative_to(path))
+    summarise(summary, train, test)
     return train, test
 
 
-def summarise(source: str | Path, train: Images, test: Images, origins: Sequence[str] = ()) -> None:
-    """Say what was read, and which files in the folder `source` are not among `origins`."""
-    summary = Summary(source)
-    if origins and Path(source).is_dir():
-        for file in sorted([*Path(source).glob("[!.]*"), *Path(source).glob("[!.]*/[!.]*")]):
-            if file.is_file() and not any(origin.endswith(str(file)) for origin in origins):
-                summary.leave_out("beside the files that were read", file.relative_to(source))
+def summarise(summary: Summary, train: Images, test: Images) -> None:
+    """Say what was read, and refuse a class that only the test part has."""
     labels = {"train": train.y, "test": test.y}
     classes = [str(label) for label in range(max(train.y.max(), test.y.max()) + 1)]
-    sizes = {part: len(y) for part, y in labels.items()}
-    summary.show("image", sizes, count_classes(classes, labels))
+    counts = count_classes(classes, labels)
+    # Labels may skip numbers, as EMNIST's letters skip 0.
+    present = {name: row for name, row in counts.items() if any(row.values())}
+    require_training(present, summary.source, "Add some, or number both parts' labels alike.")
+    summary.show("image", {part: len(y) for part, y in labels.items()}, counts)
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -124,7 +126,7 @@ def _read_values(
     return values
 
 
-def _read_npz(path: Path) -> dict[str, tuple[np.ndarray, str]]:
+def _read_npz(path: Path, summary: Summary) -> dict[str, tuple[np.ndarray, str]]:
     """Read an `.npz` file without `np.load`, which would allocate whatever a header claims."""
     parts = {}
     with _blaming(path), zipfile.ZipFile(path) as archive:
@@ -141,6 +143,8 @@ def _read_npz(path: Path) -> dict[str, tuple[np.ndarray, str]]:
                     raise ValueError(f"{role} holds {dtype}, not numbers")
                 values = _read_values(stream, shape[::-1] if by_column else shape, dtype)
             parts[role] = (values.T if by_column else values, f"{role} in {path}")
+    others = (name.removesuffix(".npy") for role, name in members.items() if role not in parts)
+    summary.leave_out(f"other arrays in {path.name}", *others)
     return parts
 
 
@@ -149,7 +153,7 @@ def _idx_role(path: Path) -> str | None:
     return next((role for role, words in _IDX_NAMES.items() if re.search(words, name)), None)
 
 
-def _read_folder(folder: Path) -> dict[str, tuple[np.ndarray, str]]:
+def _read_folder(folder: Path, summary: Summary) -> dict[str, tuple[np.ndarray, str]]:
     # One level down too: some unpackers give each file a folder of its own.
     files = [*sorted(folder.glob("*")), *sorted(folder.glob("*/*"))]
     files = [file for file in files if file.is_file() and not file.name.startswith(".")]
@@ -163,7 +167,7 @@ def _read_folder(folder: Path) -> dict[str, tuple[np.ndarray, str]]:
     archives = [file for file in files if file.suffix.lower() == ".npz"]
     archives = [file for file in archives if file.stem.lower() == "mnist"] or archives
     if len(archives) == 1:
-        return _read_npz(archives[0])
+        return _read_npz(archives[0], summary)
     if not found and any(f.suffix.lower() in PICTURE_SUFFIXES for f in visible_files(folder, 4)):
         raise wb.DataError(
             f"{folder} has pictures, which this recipe does not read. {_OTHER_RECIPE}"
