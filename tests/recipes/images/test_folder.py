@@ -53,6 +53,8 @@ def test_each_class_is_split_by_content_and_the_rest_is_named(tmp_path, capsys):
         (["Training", "valid", "Testing"], "Training", "valid", "Testing"),
         (["train", "val"], "train", "train", "val"),
         (["seg_train", "seg_test", "seg_pred"], "seg_train", "seg_train", "seg_test"),
+        (["TrainImages", "TestImages"], "TrainImages", "TrainImages", "TestImages"),
+        (["segTrain", "valimages", "CUBTest"], "segTrain", "valimages", "CUBTest"),
         (["train"], "train", "train", "train"),
     ],
 )
@@ -123,6 +125,7 @@ def test_no_picture_is_both_trained_and_tested_on(tmp_path, capsys):
         (["train", "test"], "no train folder with a folder for each class"),
         (["cat", "dog", "test/cat"], "no train folder with a folder for each class"),
         (["cat/train", "cat/test", "dog/train"], "cat/test, which would be trained on"),
+        (["cat/TestImages", "dog/TrainImages"], "cat/TestImages, which would be trained on"),
         (["train/steam", "train/diesel", "boat"], "may be a class or the training part"),
         (["train/a", "train/b", "train_masks/a"], "more than one folder for a part"),
     ],

@@ -243,3 +243,22 @@ def test_one_unusual_mask_is_named_and_changes_no_other(tmp_path, capsys, usual,
     write_masks(tmp_path, Image.fromarray(odd), count=1)
     assert areas(load(tmp_path)) == expected
     assert "PedMasks/Ped0_mask.png" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("masks", ["{}Masks", "Masks"])
+def test_parts_may_be_named_in_camel_case(tmp_path, masks):
+    for part, count in {"Train": 2, "Test": 3}.items():
+        names = f"{part}Images/{part}{{}}.jpg", f"{masks.format(part)}/{part}{{}}.png"
+        write_masks(tmp_path, Image.fromarray(LEFT), *names, count)
+    dataset = load(tmp_path)
+    assert (len(dataset.train), len(dataset.held_out)) == (2, 3)
+
+
+def test_vias_attributes_of_whole_images_are_named(tmp_path, capsys):
+    def tagged(images):
+        return [
+            entry | {"file_attributes": {"breed": "pug", "memo": ""}} for entry in images.values()
+        ]
+
+    load(write_via(tmp_path, [region({}, "circle", cx=9, cy=9, r=5)], tagged))
+    assert "(file_attributes): breed\n" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """The files in a user's folder."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ PICTURE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
 }
+# What may follow the name of a part, as in trainset or TestImages.
+PART_ENDINGS = "set|data|dataset|images?|imgs?|pictures|pics|photos"
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
 
@@ -29,3 +32,8 @@ def visible_files(folder: Path, depth: int) -> Iterator[Path]:
             continue
         is_open = depth > 1 and path.is_dir() and os.access(path, os.R_OK | os.X_OK)
         yield from (is_open and list(visible_files(path, depth - 1))) or [path]
+
+
+def spaced(name: str) -> str:
+    """A name with the words of camel case set apart: `Train Images` for `TrainImages`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import workbench as wb
-from workbench.recipes.data.files import PICTURE_SUFFIXES, visible_files
+from workbench.recipes.data.files import PART_ENDINGS, PICTURE_SUFFIXES, spaced, visible_files
 from workbench.recipes.data.summary import Summary, listed
 
 EXPECTED = "Give a folder with one folder of pictures for each class, such as cat/ and dog/."
@@ -83,9 +83,13 @@ def _class_name(folder_name: str) -> str:
 
 def _part_of(name: str, *, loosely: bool = False) -> str | None:
     """The part that a folder's name stands for. Loosely, `seg_train` and `test1` count too."""
-    around = r"(.*[\W_])?({})(set|data)?([\W\d_].*)?" if loosely else r"({})[\W_]?(set|data)?"
-    matches = (p for p, words in _PARTS.items() if re.fullmatch(around.format(words), name, re.I))
-    return next(matches, None)
+    for part, words in _PARTS.items():
+        pattern = rf"({words})[\W_]?({PART_ENDINGS})?"
+        if re.fullmatch(
+            rf"(.*[\W_])?{pattern}([\W\d_].*)?" if loosely else pattern, spaced(name), re.I
+        ):
+            return part
+    return None
 
 
 def _part_folders(folder: Path, pictures: list[Route]) -> dict[str, str]:

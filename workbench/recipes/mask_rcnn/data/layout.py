@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 import workbench as wb
-from workbench.recipes.data.files import visible_files
+from workbench.recipes.data.files import PART_ENDINGS, spaced, visible_files
 
 DEPTH = 3  # As in train/masks/7.png.
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
@@ -60,7 +60,11 @@ def part_of(folder: Path) -> str | None:
 
 
 def _named(names: list[Path], word: str) -> list[Path]:
-    return [name for name in names if re.search(f"(?<![a-z])({word})(?![a-z])", str(name).lower())]
+    """Those with the word set apart, or failing that with it as in TrainImages or trainset."""
+    plain = re.compile(f"(?<![a-z])({word})(?![a-z])")
+    joined = re.compile(f"(?<![a-z])({word})({PART_ENDINGS}|masks?|labels?)?(?![a-z])")
+    found = [name for name in names if plain.search(str(name).lower())]
+    return found or [name for name in names if joined.search(spaced(str(name)).lower())]
 
 
 def image_folders(file: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """PNG masks beside their images, with one value for each object, as in Penn-Fudan."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +35,15 @@ def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
             is_mask = _AFFIX.search(file.stem) or _holds_masks(folder)
             stem = _IMAGE_AFFIX.sub("", _AFFIX.sub("", file.stem)).lower()
             (masks if is_mask else images)[layout.part_of(folder), stem].append(file)
-    pairs = {}
-    for key in images.keys() & masks.keys():
-        for image in images[key]:
-            pairs[image] = _choose(image, masks[key], root)
-    if len(set(pairs.values())) < len(pairs):
-        shared = next(found for key, found in images.items() if len(found) > 1 and key in masks)
-        raise wb.DataError(f"{listed(shared)} would share one mask. Give each a name of its own.")
+    pairs: dict[Path, Path] = {}
+    for (part, stem), found in images.items():
+        # One folder of masks may serve all the parts.
+        if candidates := masks.get((part, stem)) or masks.get((None, stem)):
+            pairs |= {image: _choose(image, candidates, root) for image in found}
+    for mask, count in Counter(pairs.values()).most_common(1):
+        if count > 1:
+            shared = listed(image for image in pairs if pairs[image] == mask)
+            raise wb.DataError(f"{shared} would share one mask. Give each a name of its own.")
     return dict(sorted(pairs.items()))
 
 

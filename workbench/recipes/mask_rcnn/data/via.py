@@ -29,9 +29,13 @@ def via_images(document: Any) -> list[dict[str, Any]]:
 def read_via(file: Path, reading: Reading) -> list[Sample]:
     """The images that have regions. VIA also lists those that nobody has annotated yet."""
     images = []
+    unused: set[str] = set()
     for entry in via_images(reading.document(file)):
         with naming(file, f"the image {entry['filename']}"):
             images.append((entry["filename"], _regions(entry)))
+        if isinstance(attributes := entry.get("file_attributes"), dict):
+            unused.update(key for key, value in attributes.items() if value not in ("", {}))
+    reading.summary.leave_out("attributes of whole images (file_attributes)", *sorted(unused))
     attribute = _class_attribute(file, [r for _, regions in images for r in regions], reading)
     samples, folders = [], layout.image_folders(file)
     for name, regions in images:
