@@ -132,14 +132,58 @@ def test_other_formats_are_refused_when_cut_short(tmp_path, suffix):
         read_wav(path, 8000)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "subtype"), [("ogg", "VORBIS"), ("ogg", "OPUS"), ("mp3", None), ("caf", None)]
+)
+def test_a_file_that_would_be_read_in_part_is_refused(tmp_path, suffix, subtype):
+    noise = np.random.default_rng(0).normal(0, 0.1, 48_000)
+    soundfile.write(path := tmp_path / f"cut.{suffix}", noise, 16_000, subtype)
+    data = path.read_bytes()
+    if suffix == "mp3":
+        data = b"ID3\3\0\0\0\0\1\0" + bytes(128) + data
+    path.write_bytes(data + b"TAG" + bytes(125))
+    assert len(read_wav(path, 16_000)) == 48_000
+    path.write_bytes(data[:-2000])
+    with pytest.raises(wb.DataError, match="cut short"):
+        read_wav(path, 16_000)
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [(".DS_Store", "is empty"), ("anna/1.wav", "further in"), ("1.3gpp", "holds only 1.3gpp")],
+)
+def test_a_word_with_no_recording_in_its_folder_is_named(tmp_path, file, cause):
+    write_words(tmp_path, ["a", "b"])
+    (path := tmp_path / "stop" / file).parent.mkdir(parents=True)
+    path.write_text("?")
+    with pytest.raises(wb.DataError, match=f"'stop' has no recording.*{cause}"):
+        read_speech(tmp_path)
+
+
+def test_files_of_one_name_are_copies_only_if_they_sound_alike(tmp_path, capsys):
+    write_words(tmp_path, ["a", "b"])
+    stem = tmp_path / "a/b87bdb22_nohash_0"
+    soundfile.write(stem.with_suffix(".flac"), tone(900, 16_000, 0.2), 16_000)
+    soundfile.write(stem.with_suffix(".mp3"), np.pad(tone(200, 44_100, 0.2), 1105), 44_100)
+    stem.with_suffix(".ogg").touch()
+    speech = read_speech(tmp_path)
+    clips = speech.train.x[speech.train.y == speech.words.index("a")]
+    assert sorted(np.abs(np.fft.rfft(clips.astype(float))).argmax(axis=1)) == [200, 900]
+    said = capsys.readouterr().out
+    assert f"format: a/{stem.name}.mp3" in said and f"its name: a/{stem.name}.ogg" in said
+
+
 def test_every_file_is_counted_or_named(tmp_path, capsys):
     write_words(tmp_path, ["a", "b"])
-    soundfile.write(tmp_path / "a/b87bdb22_nohash_0.flac", tone(200, 16_000), 16_000)
+    soundfile.write(tmp_path / "a/b87bdb22_nohash_0.flac", tone(200, 16_000, 0.2), 16_000)
     for name in ("loose.wav", "a/older/1.wav", "b/b87bdb22_nohash_1.wav"):
         write_wav(tmp_path / name, tone(200, 16_000, 1.5), 16_000)
     for name in ("a/memo.m4a", "a/notes.txt"):
         (tmp_path / name).write_text("?")
-    (tmp_path / "c").mkdir()
+    for name in ("a/c", "docs", "runs/1"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("docs/about.md", "runs/1/run.json", "runs/1/lock"):
+        (tmp_path / name).touch()
     read_speech(tmp_path)
     said = " ".join(capsys.readouterr().out.split())
     for words in (
@@ -147,7 +191,7 @@ def test_every_file_is_counted_or_named(tmp_path, capsys):
         "another format: a/b87bdb22_nohash_0.flac",
         "FLAC): a/memo.m4a",
         "not recordings: a/notes.txt",
-        "too deep: c",
+        "too deep: a/c",
         f"1 recording in {tmp_path}, 1 recording in {tmp_path}/a/older",
         "loudest second: b/b87bdb22_nohash_1.wav",
     ):

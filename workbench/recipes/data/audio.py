@@ -7,13 +7,14 @@ import struct
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
 
 import workbench as wb
-from workbench.recipes.data.recordings import CONVERT, find_recordings
+from workbench.recipes.data.files import visible_files
+from workbench.recipes.data.recordings import CONVERT, find_recordings, is_paperwork, rank
 from workbench.recipes.data.summary import Summary, count_classes, counted, listed, require_training
 
 COMMANDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
@@ -23,8 +24,9 @@ RATES = range(1_000, 768_001)
 _SPLITS = ("train", "validation", "test")
 _NOISE_FOLDER = "_background_noise_"
 _DIGIT_NAME = re.compile(r"(?P<digit>\d)_.+_(?P<take>\d+)")
-# In libsndfile's log, for AIFF, AU, W64 and RF64. Ten digits are the mark of a streamed file.
-_CUT_SHORT = re.compile(r"(SSND|Data Size|riff|Riff size) *: (\d{1,9}) \(should be (\d+)\)")
+# In libsndfile's log, for AIFF, AU, CAF, W64 and RF64. Ten digits mark a streamed file.
+_CUT_SHORT = re.compile(r"(SSND|Data Size|data|riff|Riff size) *: (\d{1,9}) \(should be (\d+)\)")
+_MP3_FRAME = 1152  # In samples. Encoders differ on whether their count includes its own frame.
 
 _Parts = dict[str, list[tuple[Path | None, str]]]  # Files and their words. Silence has no file.
 
@@ -63,6 +65,10 @@ def read_wav(path: Path, rate: int) -> np.ndarray:
                 seconds = file.frames / file.samplerate
                 raise ValueError(f"it lasts {seconds:,.0f} s, and may last up to {MAX_SECONDS} s")
             wave = file.read(dtype="float32", always_2d=True).mean(axis=1)
+            if file.format == "MP3" and len(wave) < file.frames - _MP3_FRAME and _has_count(path):
+                raise ValueError(
+                    f"it is cut short: it has {len(wave):,} of {file.frames:,} samples"
+                )
         if not np.abs(wave).max() <= 100:
             raise ValueError("its samples are not finite numbers on a scale of -1 to 1")
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
@@ -79,7 +85,10 @@ def _check_length(path: Path) -> None:
     """Refuse a file that ends before its samples do: libsndfile would read it without a word."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        if file.read(12)[:4] != b"RIFF":
+        signature = file.read(12)[:4]
+        if signature == b"OggS":
+            _check_pages(file, size)
+        if signature != b"RIFF":
             return
         while len(header := file.read(8)) == 8:
             kind, length = struct.unpack("<4sI", header)
@@ -93,6 +102,25 @@ def _check_length(path: Path) -> None:
                     )
                 return
             file.seek(length + length % 2, 1)
+
+
+def _check_pages(file: BinaryIO, size: int) -> None:
+    """Ogg states no length, but each page does. Some recorders never mark the last as such."""
+    file.seek(0)
+    while (header := file.read(27)) and b"OggS".startswith(header[:4]):
+        segments = header[-1]
+        end = file.tell() + segments + sum(file.read(segments))
+        if len(header) < 27 or end > size:
+            raise ValueError("it is cut short, in the middle of a page of sound")
+        file.seek(end)
+
+
+def _has_count(path: Path) -> bool:
+    """Whether an MP3 file states its length. That of any other is only an estimate."""
+    with path.open("rb") as file:
+        while (tag := file.read(10))[:3] == b"ID3":  # Its size has seven bits in each byte.
+            file.seek(sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1])), 1)
+        return bool(re.search(b"Xing|Info", file.read(40)))
 
 
 def fit_length(wave: np.ndarray, samples: int) -> np.ndarray:
@@ -129,10 +157,39 @@ def read_speech(folder: Path) -> Speech:
         raise wb.DataError(f"{folder} is a file. Give a folder of recordings, unpacked.")
     summary = Summary(folder)
     found = find_recordings(folder, summary)
+    found = {place: _without_copies(files, folder, summary) for place, files in found.items()}
     for place in (folder, folder / "recordings"):
         if any(_DIGIT_NAME.fullmatch(file.stem) for file in found.get(place, [])):
             return _read_digits(place, found, summary)
     return _read_commands(folder, found, summary)
+
+
+def _without_copies(files: list[Path], root: Path, summary: Summary) -> list[Path]:
+    """Of files with one name and one sound, the one in the best format."""
+    kept: dict[str, list[Path]] = defaultdict(list)
+    for file in sorted(files, key=rank):
+        others = [other for other in kept[file.stem] if other.suffix.lower() != file.suffix.lower()]
+        try:
+            is_copy = any(_sound_alike(other, file) for other in others)
+        except wb.DataError:
+            read_wav(others[0], 8_000)  # The better file must be sound.
+            summary.leave_out("damaged, beside a better file of its name", file.relative_to(root))
+            continue
+        if is_copy:
+            summary.leave_out("copies of a recording in another format", file.relative_to(root))
+        else:
+            kept[file.stem].append(file)
+    return sorted(file for group in kept.values() for file in group)
+
+
+def _sound_alike(first: Path, second: Path) -> bool:
+    """Whether two waves match at some shift: a lossy encoder adds a delay and some noise."""
+    from scipy.signal import correlate  # Slow to import, and seldom needed.
+
+    a, b = read_wav(first, 8_000), read_wav(second, 8_000)
+    if not (a.any() and b.any()):
+        return a.any() == b.any()
+    return bool(correlate(a, b, method="fft").max() > 0.9 * np.linalg.norm(a) * np.linalg.norm(b))
 
 
 def _read_digits(folder: Path, found: dict[Path, list[Path]], summary: Summary) -> Speech:
@@ -162,7 +219,9 @@ def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary
                 f"The word {child.name!r} has no recording that can be read: those in {child} are "
                 f"in a format that soundfile lacks. {CONVERT} If it is no word, move the folder."
             )
-        recordings[child.name.strip("_").lower()] += found.pop(child)
+        recordings[_word(child)] += found.pop(child)
+    if recordings:
+        _refuse_lost_words(folder, set(recordings), found)
     summary.leave_out("not directly in a word's folder", *_folders(found))
     if not recordings:
         advice = (
@@ -203,6 +262,29 @@ def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary
         "and a tenth to validation."
     )
     return _assemble(folder, words, 16_000, parts, noises, rule, summary)
+
+
+def _word(folder: Path) -> str:
+    return folder.name.strip("_").lower()
+
+
+def _refuse_lost_words(folder: Path, words: set[str], unused: dict[Path, list[Path]]) -> None:
+    """A folder beside the words is a word too, even if no recording was found directly in it."""
+    for child in visible_files(folder, 1):
+        if not child.is_dir() or _word(child) in words or child.name == _NOISE_FOLDER:
+            continue
+        if inner := [place for place in unused if child in place.parents]:
+            cause = f"its recordings are further in, as in {inner[0]}. Move them up to {child}."
+        elif is_paperwork(child):
+            continue
+        elif files := [file.relative_to(child) for file in visible_files(child, 4)]:
+            cause = f"{child} holds only {listed(files)}. Put WAV or FLAC files directly in it."
+        else:
+            cause = f"{child} is empty. Add recordings."
+        raise wb.DataError(
+            f"The word {child.name!r} has no recording to train on: {cause} If it is no word, move "
+            "the folder."
+        )
 
 
 def _folders(found: dict[Path, list[Path]]) -> list[str]:

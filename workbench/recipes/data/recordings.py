@@ -4,7 +4,7 @@ from pathlib import Path
 
 import soundfile
 
-from workbench.recipes.data.files import visible_files
+from workbench.recipes.data.files import PICTURE_SUFFIXES, visible_files
 from workbench.recipes.data.summary import Summary
 
 CONVERT = "Convert them to WAV or FLAC, as with `ffmpeg -i word.m4a word.wav`."
@@ -12,6 +12,10 @@ CONVERT = "Convert them to WAV or FLAC, as with `ffmpeg -i word.m4a word.wav`."
 # A file with one of these endings is a recording even if it is damaged. The best copy comes first.
 _READ = (".wav", ".flac", ".aiff", ".aif", ".aifc", ".caf", ".au", ".ogg", ".opus", ".mp3")
 _NOT_READ = (".m4a", ".aac", ".mp4", ".mov", ".webm", ".wma", ".amr", ".3gp", ".raw", ".pcm")
+_DOCUMENTS = {
+    *(".txt", ".md", ".pdf", ".html", ".csv", ".tsv", ".json", ".yaml", ".log", ".py", ".pyc"),
+    *(".ipynb", ".npy", ".npz", ".safetensors", *PICTURE_SUFFIXES),
+}
 
 
 def find_recordings(root: Path, summary: Summary) -> dict[Path, list[Path]]:
@@ -19,26 +23,31 @@ def find_recordings(root: Path, summary: Summary) -> dict[Path, list[Path]]:
 
     A folder has an empty list if all its recordings are in formats that cannot be read.
     """
-    found: dict[Path, dict[str, Path]] = {}
-    for file in sorted(visible_files(root, 3), key=_rank):
+    found: dict[Path, list[Path]] = {}
+    for file in visible_files(root, 3):
         name, suffix = file.relative_to(root), file.suffix.lower()
         if file.is_dir():
             summary.leave_out("folders that are empty, closed or too deep", name)
         elif suffix in _READ or _is_sound(file):
-            first = found.setdefault(file.parent, {}).setdefault(file.stem, file)
-            if first.suffix.lower() != suffix:
-                summary.leave_out("copies of a recording in another format", name)
-            elif first != file:  # Such as a.wav and a.WAV.
-                found[file.parent][file.name] = file
+            found.setdefault(file.parent, []).append(file)
         elif suffix in _NOT_READ:
-            found.setdefault(file.parent, {})
+            found.setdefault(file.parent, [])
             summary.leave_out(f"as soundfile cannot read {suffix} (convert to WAV or FLAC)", name)
         else:
             summary.leave_out("not recordings", name)
-    return {folder: sorted(files.values()) for folder, files in found.items()}
+    return found
 
 
-def _rank(file: Path) -> int:
+def is_paperwork(folder: Path) -> bool:
+    """Whether a folder holds stored runs or only documents, and so was never meant as a word."""
+    if any(folder.glob("*/run.json")):
+        return True
+    suffixes = {file.suffix.lower() for file in visible_files(folder, 3)}
+    return bool(suffixes) and suffixes <= _DOCUMENTS
+
+
+def rank(file: Path) -> int:
+    """Lower for the better of two copies."""
     return _READ.index(file.suffix.lower()) if file.suffix.lower() in _READ else len(_READ)
 
 
