@@ -62,7 +62,7 @@ def test_one_file_is_split_and_two_unnamed_ones_are_not_guessed_at(tmp_path):
         dataset = load(path)
         assert len(dataset.held_out) == 1
         assert sorted(sample.height for sample in dataset.train + dataset.held_out) == [16, 30, 50]
-    (tmp_path / "other.json").write_text("{}")
+    (tmp_path / "other.json").write_text('{"images": []}')
     with pytest.raises(wb.DataError, match=r"other\.json, result\.json\), and it is unclear"):
         load(tmp_path)
 

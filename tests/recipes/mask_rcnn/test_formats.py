@@ -130,6 +130,8 @@ def write_masks(folder, mask, images="PNGImages/{}.png", masks="PedMasks/{}_mask
         ("PNGImages/{}.png", "PedMasks/{}_mask.png"),
         ("segmentation/images/{}.jpg", "segmentation/masks/{}.png"),
         ("{}.jpg", "{}-mask.png"),
+        ("labeled_images/{}.jpg", "masks/{}.png"),
+        ("images/{}.jpg", "label_images/{}.png"),
     ],
 )
 def test_masks_are_found_and_some_are_held_out(tmp_path, capsys, images, masks):
@@ -262,3 +264,38 @@ def test_vias_attributes_of_whole_images_are_named(tmp_path, capsys):
 
     load(write_via(tmp_path, [region({}, "circle", cx=9, cy=9, r=5)], tagged))
     assert "(file_attributes): breed\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["stuffed_toy1", "stuff_2", "captions"])
+def test_a_labelme_file_may_be_named_like_a_task_of_coco(tmp_path, name):
+    write_labelme(tmp_path, [shape("toy", "polygon", CORNERS)], 3)
+    for suffix in (".jpg", ".json"):
+        (tmp_path / f"0{suffix}").rename(tmp_path / f"{name}{suffix}")
+    assert areas(load(tmp_path)) == [[170]] * 3
+
+
+@pytest.mark.parametrize("form", ["COCO", "VIA"])
+def test_an_unrelated_json_file_is_named_but_a_damaged_one_is_refused(tmp_path, capsys, form):
+    if form == "COCO":
+        write(tmp_path, file="result.json", images="images")
+    else:
+        write_via(tmp_path, [region({}, "circle", cx=9, cy=9, r=5)])
+    save(tmp_path / "notes.json", {"categories": [], "images": 3})
+    load(tmp_path)
+    assert "not used: notes.json" in capsys.readouterr().out
+    save(tmp_path / "val.json", '{"images": [')
+    with pytest.raises(wb.DataError, match=r"val\.json"):
+        load(tmp_path)
+
+
+def test_a_set_that_lies_too_deep_says_which_folder_to_give(tmp_path):
+    write_masks(tmp_path / "data/train", Image.fromarray(LEFT))
+    with pytest.raises(wb.DataError, match=f"further in, such as {tmp_path}/data\\.$"):
+        load(tmp_path)
+    assert areas(load(tmp_path / "data")) == [[170]] * 2
+
+
+def test_a_picture_that_is_only_inside_labelmes_file_is_asked_for(tmp_path):
+    save(tmp_path / "0.json", {"imagePath": "0.jpg", "imageData": "/9j/", "shapes": []})
+    with pytest.raises(wb.DataError, match=r"imageData.*Put the picture '0\.jpg' beside it"):
+        load(tmp_path)

@@ -39,6 +39,12 @@ def read_dataset(path: Path) -> Dataset:
     kinds = defaultdict(list)
     for file in layout.json_files(files) if path.is_dir() else files:
         kinds[_kind(file)].append(file)
+    # A name such as stuff.json counts against a file only where there is another to read.
+    objects = layout.for_objects(kinds["COCO"])
+    if objects or kinds["VIA"] or kinds["Labelme"] or pair_masks(reading.root, files):
+        kinds["COCO"] = objects
+
+    unknown = sorted(kinds[None] + kinds["unrelated"])
 
     if kinds["COCO"]:
         return read_coco(path, sorted(kinds["COCO"] + _near(path, kinds[None])))
@@ -51,7 +57,7 @@ def read_dataset(path: Path) -> Dataset:
             raise wb.DataError(f"{path} is Labelme's file for one image. Give its folder.")
         # A damaged file beside its picture is reported, and not passed over.
         pictures = {f.with_suffix("") for f in files if f.suffix.lower() in layout.PICTURES}
-        damaged = [file for file in kinds[None] if file.with_suffix("") in pictures]
+        damaged = [file for file in unknown if file.with_suffix("") in pictures]
         chosen = sorted(kinds["Labelme"] + damaged)
         parts = _parts(reading, {file: read_labelme(file, reading) for file in _used(path, chosen)})
         return reading.finish("Labelme's", *parts)
@@ -61,7 +67,8 @@ def read_dataset(path: Path) -> Dataset:
         return reading.finish("PNG masks", *parts)
 
     _refuse_foreign(path, files)
-    if unknown := kinds[None]:
+    _refuse_deep(path, files)
+    if unknown:
         if len(unknown) > 2:
             names = listed(file.name for file in unknown)
             raise wb.DataError(f"The JSON files in {path} ({names}) are none of {_FORMATS}.")
@@ -70,6 +77,7 @@ def read_dataset(path: Path) -> Dataset:
 
 
 def _kind(file: Path) -> str | None:
+    """A JSON file's format, or `None` if it may be annotations that are damaged."""
     if file.stat().st_size > _LARGE:
         return "COCO"
     try:
@@ -81,12 +89,16 @@ def _kind(file: Path) -> str | None:
         return "COCO"
     if "shapes" in keys and "imagePath" in keys:
         return "Labelme"
-    return "VIA" if via_images(document) else None
+    if via_images(document):
+        return "VIA"
+    is_named_as_part = file.stem.lower() in ("train", "val", "valid", "validation", "test")
+    has_section = any(isinstance(document[key], list) for key in keys & {"images", "annotations"})
+    return None if is_named_as_part or has_section else "unrelated"
 
 
 def _near(path: Path, files: list[Path]) -> list[Path]:
     """Those of unknown format that may be a damaged part of the data set."""
-    return [file for file in files if path in file.parents[:2]]
+    return [file for file in layout.for_objects(files) if path in file.parents[:2]]
 
 
 def _used(root: Path, files: list[Path]) -> list[Path]:
@@ -106,6 +118,15 @@ def _parts(
     others = [samples[file] for file in samples if names[file] != "train"]
     is_split = train and others and None not in names.values()
     return (train, others) if is_split else (list(samples.values()), None)
+
+
+def _refuse_deep(path: Path, files: list[Path]) -> None:
+    for folder in files:
+        if len(folder.relative_to(path).parts) == layout.DEPTH and any(folder.glob("[!.]*")):
+            raise wb.DataError(
+                f"{path} has no annotations near its top, and folders as deep as {folder} are not "
+                f"searched. Give a folder further in, such as {folder.parents[layout.DEPTH - 2]}."
+            )
 
 
 def _refuse_foreign(path: Path, files: list[Path]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as run_lengths
 
+import workbench as wb
 from workbench.recipes.mask_rcnn.data import layout, outlines
 from workbench.recipes.mask_rcnn.data.annotations import Broken, finite_numbers, polygon_runs
 from workbench.recipes.mask_rcnn.data.reading import Reading, check_objects, naming
@@ -29,7 +30,10 @@ def read_labelme(file: Path, reading: Reading) -> Sample:
             raise Broken("has no list of shapes, as a file of Labelme's has")
         size = document.get("imageHeight"), document.get("imageWidth")
         folders = layout.image_folders(file)
-        sample = reading.listed_sample(_image_name(file, document, reading), folders, *size)
+        name = _image_name(file, document, reading)
+        if document.get("imageData"):
+            _require_file(file, name, folders)
+        sample = reading.listed_sample(name, folders, *size)
         check_objects(len(document["shapes"]))
 
     objects = defaultdict(list)
@@ -63,6 +67,16 @@ def _image_name(file: Path, document: dict[str, Any], reading: Reading) -> str:
                 reading.summary.note("Where imagePath differs, the JSON file's own name is used.")
                 return file.with_suffix(suffix).name
     return stated
+
+
+def _require_file(file: Path, name: str, folders: list[Path]) -> None:
+    try:
+        layout.find_image(name, folders)
+    except OSError:
+        raise wb.DataError(
+            f"{file} has its picture only inside it, as Labelme's imageData, which is not read. "
+            f"Put the picture {name!r} beside it."
+        ) from None
 
 
 def _runs(shape: dict[str, Any], sample: Sample) -> dict[str, Any] | None:

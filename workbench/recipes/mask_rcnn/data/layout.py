@@ -13,16 +13,17 @@ PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 
 _PARTS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 # COCO's own download has these beside its instances.
-_OTHER_TASKS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
+_OTHER_TASKS = re.compile(r"(captions|(person_)?keypoints|panoptic|stuff|image_info)(?![a-z])")
 
 
 def json_files(files: Iterable[Path]) -> list[Path]:
-    """Those of `files` that may hold annotations of objects."""
-    return [
-        file
-        for file in files
-        if file.suffix.lower() == ".json" and file.is_file() and not _OTHER_TASKS.match(file.name)
-    ]
+    """Those of `files` that are named as JSON."""
+    return [file for file in files if file.suffix.lower() == ".json" and file.is_file()]
+
+
+def for_objects(files: list[Path]) -> list[Path]:
+    """Those of COCO's `files` that are not named for another of its tasks."""
+    return [file for file in files if not _OTHER_TASKS.match(file.name)]
 
 
 def annotation_files(path: Path, files: list[Path] | None = None) -> tuple[Path, Path | None]:
@@ -34,7 +35,7 @@ def annotation_files(path: Path, files: list[Path] | None = None) -> tuple[Path,
         return path, None
     if not path.is_dir():
         raise wb.DataError(f"{path} does not exist. Give a folder or a JSON file in COCO's format.")
-    files = files or json_files(visible_files(path, 2))
+    files = files or for_objects(json_files(visible_files(path, 2)))
     files = [file for file in files if path in file.parents[:2]] or files
     names = [file.relative_to(path) for file in files]
     if not names:

@@ -19,6 +19,7 @@ _AFFIX = re.compile(rf"[-_. ]({_WORDS})$|^({_WORDS})[-_. ]", re.IGNORECASE)
 _IMAGE_AFFIX = re.compile(r"[-_. ](image|img)$|^(image|img)[-_. ]", re.IGNORECASE)
 _FOLDER = re.compile(r"mask|label|annot|seg|instance|ground.?truth|\bgt\b", re.IGNORECASE)
 _IMAGES = re.compile("image|img|photo|picture", re.IGNORECASE)
+_ONLY_MASKS = re.compile(f"^(?!.*({_IMAGES.pattern})).*({_FOLDER.pattern})|mask", re.IGNORECASE)
 _BY_OBJECT = re.compile("object|instance", re.IGNORECASE)
 _NEARLY_WHITE = range(250, 256)
 
@@ -27,12 +28,17 @@ _ByName = dict[tuple[str | None, str], list[Path]]
 
 def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
     """The mask of each image that has one. They share a name, and a part such as train."""
+    # A folder named both ways holds masks, as mask_images does, unless that leaves no pairs.
+    return _pair(root, files, _FOLDER) or _pair(root, files, _ONLY_MASKS)
+
+
+def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[Path, Path]:
     images: _ByName = defaultdict(list)
     masks: _ByName = defaultdict(list)
     for file in files:
         if file.suffix.lower() in layout.PICTURES:
             folder = file.parent.relative_to(root)
-            is_mask = _AFFIX.search(file.stem) or _holds_masks(folder)
+            is_mask = _AFFIX.search(file.stem) or _holds_masks(folder, mask_folder)
             stem = _IMAGE_AFFIX.sub("", _AFFIX.sub("", file.stem)).lower()
             (masks if is_mask else images)[layout.part_of(folder), stem].append(file)
     pairs: dict[Path, Path] = {}
@@ -47,12 +53,12 @@ def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
     return dict(sorted(pairs.items()))
 
 
-def _holds_masks(folder: Path) -> bool:
+def _holds_masks(folder: Path, mask_folder: re.Pattern[str]) -> bool:
     """The innermost telling name decides, as in segmentation/images or masks/train."""
     telling = (
         name for name in reversed(folder.parts) if _FOLDER.search(name) or _IMAGES.search(name)
     )
-    return bool(_FOLDER.search(next(telling, "")))
+    return bool(mask_folder.search(next(telling, "")))
 
 
 def _choose(image: Path, masks: list[Path], root: Path) -> Path:

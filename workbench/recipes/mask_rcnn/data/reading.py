@@ -159,7 +159,9 @@ class Reading:
             if file.resolve() in used or (file.is_dir() and not self.path.is_dir()):
                 continue
             name = file.relative_to(root) if file.is_relative_to(root) else file
-            if file.suffix.lower() in layout.PICTURES:
+            if file.is_dir():
+                self.summary.leave_out("folders that are empty, closed or too deep", name)
+            elif file.suffix.lower() in layout.PICTURES:
                 self.summary.leave_out("pictures that no annotation in use refers to", name)
             elif file.suffix.lower() in _ANNOTATIONS:
                 why = f"{file.suffix.lower()} files, whose annotations if any are not used"
