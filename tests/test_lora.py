@@ -266,7 +266,7 @@ def test_the_benchmark_trains_the_same_thing_in_each_trainer(system, miniature, 
         min_size=1,
         max_size=3,
     ),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32-be"]),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
 )
 def test_reads_rows_however_they_were_saved(rows, encoding, newline, tmp_path_factory):
@@ -281,7 +281,7 @@ def test_reads_rows_however_they_were_saved(rows, encoding, newline, tmp_path_fa
     [
         (None, "Cannot read"),
         (b"\n", "is empty"),
-        ('{"text": "a"}'.encode("utf-16-le"), "no byte-order mark.*UTF-8"),
+        (b"PK\3\4\0\0", "not a text file.*UTF-8"),
         (b'{"text": "a"}\n\nprompt,completion', "Line 3 .* not JSON"),
         (b'{"question": "a", "answer": "b"}', "Line 1 .*question.*prompt"),
         (b'{"prompt": "1 + 1", "completion": 2, "text": "a"}', "Each text is a string"),

@@ -1,5 +1,6 @@
 """A user's text file as a string."""
 
+import json
 import re
 from pathlib import Path
 
@@ -28,12 +29,13 @@ def read_text(path: Path, max_bytes: int, summary: Summary) -> str:
         raise wb.DataError(f"Cannot read {path}: {error.strerror}. Give a text file.") from error
     if not data:
         return ""
-    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    # As `json.loads` does, which knows UTF-16 and UTF-32 with no byte-order mark.
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_ENCODINGS])
     text = decoded.unicode_markup or ""
     if "\0" in text:
         raise wb.DataError(
-            f"{path} is not a text file: it holds zero bytes, as a workbook, an archive or UTF-16 "
-            "with no byte-order mark does. Save it as text in UTF-8."
+            f"{path} is not a text file: it holds zero bytes, as a workbook, an archive or damaged "
+            "UTF-16 does. Save it as text in UTF-8."
         )
     if decoded.original_encoding in _ENCODINGS[1:] and (odd := re.search(r"[^\0-\x7f]", text)):
         sample = text[max(0, odd.start() - 15) : odd.end() + 15]
