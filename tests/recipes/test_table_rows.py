@@ -54,10 +54,31 @@ def test_a_hash_may_be_a_name(read, path):
 
 
 @pytest.mark.parametrize("header", ["fixed acid sugar pH price", "White wine data"])
-def test_names_that_do_not_fit_between_spaces_are_refused(read, path, header):
+def test_names_that_do_not_fit_between_spaces_are_not_used(read, path, header):
     np.savetxt(path, VALUES, header=header, comments="")
-    with pytest.raises(wb.DataError, match=r"words in its header .* 4 cells"):
-        read()
+    names, values, said = read()
+    assert (names[0], values) == ("column 1", VALUES.tolist())
+    assert "words do not fit rows of 4 cells" in said
+
+
+def test_a_date_and_a_time_between_spaces_shift_no_name(read):
+    text = "time a b\n2024-01-01 10:00 1.5 7\n2024-01-01 10:05 2.5 3\n"
+    assert read(text)[:2] == (["a", "b"], [[1.5, 7], [2.5, 3]])
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+@pytest.mark.parametrize("label", ['"{}"', "{}", "vat{}"])
+def test_row_names_from_r_have_no_heading(read, delimiter, label):
+    body = "".join(line(label.format(n), row) for n, row in enumerate(VALUES, 1))
+    text = ",".join(NAMES) + "\n" + body
+    assert read(text.replace(",", delimiter))[:2] == (NAMES, VALUES.tolist())
+
+
+def test_several_comments_that_fit_are_mentioned(read):
+    names, _, said = read("# a,b\n# m,kg\n1,5\n2,6\n")
+    assert names == ["a", "b"] and "could also be in line 2" in said
+    assert "could also be in line 1" in read("# a b\n# m kg\n1 5\n2 6\n")[2]
+    assert read("# a b\n# T=300 P=1\n1 5\n2 6\n")[0] == ["a", "b"]
 
 
 def test_decimal_commas_between_spaces(read):
@@ -76,6 +97,65 @@ def test_other_headers_of_numbers(read):
     assert read(pd.DataFrame(VALUES).to_csv())[1] == VALUES.tolist()
 
 
+@pytest.mark.parametrize(
+    "names",
+    [[45000, 53000, 66000, 85000], [4000.12, 4000.57, 4001.03, "y"], [0, 2, 3, 5], [0, 1, 2, 0]],
+)
+def test_uneven_numbers_unlike_their_columns_are_a_header(read, names):
+    text = FRAME.set_axis(list(map(str, names)), axis=1).to_csv(index=False)
+    assert read(text)[:2] == (list(map(str, names)), VALUES.tolist())
+
+
+def test_a_first_row_that_starts_a_series_is_data(read):
+    sales = [[2000, 1900], *([2001 + n, 2200 + n**3] for n in range(9))]
+    motion = [[0, 10, 20, 30], *([n / 16, *row[:3]] for n, row in enumerate(VALUES.tolist(), 1))]
+    for rows_ in (sales, motion):
+        _, values, said = read("".join(",".join(map(str, row)) + "\n" for row in rows_))
+        assert values == rows_ and "is a header, put a letter" in said
+
+
+@pytest.mark.parametrize("header", ["", "name,city,job,note,a,b\n"])
+def test_a_first_row_with_an_empty_text_is_data(read, header):
+    text = header + "Al,p,q,,1.5,7\nBo,p,q,n,2,3\nCy,p,q,n,4,1\n"
+    assert read(text)[1] == [[1.5, 7], [2, 3], [4, 1]]
+
+
+@pytest.mark.parametrize("label", ["2024-01-{:02}", "S{}"])
+def test_a_row_that_is_commented_out_is_left_out(read, label):
+    lines = ["#" * (n == 9) + line(label.format(n + 1), row) for n, row in enumerate(VALUES)]
+    _, values, said = read("".join(lines))
+    assert values == np.delete(VALUES, 9, 0).tolist() and "comments: line 10" in said
+
+
+@pytest.mark.parametrize("note", ["Source: ONS, 2023", "Source:,ONS"])
+def test_a_note_after_a_blank_line_may_have_commas(read, note):
+    _, values, said = read(f"{CSV}\n{note}\n")
+    assert values == VALUES.tolist() and "notes under the data: line 15" in said
+
+
+@pytest.mark.parametrize("text", ["Drama|War", "x;y"])
+def test_a_delimiter_in_every_label_is_text(read, text):
+    assert read(CSV.replace("vat", text))[:2] == (NAMES, VALUES.tolist())
+
+
+def test_a_mark_that_may_be_for_thousands_is_mentioned(read):
+    _, values, said = read("a;b\n1.368;2.100\n456;1.005\n")
+    assert values == [[1368, 2100], [456, 1005]] and "read as thousands" in said
+    _, values, said = read("a;b\n1.368;2.100\n4.560;1.005\n")
+    assert values == [[1.368, 2.1], [4.56, 1.005]] and "read as decimals" in said
+
+
+def test_amounts_are_read_without_their_sign(read):
+    _, values, said = read('a,b,c\n1,5.1%,"$300,000"\n2,-7 %,-$950\n')
+    assert values == [[1, 5.1, 300000], [2, -7, -950]] and "'b' (%), 'c' ($)" in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_byte_order_mark_is_not_needed(read, path, encoding):
+    path.write_bytes(CSV.encode(encoding))
+    assert read()[:2] == (NAMES, VALUES.tolist())
+
+
 def test_data_that_look_like_a_header_stay(read):
     assert len(read("1990,1995\n2001,2003\n1980,2020\n")[1]) == 3
     assert read("a,b,c\n0,1,2\n5,3,4\n")[:2] == (["a", "b", "c"], [[0, 1, 2], [5, 3, 4]])
@@ -88,7 +168,11 @@ def test_data_that_look_like_a_header_stay(read):
     [
         ("1990,2005\n2500,1700\n1000,300\n1,2\n2,3000\n", "line 1 .* header of years or a row"),
         ("n,a,b,c\nn,2019,2020,2021\nx,1,5,2\n", "both line 1 .* and line 2"),
-        (CSV.replace("vat C", "#vat C"), "line 4: '#vat C' may be a row's label or"),
+        (CSV.replace("vat C", "#2 vat"), "line 4: '#2 vat' may be a row's label or"),
+        (CSV + "Source: ONS, 2023\n", "line 14, sugar: .* If it is a note"),
+        ("name,x\nAl,1,5\nBo,2,5\n", "decimal commas"),
+        ("a,b\n5%,$3\n6%,$4\n", "signs such as % and"),
+        ("a,b\n1,5%\n2,6%\n3,n/a\n", "line 4, b: 'n/a' is not a number"),
         (CSV + line("Total", [1, 2, 3, 4]), "line 14 .* is not the sum"),
         (CSV.replace("vat C", '"vat C'), "quote that is never closed"),
         ('"a\nb",c\n1,2\n\n3,x\n', "line 5, c"),
@@ -122,6 +206,10 @@ def test_every_line_that_is_left_out_is_named(read):
         CSV + line("Total", [*VALUES.mean(0)[:3], VALUES[:, 3].sum()]),
         CSV + "Total,,,,7200\n",
         CSV + line("Average", VALUES.mean(0)),
+        CSV + line("Durchschnitt", VALUES.mean(0)),
+        CSV + line("Overall", [*VALUES.sum(0)[:3], VALUES[:, 3].mean()]),
+        CSV + FRAME.agg(["mean", "std", "sem", "var"]).to_csv(header=False),
+        CSV + FRAME.describe().to_csv(header=False),
         CSV + FRAME.agg(["sum", "mean", "std", "min", "max"]).to_csv(header=False),
         CSV.replace("vat A", line("World", VALUES.sum(0)) + "vat A"),
         CSV.replace("vat F", line("North total", VALUES[:5].sum(0)) + "vat F")
@@ -140,6 +228,18 @@ def test_totals_are_left_out_and_named(read, text):
 def test_a_label_alone_makes_no_total(read, label):
     _, values, said = read(CSV.replace("vat L", label))
     assert values == VALUES.tolist() and f"line 13 ({label}" in said
+
+
+def test_samples_that_add_up_by_chance_stay(read):
+    rng = np.random.default_rng(1)
+    bits = rng.integers(0, 2, (100, 4))
+    text = "".join(line(rng.choice(["total knee", "partial knee"]), row) for row in bits)
+    assert read("op,a,b,c,y\n" + text)[1] == bits.tolist()
+
+
+def test_an_unknown_row_after_a_statistic_is_mentioned(read):
+    _, values, said = read(CSV + line("Mean", VALUES.mean(0)) + line("CV", [14, 5, 33, 0.2]))
+    assert len(values) == 13 and "if they are statistics: line 15 (CV" in said
 
 
 def test_an_old_code_page_is_shown_for_the_user_to_judge(read, path):

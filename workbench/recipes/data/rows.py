@@ -43,19 +43,28 @@ class Row(NamedTuple):
 
 
 def find_delimiter(text: str) -> str:
-    """The first delimiter that most lines with a digit in them have, outside quotes.
+    """The first delimiter that sets off numbers in most lines with a digit, outside quotes.
 
     pandas' own guess looks only at the first line, which may be a title.
     """
     lines = (_QUOTED.sub("0", line).strip() for line in io.StringIO(text))
     sample = list(islice((line for line in lines if re.search(r"\d", line)), 200))
     sample = [line for line in sample if not line.startswith("# ")] or sample
+    common = []
     for delimiter in _DELIMITERS:
         # A tab or a space that follows another delimiter only aligns the columns.
         alone = re.compile(rf"[^,;|\s] *{delimiter}" if delimiter.isspace() else f"[{delimiter}]")
         if 2 * sum(bool(alone.search(line)) for line in sample) > len(sample):
-            return " " if delimiter == "," and _has_decimal_commas(sample) else delimiter
-    return ","
+            common.append(" " if delimiter == "," and _has_decimal_commas(sample) else delimiter)
+    if common and not _gives_numbers(sample, common[0], 1):  # It is text, as in "Drama|War".
+        common = [other for other in common if _gives_numbers(sample, other, 2)] or common
+    return common[0] if common else ","
+
+
+def _gives_numbers(lines: list[str], delimiter: str, least: int) -> bool:
+    """Whether most lines have that many numbers among their cells."""
+    counts = [sum(bool(decimal_marks(clean(c))) for c in line.split(delimiter)) for line in lines]
+    return 2 * sum(count >= least for count in counts) > len(lines)
 
 
 def _has_decimal_commas(lines: list[str]) -> bool:

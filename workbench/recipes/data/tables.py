@@ -1,7 +1,9 @@
 """Tables of numbers, from CSV files as people and spreadsheets save them."""
 
 import difflib
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import numpy as np
 
 import workbench as wb
 from workbench.recipes.data import totals
-from workbench.recipes.data.cells import BadCell, decimal_marks, parse_columns
+from workbench.recipes.data.cells import BadCell, decimal_marks, parse_columns, without_sign
 from workbench.recipes.data.headers import find_body
 from workbench.recipes.data.rows import Row, clean, find_delimiter, split_rows
 from workbench.recipes.data.summary import Summary, listed
@@ -76,17 +78,19 @@ def read_table(path: Path, *, max_features: int | None = None) -> Table:
                 f"to {max_features} features and a target. Remove some columns."
             )
     header, rows = find_body(path, rows, delimiter, summary)
-    if header and delimiter == " ":
-        header = _fit_to_spaces(path, header, rows)
+    if header:
+        header = _fit_header(header, rows, text, delimiter, summary)
     _check_widths(path, rows, header)
     rows = totals.without_partial_totals(rows, summary)
 
     names, cells = _columns(path, header, rows, summary)
     try:
-        values = parse_columns(cells, comma_is_decimal=delimiter == ";")
+        values = parse_columns(cells, delimiter, summary)
     except BadCell as bad:
         where = f"{path}, line {rows[bad.row].line}, {names[bad.column]}"
-        raise wb.DataError(f"{where}: {bad}") from None
+        is_short = bad.row == len(rows) - 1 and len(rows[-1].cells) < len(rows[0].cells)
+        hint = " This last line is short. If it is a note, start it with # and a space."
+        raise wb.DataError(f"{where}: {bad}{hint if is_short else ''}") from None
     values = values[totals.find_samples(path, rows, values, summary)]
 
     if long := [f"{row.line} to {row.last_line}" for row in rows if row.last_line > row.line]:
@@ -99,7 +103,7 @@ def read_table(path: Path, *, max_features: int | None = None) -> Table:
 
 def _columns(
     path: Path, header: list[str], rows: list[Row], summary: Summary
-) -> tuple[list[str], list[tuple[str, ...]]]:
+) -> tuple[list[str], list[Sequence[str]]]:
     """The names and the cells of the columns that hold data."""
     width = max(len(header), *(len(row.cells) for row in rows))
     names = header + [""] * (width - len(header))
@@ -110,23 +114,42 @@ def _columns(
     if len(kept) < 2:
         raise wb.DataError(f"{path} has one column. It needs at least one feature and a target.")
     names = [names[index] or f"column {number}" for number, index in enumerate(kept, 1)]
-    return names, [columns[index] for index in kept]
+    signs, cells = zip(*(without_sign(columns[index]) for index in kept), strict=True)
+    if amounts := [f"{name!r} ({sign})" for name, sign in zip(names, signs, strict=True) if sign]:
+        summary.note(f"Read as numbers without their sign: {listed(amounts)}.")
+    return names, list(cells)
 
 
-def _fit_to_spaces(path: Path, header: list[str], rows: list[Row]) -> list[str]:
-    """Between spaces no cell can be empty, so a name too many or too few would shift the rest."""
+def _fit_header(
+    header: list[str], rows: list[Row], text: str, delimiter: str, summary: Summary
+) -> list[str]:
+    """The names, placed so that one too many or too few does not shift the rest."""
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    labels = [row.cells[0] for row in rows]
-    are_labels = all(label.isdecimal() or not decimal_marks(label) for label in labels)
-    if width == len(header) + 1 and are_labels and len(set(labels)) == len(labels):
+    if width == len(header) + 1 and header[0] and _has_row_labels(rows, text, delimiter):
         return ["", *header]  # R's write.table gives its row labels no heading.
-    if width != len(header):
-        raise wb.DataError(
-            f"{path} has {len(header)} words in its header ({listed(header)}) and {width} cells in "
-            'a row. Name every column, with quotes around a name such as "fixed acidity". If the '
-            "line is a title, start it with #."
+    if width != len(header) and delimiter == " ":  # Between spaces no cell can be empty.
+        summary.note(
+            f"Its {len(header)} words do not fit rows of {width} cells, so the columns are "
+            'numbered instead. If it is no title, put quotes around names such as "fixed acidity".'
         )
+        return []
     return header
+
+
+def _has_row_labels(rows: list[Row], text: str, delimiter: str) -> bool:
+    """Whether the first cell is the one that the header has no name for."""
+    labels = [row.cells[0] for row in rows]
+    is_text = [not decimal_marks(cell) for cell in rows[0].cells]
+    is_unique = len(set(labels)) == len(labels)
+    is_label = is_unique and all(label.isdecimal() or not decimal_marks(label) for label in labels)
+    if delimiter == " ":  # Leading text, such as a date and a time, may be split in two.
+        return is_label or (is_text[0] and is_text == sorted(is_text, reverse=True))
+    if re.search(f'^"{re.escape(labels[0])}"[{delimiter}]', text, re.MULTILINE):
+        return is_label
+    # Unquoted, the extra cell may come from a decimal comma, or lack its name by mistake.
+    if delimiter == "," and not any(decimal_marks(c) == {"."} for r in rows for c in r.cells):
+        return False
+    return is_label and (is_text[0] or labels == [str(n + 1) for n in range(len(labels))])
 
 
 def _check_widths(path: Path, rows: list[Row], header: list[str]) -> None:
