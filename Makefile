@@ -10,6 +10,8 @@ lab: .venv/installed-examples  ## Open the quickstart notebook
 # One BLAS thread for each of the two workers. Tests of one file share a worker and its fixtures.
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder -ra
 test test-plain test-host-gpu: export OPENBLAS_NUM_THREADS = 1
+# The tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 test: HOST_GPU_ARGS = --devices-only
 test: test-plain test-host-gpu  ## Run every test, and those about devices on the host-computed GPU too

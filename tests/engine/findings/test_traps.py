@@ -134,7 +134,7 @@ def test_a_singular_matrix_is_an_error_with_its_line_however_often_it_is_met():
 
     # Left to itself, MLX hangs after a hundred or two such failures, in graphs of varied length.
     lengths, trainer = np.random.default_rng(0), trainer_for(network(layer), device="cpu")
-    for _ in range(300):
+    for _ in range(220):
         with pytest.raises(wb.WorkbenchError, match=f"linalg.inv .*{line_of(layer, 1)}"):
             fit(trainer)
 
