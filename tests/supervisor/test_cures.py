@@ -42,6 +42,13 @@ def test_crashes_that_do_not_repeat_move_nothing():
     assert not (orders.moves or orders.is_uncompiled or orders.outside_on_cpu)
 
 
+def test_two_crashes_that_take_turns_are_not_searched_for_ever():
+    cures = Cures(orders := Orders())
+    for step in 1, 1000, 1:
+        cures.after(death(step))
+    assert orders.outside_on_cpu
+
+
 def test_each_kill_lowers_the_limit():
     cures, limits = Cures(orders := Orders()), [8e9]
     for _ in range(3):

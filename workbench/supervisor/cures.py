@@ -54,6 +54,8 @@ class Cures:
         self._orders = orders
         self._furthest = (-1, 0)
         self._deaths = self._fruitless = self._searches = self._moves = 0
+        # A probe may hide the crash that it looks for, so two can take turns.
+        self._searched: list[Window] = []
         self._cleared: set[tuple[str, ...]] = set()
         self._guess: tuple[int, Fallback] | None = None
 
@@ -61,7 +63,7 @@ class Cures:
         """Gives what the next worker will do, as a sentence. Raises `Incurable`."""
         orders, (run, step, _) = self._orders, death.position
         # A compiled step may crash only once the probe has let it be compiled again.
-        has_repeated = orders.window is not None and orders.window.has(run, step, margin=2)
+        has_repeated = any(window.has(run, step, margin=2) for window in self._searched)
         is_progress = (run, step) > self._furthest and not has_repeated
         self._furthest, self._deaths = max(self._furthest, (run, step)), self._deaths + 1
         self._fruitless = 0 if is_progress else self._fruitless + 1
@@ -73,13 +75,14 @@ class Cures:
             orders.rows.remove(self._guess)
         is_an_op = death.suspect and death.suspect.place and death.suspect != STATISTICS
         if death.suspect and is_an_op and (cure := self._move(death, death.suspect)):
-            self._fruitless = 0
+            self._fruitless, self._searched = 0, self._searched[-1:]
             return cure
         return self._do_without(death) if has_repeated else self._search(death)
 
     def _search(self, death: Death) -> str:
         width = _WIDTHS[min(self._searches, len(_WIDTHS) - 1)]
         self._orders.window, self._searches = Window(death.position, width), self._searches + 1
+        self._searched.append(self._orders.window)
         remedy = "It did not happen again, so the run went on from its last checkpoint as it was."
         device = "gpu" if death.has_gpu else "cpu"
         message, step = f"{death.cause} {death.when}.", death.position.step
