@@ -1,5 +1,7 @@
 """Which rows of a table are its header, its samples, comments and totals."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -161,19 +163,43 @@ def test_data_that_look_like_a_header_stay(read):
     assert read("a,b,c\n0,1,2\n5,3,4\n")[:2] == (["a", "b", "c"], [[0, 1, 2], [5, 3, 4]])
     _, values, said = read("1,2,3\n5,1,4\n0,7,2\n")
     assert len(values) == 3 and "If line 1 (1 2 3) is a header" in said
+    _, values, said = read("1990,2005\n2500,1700\n1000,300\n1,2\n2,3000\n")
+    assert len(values) == 5 and "If line 1 (1990 2005) is a header" in said
+
+
+def test_years_under_a_header_are_a_second_header(read):
+    names, values, said = read("n,a,b,c\nn,2019,2020,2021\nx,1,5,2\ny,3,4,9\n")
+    assert (names, values) == (["a", "b", "c"], [[1, 5, 2], [3, 4, 9]])
+    assert "a second header: line 2" in said
+
+
+@pytest.mark.parametrize("dittos", ["B", "BC", "BCF"])
+def test_ditto_marks_join_no_rows(read, dittos):
+    assert read(re.sub(f"vat [{dittos}]", '"', CSV))[:2] == (NAMES, VALUES.tolist())
+
+
+def test_row_labels_that_pandas_saved_twice_are_no_feature(read, path):
+    pd.DataFrame(VALUES, columns=NAMES).to_csv(path)
+    for _ in range(2):
+        pd.read_csv(path).to_csv(path)
+        assert read()[:2] == (NAMES, VALUES.tolist())
+
+
+def test_a_pivot_tables_margins_are_named(read):
+    long = FRAME.stack().rename_axis(["vat", "what"]).reset_index()
+    pivot = long.pivot_table(0, "vat", "what", "sum", margins=True, sort=False)
+    _, values, said = read(pivot.to_csv())
+    assert len(values) == 12 and "'All', looks like a total" in said
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("1990,2005\n2500,1700\n1000,300\n1,2\n2,3000\n", "line 1 .* header of years or a row"),
-        ("n,a,b,c\nn,2019,2020,2021\nx,1,5,2\n", "both line 1 .* and line 2"),
         (CSV.replace("vat C", "#2 vat"), "line 4: '#2 vat' may be a row's label or"),
         (CSV + "Source: ONS, 2023\n", "line 14, sugar: .* If it is a note"),
         ("name,x\nAl,1,5\nBo,2,5\n", "decimal commas"),
         ("a,b\n5%,$3\n6%,$4\n", "signs such as % and"),
         ("a,b\n1,5%\n2,6%\n3,n/a\n", "line 4, b: 'n/a' is not a number"),
-        (CSV + line("Total", [1, 2, 3, 4]), "line 14 .* is not the sum"),
         (CSV.replace("vat C", '"vat C'), "quote that is never closed"),
         ('"a\nb",c\n1,2\n\n3,x\n', "line 5, c"),
     ],
@@ -205,6 +231,7 @@ def test_every_line_that_is_left_out_is_named(read):
         CSV + line("Yhteensä", VALUES.sum(0)),
         CSV + line("Total", [*VALUES.mean(0)[:3], VALUES[:, 3].sum()]),
         CSV + "Total,,,,7200\n",
+        CSV + line("Total", 3 * VALUES.sum(0)),
         CSV + line("Average", VALUES.mean(0)),
         CSV + line("Durchschnitt", VALUES.mean(0)),
         CSV + line("Overall", [*VALUES.sum(0)[:3], VALUES[:, 3].mean()]),
@@ -224,7 +251,7 @@ def test_totals_are_left_out_and_named(read, text):
     assert "totals or statistics of other rows: line" in said
 
 
-@pytest.mark.parametrize("label", ["Max", "average", "Total Recall"])
+@pytest.mark.parametrize("label", ["Max", "average", "Total Recall", "Total"])
 def test_a_label_alone_makes_no_total(read, label):
     _, values, said = read(CSV.replace("vat L", label))
     assert values == VALUES.tolist() and f"line 13 ({label}" in said
@@ -235,6 +262,15 @@ def test_samples_that_add_up_by_chance_stay(read):
     bits = rng.integers(0, 2, (100, 4))
     text = "".join(line(rng.choice(["total knee", "partial knee"]), row) for row in bits)
     assert read("op,a,b,c,y\n" + text)[1] == bits.tolist()
+
+
+def test_no_sample_of_a_small_table_is_taken_for_a_total(read):
+    rng = np.random.default_rng(2)
+    for _ in range(150):
+        shape, places = (rng.integers(3, 15), rng.integers(2, 5)), rng.integers(3)
+        values = rng.normal(rng.choice([0, 3]), rng.choice([1, 10]), shape).round(places)
+        text = pd.DataFrame(values).add_prefix("x").to_csv(index=False)
+        assert read(text)[1] == values.tolist()
 
 
 def test_an_unknown_row_after_a_statistic_is_mentioned(read):

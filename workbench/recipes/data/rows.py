@@ -3,6 +3,7 @@
 import io
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ import workbench as wb
 from workbench.recipes.data.cells import decimal_marks
 
 MAX_CELLS = 2**28  # Lines times the widest of them, since pandas fills the others out.
+SAMPLE = 1000  # Rows from which a table's shape is judged.
 
 # Commas come late, since between semicolons or tabs they are decimal marks.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -81,6 +83,7 @@ def _has_decimal_commas(lines: list[str]) -> bool:
 
 def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
     """The rows that hold anything."""
+    text = _without_lone_quotes(text, delimiter)
     # pandas must be told the greatest width. A quoted cell may carry a row over several lines.
     joined = _QUOTED.sub("0", text).split("\n") if '"' in text else []
     width = 1 + max(
@@ -117,6 +120,24 @@ def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
             f"{path} cannot be split into cells: {str(error).strip()}. Look for a quote that is "
             "never closed."
         ) from error
+
+
+def _without_lone_quotes(text: str, delimiter: str) -> str:
+    """Ditto marks would pair up as quotes, and make one cell of the rows between them."""
+    lines = text.split("\n")
+    odd = [index for index, line in enumerate(lines) if line.count('"') % 2]
+
+    def shape(line: str) -> tuple[int, int]:
+        cells = _QUOTED.sub("x", line).split(delimiter.strip(" ") or None)
+        return len(cells), sum(bool(decimal_marks(clean(cell))) for cell in cells)
+
+    shapes = Counter(found for line in lines[:SAMPLE] if odd and (found := shape(line))[1])
+    usual = max(shapes, key=shapes.__getitem__, default=None)
+    if all(shape(lines[index]) == usual for index in odd):
+        lone = re.compile(f'(?<![^{delimiter} ])"(?![^{delimiter} ])')
+        for index in odd:
+            lines[index] = lone.sub("\N{DITTO MARK}", lines[index])
+    return "\n".join(lines)
 
 
 def clean(cell: str) -> str:

@@ -19,6 +19,8 @@ from workbench.recipes.data.text import read_text
 
 MAX_BYTES = 256 * 2**20  # White Wine Quality takes 0.25 MB.
 
+_OLD_INDEX = re.compile(r"Unnamed: 0(\.\d+)*")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -91,7 +93,8 @@ def read_table(path: Path, *, max_features: int | None = None) -> Table:
         is_short = bad.row == len(rows) - 1 and len(rows[-1].cells) < len(rows[0].cells)
         hint = " This last line is short. If it is a note, start it with # and a space."
         raise wb.DataError(f"{where}: {bad}{hint if is_short else ''}") from None
-    values = values[totals.find_samples(path, rows, values, summary)]
+    values = values[totals.find_samples(rows, values, summary)]
+    totals.note_total_column(names, values, summary)
 
     if long := [f"{row.line} to {row.last_line}" for row in rows if row.last_line > row.line]:
         summary.note(f"A quoted cell makes one row of lines {listed(long)}.")
@@ -111,6 +114,8 @@ def _columns(
     kept = [index for index in range(width) if names[index] or any(columns[index])]
     if header and not names[kept[0]]:
         summary.leave_out("the unnamed first column, as row labels", *columns[kept.pop(0)])
+    while len(kept) > 2 and _OLD_INDEX.fullmatch(names[kept[0]]):
+        summary.leave_out("row labels that pandas saved as a column", repr(names[kept.pop(0)]))
     if len(kept) < 2:
         raise wb.DataError(f"{path} has one column. It needs at least one feature and a target.")
     names = [names[index] or f"column {number}" for number, index in enumerate(kept, 1)]
