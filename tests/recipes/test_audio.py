@@ -237,3 +237,11 @@ def test_mfccs_match_transformers_and_scipy(rate, fft_length):
         )
         expected = scipy.fft.dct(np.log(power.T + 1e-6), norm="ortho")
         np.testing.assert_allclose(ours, expected, atol=2e-3)
+
+
+def test_a_stray_digit_and_a_misspelt_noise_folder_are_named(tmp_path, capsys):
+    write_words(tmp_path, ["a", "background_noise"])
+    write_wav(tmp_path / "1_test_2.wav", tone(440, 8000), 8000)
+    assert read_speech(tmp_path).words == ["silence", "a", "background_noise"]
+    said = capsys.readouterr().out
+    assert "folder: 1 recording in" in said and "call its folder _background_noise_" in said

@@ -299,3 +299,23 @@ def test_a_picture_that_is_only_inside_labelmes_file_is_asked_for(tmp_path):
     save(tmp_path / "0.json", {"imagePath": "0.jpg", "imageData": "/9j/", "shapes": []})
     with pytest.raises(wb.DataError, match=r"imageData.*Put the picture '0\.jpg' beside it"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("{}_mask", "{}_mask_1"), ("masks/{}_mask0", "masks/{}_mask1")])
+def test_each_object_may_have_its_own_mask_file(tmp_path, names):
+    hidden_in_part = RIGHT * (abs(Y - 15) > 2).astype(np.uint8)
+    for n in ("a (1)", "a (2)"):
+        save(tmp_path / f"{n}.png")
+        for name, mask in zip(names, (LEFT, hidden_in_part), strict=True):
+            save(tmp_path / f"{name.format(n)}.png", Image.fromarray(255 * mask))
+    assert_objects(load(tmp_path), [("object", LEFT), ("object", hidden_in_part)])
+
+
+def test_a_picture_is_not_taken_for_another_of_its_name(tmp_path, capsys):
+    content = document()
+    content["images"][0]["file_name"] = "day1/wide.jpg"
+    load(write(tmp_path, content))
+    assert "day1/wide.jpg as train2017/wide.jpg" in capsys.readouterr().out
+    content["images"].append(content["images"][0] | {"id": 50, "file_name": "day2/wide.jpg"})
+    with pytest.raises(wb.DataError, match=r"day2/wide\.jpg.*day1/wide\.jpg"):
+        load(write(tmp_path, content))

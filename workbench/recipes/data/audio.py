@@ -159,7 +159,8 @@ def read_speech(folder: Path) -> Speech:
     found = find_recordings(folder, summary)
     found = {place: _without_copies(files, folder, summary) for place, files in found.items()}
     for place in (folder, folder / "recordings"):
-        if any(_DIGIT_NAME.fullmatch(file.stem) for file in found.get(place, [])):
+        named = sum(bool(_DIGIT_NAME.fullmatch(file.stem)) for file in found.get(place, []))
+        if named > 1 or (named and len(found) == 1):  # One such name beside words is a stray.
             return _read_digits(place, found, summary)
     return _read_commands(folder, found, summary)
 
@@ -230,6 +231,8 @@ def _read_commands(folder: Path, found: dict[Path, list[Path]], summary: Summary
         )
         raise wb.DataError(" ".join([advice, *(f"{line}." for line in summary.remarks())]))
     keywords = [word for word in recordings if word not in ("silence", "unknown")]
+    for word in filter(re.compile("background.?noise").fullmatch, keywords):
+        summary.note(f"{word!r} is read as a word. To mix it in, call its folder {_NOISE_FOLDER}.")
     if set(COMMANDS) < set(keywords):
         rest = listed(word for word in keywords if word not in COMMANDS)
         summary.note(f"The ten standard commands are here, so other words are 'unknown': {rest}.")

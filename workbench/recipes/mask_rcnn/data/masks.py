@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from workbench.recipes.mask_rcnn.data.samples import Instance, Sample, bounds, c
 _WORDS = "masks?|seg|segmentation|labels?|gt|instances?"
 _AFFIX = re.compile(rf"[-_. ]({_WORDS})$|^({_WORDS})[-_. ]", re.IGNORECASE)
 _IMAGE_AFFIX = re.compile(r"[-_. ](image|img)$|^(image|img)[-_. ]", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.+)[-_. ]mask[-_. ]?\d+", re.IGNORECASE)  # One file for each object.
 _FOLDER = re.compile(r"mask|label|annot|seg|instance|ground.?truth|\bgt\b", re.IGNORECASE)
 _IMAGES = re.compile("image|img|photo|picture", re.IGNORECASE)
 _ONLY_MASKS = re.compile(f"^(?!.*({_IMAGES.pattern})).*({_FOLDER.pattern})|mask", re.IGNORECASE)
@@ -26,13 +28,13 @@ _NEARLY_WHITE = range(250, 256)
 _ByName = dict[tuple[str | None, str], list[Path]]
 
 
-def pair_masks(root: Path, files: list[Path]) -> dict[Path, Path]:
-    """The mask of each image that has one. They share a name, and a part such as train."""
+def pair_masks(root: Path, files: list[Path]) -> dict[Path, list[Path]]:
+    """The masks of each image that has any. They share a name, and a part such as train."""
     # A folder named both ways holds masks, as mask_images does, unless that leaves no pairs.
     return _pair(root, files, _FOLDER) or _pair(root, files, _ONLY_MASKS)
 
 
-def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[Path, Path]:
+def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[Path, list[Path]]:
     images: _ByName = defaultdict(list)
     masks: _ByName = defaultdict(list)
     for file in files:
@@ -41,14 +43,20 @@ def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[P
             is_mask = _AFFIX.search(file.stem) or _holds_masks(folder, mask_folder)
             stem = _IMAGE_AFFIX.sub("", _AFFIX.sub("", file.stem)).lower()
             (masks if is_mask else images)[layout.part_of(folder), stem].append(file)
-    pairs: dict[Path, Path] = {}
+    pairs: dict[Path, list[Path]] = {}
     for (part, stem), found in images.items():
         # One folder of masks may serve all the parts.
         if candidates := masks.get((part, stem)) or masks.get((None, stem)):
-            pairs |= {image: _choose(image, candidates, root) for image in found}
-    for mask, count in Counter(pairs.values()).most_common(1):
+            pairs |= {image: [_choose(image, candidates, root)] for image in found}
+    paired = set(chain(pairs, *pairs.values()))  # Such as a photograph called face_mask_1.jpg.
+    for (part, stem), found in [*masks.items(), *images.items()]:
+        if numbered := _NUMBERED.fullmatch(stem):
+            for image in images.get((part, _IMAGE_AFFIX.sub("", numbered[1])), []):
+                if more := [file for file in found if file not in paired]:
+                    pairs.setdefault(image, []).extend(more)
+    for mask, count in Counter(chain(*pairs.values())).most_common(1):
         if count > 1:
-            shared = listed(image for image in pairs if pairs[image] == mask)
+            shared = listed(image for image in pairs if mask in pairs[image])
             raise wb.DataError(f"{shared} would share one mask. Give each a name of its own.")
     return dict(sorted(pairs.items()))
 
@@ -74,20 +82,28 @@ def _choose(image: Path, masks: list[Path], root: Path) -> Path:
     return best[0]
 
 
-def read_masks(pairs: dict[Path, Path], reading: Reading) -> list[Sample]:
-    """One sample for each pair. Such masks name no classes, so every object has the same."""
-    samples, values, label = {}, {}, reading.label(UNNAMED)
-    background = backgrounds(list(pairs.values()), reading.root, reading.summary)
-    for image, mask in pairs.items():
-        reading.use(mask)
-        ids = object_ids(mask, background[mask], reading.summary)
-        samples[mask] = reading.sample(image, ids.shape)
-        samples[mask].instances.extend(_instances(mask, ids, label))
-        values[mask] = np.unique(ids[ids != 0]).tolist()
-    for mask in _binary(values, reading):
-        whole = np.any([instance.mask() for instance in samples[mask].instances], axis=0)
-        regions, _ = ndimage.label(whole, np.ones((3, 3)))
-        samples[mask].instances[:] = _instances(mask, regions, label)
+def read_masks(pairs: dict[Path, list[Path]], reading: Reading) -> list[Sample]:
+    """One sample for each image. Such masks name no classes, so every object has the same."""
+    samples, objects, values, label = {}, {}, {}, reading.label(UNNAMED)
+    background = backgrounds(list(chain(*pairs.values())), reading.root, reading.summary)
+    for image, masks in pairs.items():
+        for mask in masks:
+            reading.use(mask)
+            ids = object_ids(mask, background[mask], reading.summary)
+            if image not in samples:
+                samples[image], shape = reading.sample(image, ids.shape), ids.shape
+            if ids.shape != shape:
+                raise wb.DataError(f"{mask} and {masks[0]} differ in size. Save them alike.")
+            objects[mask] = _instances(mask, ids, label)
+            if len(masks) > 1 or (_NUMBERED.match(mask.stem) and not _NUMBERED.match(image.stem)):
+                reading.summary.note("An object with a mask file of its own is kept whole.")
+            else:
+                values[mask] = np.unique(ids[ids != 0]).tolist()
+    for mask in _binary(values, reading) if values else []:
+        whole = np.any([instance.mask() for instance in objects[mask]], axis=0)
+        objects[mask] = _instances(mask, ndimage.label(whole, np.ones((3, 3)))[0], label)
+    for image, masks in pairs.items():
+        samples[image].instances.extend(chain(*(objects[mask] for mask in masks)))
     return list(samples.values())
 
 

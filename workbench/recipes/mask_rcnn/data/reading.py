@@ -1,11 +1,13 @@
 """What the readers of all annotation formats share: files, classes, the split and the summary."""
 
 import json
+import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,8 @@ class Reading:
         self.classes: list[str] = []
         self._used: set[Path] = set()
         self._images: Counter[Path] = Counter()
+        self._names: dict[Path, PureWindowsPath] = {}
+        self._moved: list[str] = []
 
     def document(self, file: Path, max_bytes: int = MAX_BYTES) -> Any:
         """The contents of a JSON file."""
@@ -70,12 +74,24 @@ class Reading:
         except OSError:
             searched = ", ".join(str(folder) for folder in folders)
             raise Broken(f"is the file {name!r}, which is in none of {searched}") from None
+        self._check_name(name, file)
         try:
             stated = (int(float(height)), int(float(width))) if height and width else None
         except (TypeError, ValueError, OverflowError):
             size = f"{[height, width]!r:.60}"
             raise Broken(f"has the height and width {size}, which must be numbers") from None
         return self.sample(file, stated)
+
+    def _check_name(self, name: str, file: Path) -> None:
+        """A path from another machine is found by its ending, which may be another picture's."""
+        path = PureWindowsPath(unicodedata.normalize("NFC", name))
+        other = self._names.setdefault(file.resolve(), path)
+        if any(a != b for a, b in zip(path.parts[::-1], other.parts[::-1], strict=False)):
+            raise Broken(
+                f"is the file {name!r}, and only {file} is there for it and {other.as_posix()!r}"
+            )
+        if len(path.parts) > 1 and path.parent.name not in ("..", file.parent.name):
+            self._moved.append(f"{name} as {os.path.relpath(file, self.root)}")
 
     def finish(
         self,
@@ -117,6 +133,8 @@ class Reading:
             )
         if twice := [file.name for file, count in self._images.items() if count > 1]:
             self.summary.note(f"Annotated more than once, and taken each time: {listed(twice)}.")
+        if self._moved:
+            self.summary.note(f"Found by name alone, in another folder: {listed(self._moved, 3)}.")
         self._name_unused()
         self.summary.show("image", {part: len(parts[part]) for part in parts}, counts)
         return Dataset(str(self.path), self.classes, train, held_out)
