@@ -110,6 +110,16 @@ _SUBSCRIPTS = [
 ]
 
 
+def test_at_keeps_the_array_as_it_was():
+    def function(array):
+        place = array.at[0]
+        array += 1
+        return place.add(1)
+
+    different, taken = differences(function, [lambda: [matrix()]])
+    assert not different and taken
+
+
 @pytest.mark.parametrize("method", ["get", "set", *op_names.AT_METHODS])
 def test_subscripts(method):
     def function(array, subscript, value):

@@ -106,7 +106,8 @@ class _At:
     """`array.at[index]`, which unlike MLX's own lets an observer see the array and the index."""
 
     def __init__(self, array: mx.array, index: Any = None) -> None:
-        self._array, self._index = array, index
+        # As in MLX, a later `+=` on the array is not seen.
+        self._array, self._index = _array["__copy__"](array), index
 
     def __getitem__(self, index: Any) -> "_At":
         return _At(self._array, index)
