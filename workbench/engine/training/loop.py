@@ -17,7 +17,6 @@ from workbench.engine.backend.random_state import key_arrays
 from workbench.engine.checkpoints.schedule import Checkpointer
 from workbench.engine.data.batch import Batch, Feed
 from workbench.engine.data.iterable_feed import IterableFeed
-from workbench.engine.devices.device import logger
 from workbench.engine.execution.transaction import Transaction
 from workbench.engine.findings import non_finite
 from workbench.engine.findings.monitors import left_in_evaluation_mode
@@ -64,7 +63,6 @@ class Loop:
         self._runner, self._planner, tasks = runner, runner.planner, runner.tasks
         self._tasks, self._progress, self._cursor, self._job = tasks, progress, progress.cursor, job
         self._checkpointer: Checkpointer | None = None
-        self._surroundings = progress.contents.surroundings
         routing = log.placed.routing
         self._buffers = BufferCache(routing.cpu_kernels)
         self._idle = IdleLayers([], [], log.placed.routing.placement.layers)
@@ -179,7 +177,7 @@ class Loop:
         while not self._done() or cursor.sums:
             ran_out = yield from self._epoch()
             if ran_out and job.validate_every:
-                self._end_epoch()
+                self._progress.end_epoch()
             elif cursor.sums:
                 yield from self._close_row(ran_out, ends_epoch=ran_out)
             if not ran_out:
@@ -187,11 +185,9 @@ class Loop:
 
     def _end_again(self) -> Iterator[None]:
         """Leave all as an earlier worker did. Its last checkpoint precedes a row that was cut."""
-        job, around = self._job, self._surroundings
+        job = self._job
         self._refresh()
-        is_iterator = isinstance(job.train, IterableFeed) and isinstance(job.train.source, Iterator)
-        if self._cursor.batches and (is_iterator or (around and around.has_changed_data)):
-            self._batches_left()  # The next run may go on with the same data.
+        self._progress.pass_used_batches(job.train)
         if job.ended_as == "interrupted":
             raise KeyboardInterrupt
         self._judge.catch_up(self.record)
@@ -215,7 +211,7 @@ class Loop:
         """Yields after each step. Returns whether the epoch's data ran out."""
         cursor, feed = self._cursor, self._job.train
         held_out = self._job.validation.targets if self._job.validation else None
-        groups = Groups(self._batches_left(), self._job.accumulate)
+        groups = Groups(self._progress.batches_left(feed), self._job.accumulate)
         while feed.length is None or cursor.batches < feed.length:
             if self._done():
                 return False
@@ -234,11 +230,6 @@ class Loop:
             if self._job.closes_a_row(cursor.step):
                 yield from self._close_row(whole=True)
         return True
-
-    def _end_epoch(self) -> None:
-        self._cursor.epochs_done, self._cursor.batches = self._cursor.epochs_done + 1, 0
-        if self._surroundings:
-            self._surroundings.end_epoch()
 
     def _take(self, groups: Groups) -> list[Batch]:
         asked, key = perf_counter(), key_arrays()
@@ -280,29 +271,6 @@ class Loop:
         """Whether nothing wants the trainer between the step that has ended and the next."""
         is_due = self._checkpointer is not None and self._checkpointer.is_due
         return not (is_due or self._stopping or self._should_yield())
-
-    def _batches_left(self) -> Iterator[Batch]:
-        cursor, random = self._cursor, self._progress.host_random
-        epoch = cursor.epochs_before + cursor.epochs_done + 1
-        batches = self._job.train.batches(epoch, max(cursor.batches - 1, 0))
-        if not cursor.batches:
-            random.begin_epoch()
-            if self._surroundings:
-                self._surroundings.begin_epoch()
-            return batches
-        with random.replaying_epoch():
-            last = next(batches, None)  # The feed reads and skips the others on its way there.
-        if self._surroundings:
-            self._surroundings.catch_up()
-        if last:  # All that is left may be the epoch's remainder.
-            self._tasks.note_batch(last)
-        if last and last.rows is None and cursor.checksum not in (None, last.checksum()):
-            logger.warning(
-                "Batch %d of the data is not the one that the run was trained on, so the rest of "
-                "this epoch may repeat or miss samples.",
-                cursor.batches,
-            )
-        return batches
 
     def _refresh(self) -> None:
         if not self._user_code_ran:
@@ -429,7 +397,7 @@ class Loop:
         try:
             with self.interrupts:
                 if ends_epoch:
-                    self._end_epoch()
+                    self._progress.end_epoch()
                 if whole:
                     cursor.rows_done, cursor.sums, cursor.weights = event.epoch, {}, {}
                 with self.record.closing_epoch(values):

@@ -122,6 +122,7 @@ class Progress:
         self.host_random, self._compiler = HostRandom(), tasks.executor.compiler
         self._placed, self._schedules, self._average = placed, tasks.schedules, update.average
         self._shuffle_seed, self._freezing = seed, placed.freezing
+        self._note_batch = tasks.note_batch
         self._frozen_at_first: dict[str, list[str]] | None = None
         self._frozen_at_end: dict[str, list[str]] | None = None
         self._rules_at_end: tuple[Rule, ...] = ()
@@ -146,6 +147,42 @@ class Progress:
         # A new process cannot make these again, so a checkpoint needs more than their fingerprint.
         toggled = (weight for weight, by in self._freezing.frozen_by.items() if by is not None)
         self.contents.overwritten.update(".".join(filter(None, weight)) for weight in toggled)
+
+    def batches_left(self, feed: Feed) -> Iterator[Batch]:
+        """The rest of the present epoch, with the random state that an unbroken run had."""
+        cursor, random, around = self.cursor, self.host_random, self.contents.surroundings
+        epoch = cursor.epochs_before + cursor.epochs_done + 1
+        batches = feed.batches(epoch, max(cursor.batches - 1, 0))
+        if not cursor.batches:
+            random.begin_epoch()
+            if around:
+                around.begin_epoch()
+            return batches
+        with random.replaying_epoch():
+            last = next(batches, None)  # The feed reads and skips the others on its way there.
+        if around:
+            around.catch_up()
+        if last:  # All that is left may be the epoch's remainder.
+            self._note_batch(last)
+        if last and last.rows is None and cursor.checksum not in (None, last.checksum()):
+            logger.warning(
+                "Batch %d of the data is not the one that the run was trained on, so the rest of "
+                "this epoch may repeat or miss samples.",
+                cursor.batches,
+            )
+        return batches
+
+    def pass_used_batches(self, feed: Feed) -> None:
+        """Take what an earlier worker took, since the next run may go on with the same data."""
+        around = self.contents.surroundings
+        is_iterator = isinstance(feed, IterableFeed) and isinstance(feed.source, Iterator)
+        if self.cursor.batches and (is_iterator or (around and around.has_changed_data)):
+            self.batches_left(feed)
+
+    def end_epoch(self) -> None:
+        self.cursor.epochs_done, self.cursor.batches = self.cursor.epochs_done + 1, 0
+        if self.contents.surroundings:
+            self.contents.surroundings.end_epoch()
 
     def end(self) -> None:
         self._carried.end()
