@@ -1,5 +1,6 @@
 """Which rows of a table are its header, its samples, comments and totals."""
 
+import math
 import re
 
 import numpy as np
@@ -97,6 +98,8 @@ def test_a_header_of_years_is_no_sample(read, label, names):
 def test_other_headers_of_numbers(read):
     assert read(FRAME.set_axis([400, 410, 420, "y"], axis=1).to_csv())[1] == VALUES.tolist()
     assert read(pd.DataFrame(VALUES).to_csv())[1] == VALUES.tolist()
+    assert read(pd.DataFrame(VALUES, columns=[0, 6, 24, 48]).to_csv())[1] == VALUES.tolist()
+    assert read(CSV.replace(",".join(NAMES), "9,19,2,601"))[1] == VALUES.tolist()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,8 @@ def test_uneven_numbers_unlike_their_columns_are_a_header(read, names):
 def test_a_first_row_that_starts_a_series_is_data(read):
     sales = [[2000, 1900], *([2001 + n, 2200 + n**3] for n in range(9))]
     motion = [[0, 10, 20, 30], *([n / 16, *row[:3]] for n, row in enumerate(VALUES.tolist(), 1))]
-    for rows_ in (sales, motion):
+    wave = [[0, 1], *([n / 5, round(math.cos(n / 5), 4)] for n in range(1, 12))]
+    for rows_ in (sales, motion, wave):
         _, values, said = read("".join(",".join(map(str, row)) + "\n" for row in rows_))
         assert values == rows_ and "is a header, put a letter" in said
 
@@ -175,7 +179,10 @@ def test_years_under_a_header_are_a_second_header(read):
 
 @pytest.mark.parametrize("dittos", ["B", "BC", "BCF"])
 def test_ditto_marks_join_no_rows(read, dittos):
-    assert read(re.sub(f"vat [{dittos}]", '"', CSV))[:2] == (NAMES, VALUES.tolist())
+    text = re.sub(f"vat [{dittos}]", '"', CSV)
+    twice = re.sub("(?m)^([^,]+,)", r"\1\1", text)
+    for form in (text, twice, 'Vats of 50" and more\n' + text):
+        assert read(form)[:2] == (NAMES, VALUES.tolist())
 
 
 def test_row_labels_that_pandas_saved_twice_are_no_feature(read, path):
@@ -271,6 +278,30 @@ def test_no_sample_of_a_small_table_is_taken_for_a_total(read):
         values = rng.normal(rng.choice([0, 3]), rng.choice([1, 10]), shape).round(places)
         text = pd.DataFrame(values).add_prefix("x").to_csv(index=False)
         assert read(text)[1] == values.tolist()
+
+
+@pytest.mark.parametrize("label", ["SD", "Min", "Max", "N", "Dim sum"])
+def test_a_sample_may_be_called_like_a_statistic(read, label):
+    rng = np.random.default_rng(3)
+    for place in (-4, -2, -1) * 4:
+        bits, labels = rng.integers(0, 2, (20, 3)), [f"s{n}" for n in range(20)]
+        labels[place] = label
+        assert read("s,a,b,c\n" + "".join(map(line, labels, bits)))[1] == bits.tolist()
+
+
+@pytest.mark.parametrize("label", ["N", "Total"])
+def test_a_gap_is_refused_whatever_the_label(read, label):
+    with pytest.raises(wb.DataError, match="line 4, b: the cell is empty"):
+        read(f"a,b,c\n1,2,{label}\n3,4,{label}\n5,,{label}\n6,7,{label}\n")
+
+
+def test_sums_of_groups_are_named_under_any_label(read):
+    groups = {"North": VALUES[:6], "South": VALUES[6:]}
+    text = "s,a,b,c,d\n" + "".join(
+        line(name, group.sum(0)) + "".join(line("vat", row) for row in group)
+        for name, group in groups.items()
+    )
+    assert re.search(r"are statistics: line 2 \(North .*line 9 \(South", read(text)[2])
 
 
 def test_an_unknown_row_after_a_statistic_is_mentioned(read):

@@ -5,10 +5,11 @@ import re
 import numpy as np
 
 from workbench.recipes.data.cells import rough_numbers
-from workbench.recipes.data.rows import Row
+from workbench.recipes.data.rows import Row, is_numeric
 from workbench.recipes.data.summary import Summary
 
 _YEARS = np.arange(1800, 2101)
+_HEADING = re.compile("name|id|sample|subject|gene|country|region|product|item|date", re.IGNORECASE)
 
 
 def is_header(body: list[Row], *, has_header: bool, summary: Summary) -> bool:
@@ -22,7 +23,9 @@ def is_header(body: list[Row], *, has_header: bool, summary: Summary) -> bool:
     if not rest or is_number.sum() < 2:
         return False
     below = np.array([rough_numbers([*row.cells, *[""] * width][:width]) for row in rest])
-    heads_numbers = np.isfinite(below[:, ~is_number]).any()  # A word or a gap, above numbers.
+    # A word above numbers, or the gap above pandas' row labels. Other gaps are missing values.
+    is_name = [not is_numeric(cell) and (cell or not n) for n, cell in enumerate(first.cells)]
+    heads_numbers = np.isfinite(below[:, np.array(is_name, bool)]).any()
     numbers, below = numbers[is_number], below[:, is_number]
 
     kind = _series(numbers)
@@ -38,20 +41,21 @@ def is_header(body: list[Row], *, has_header: bool, summary: Summary) -> bool:
     if has_header:
         if kind == "years" and is_regular and (beyond > 0).all():
             return True
-        if kind and is_far:
+        if kind == "years" or (kind and is_far) or (is_regular and numbers[1] - numbers[0] > 9):
             summary.note(f"If {first} is a second header, remove it: it is read as data.")
         return False
 
-    if kind == "counted":
-        found = is_regular or heads_numbers or is_apart
+    if _HEADING.fullmatch(first.cells[0]) and all(row.cells[0] != first.cells[0] for row in rest):
+        found = True
+    elif not kind or heads_numbers:
+        found = bool(kind)
+    elif kind in ("counted", "years") and is_regular:
+        found = True
     elif kind == "years":
         is_sample = np.isin(below, _YEARS).all(axis=0).any() or _starts_a_series(numbers, below)
-        found = is_regular or heads_numbers or is_far or ((beyond > 0).all() and not is_sample)
-    elif kind == "steps" and heads_numbers:
-        found = True
+        found = is_far or ((beyond > 0).all() and not is_sample)
     else:
-        is_long = len(numbers) + is_far + heads_numbers > 3
-        found = bool(kind) and is_long and is_apart and not _starts_a_series(numbers, below)
+        found = len(numbers) + is_far > 3 and is_apart and not _starts_a_series(numbers, below)
     if found and not heads_numbers:
         summary.note(f"If {first} is a row of data, add a header above it.")
     elif not found and (kind or is_apart):
@@ -84,7 +88,8 @@ def _series(numbers: np.ndarray) -> str | None:
 
 
 def _starts_a_series(numbers: np.ndarray, below: np.ndarray) -> bool:
-    """Whether a column, such as the time, goes on from the first row in even steps."""
+    """Whether the rows go on smoothly from the first, or a column such as the time does evenly."""
     steps = np.diff([numbers, *below[:4]], axis=0)
     is_even = np.isclose(steps, steps[0], rtol=0.1, atol=0).all(axis=0) & (steps[0] != 0)
-    return len(steps) > 2 and bool(is_even.any())
+    is_smooth = np.isclose(steps[:1], steps[1:2], rtol=0.5, atol=0).all()
+    return len(steps) > 2 and bool(is_even.any() or is_smooth)

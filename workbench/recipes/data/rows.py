@@ -36,12 +36,17 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
     def numbers(self) -> int:
-        """Missing values count too, so that a row of them is refused and not skipped as a title."""
-        return sum(cell.lower() in _MISSING or bool(decimal_marks(cell)) for cell in self.cells)
+        """How many cells are numeric."""
+        return sum(map(is_numeric, self.cells))
 
     def __str__(self) -> str:
         text = " ".join(filter(None, self.cells))
         return f"line {self.line} ({text[:40]}{'...' * (len(text) > 40)})"
+
+
+def is_numeric(cell: str) -> bool:
+    """Missing values count too, so that a row of them is refused and not skipped as a title."""
+    return cell.lower() in _MISSING or bool(decimal_marks(cell))
 
 
 def find_delimiter(text: str) -> str:
@@ -124,20 +129,35 @@ def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
 
 def _without_lone_quotes(text: str, delimiter: str) -> str:
     """Ditto marks would pair up as quotes, and make one cell of the rows between them."""
+    lone = re.compile(f'(^|[{delimiter}]) *"(?= *([{delimiter}]|$))', re.MULTILINE)
+    if not lone.search(text):
+        return text
     lines = text.split("\n")
-    odd = [index for index, line in enumerate(lines) if line.count('"') % 2]
+    mended = {
+        n: lone.sub("\\1\N{DITTO MARK}", line) for n, line in enumerate(lines) if lone.search(line)
+    }
 
     def shape(line: str) -> tuple[int, int]:
         cells = _QUOTED.sub("x", line).split(delimiter.strip(" ") or None)
         return len(cells), sum(bool(decimal_marks(clean(cell))) for cell in cells)
 
-    shapes = Counter(found for line in lines[:SAMPLE] if odd and (found := shape(line))[1])
-    usual = max(shapes, key=shapes.__getitem__, default=None)
-    if all(shape(lines[index]) == usual for index in odd):
-        lone = re.compile(f'(?<![^{delimiter} ])"(?![^{delimiter} ])')
-        for index in odd:
-            lines[index] = lone.sub("\N{DITTO MARK}", lines[index])
-    return "\n".join(lines)
+    plain = [shape(line) for n, line in enumerate(lines[:SAMPLE]) if n not in mended] or [(0, 0)]
+    counts = Counter(numbers for _, numbers in plain if numbers)
+    usual, widest = max(counts, key=counts.__getitem__, default=None), max(plain)[0]
+    fits = {(width, usual) for width in range(widest + 1)}
+    dittos = {n: line for n, line in mended.items() if shape(line) in fits}
+    # A real quote that stands alone has its other half on a line that is no whole row.
+    half = re.compile(f'(^|[{delimiter}])"|"([{delimiter}]|$)')
+    halves = sum(
+        line.count('"') % 2 and bool(half.search(line))
+        for n, line in enumerate(lines)
+        if n not in dittos
+    )
+    return (
+        "\n".join(dittos.get(n, line) for n, line in enumerate(lines))
+        if len(dittos) > halves
+        else text
+    )
 
 
 def clean(cell: str) -> str:
