@@ -66,6 +66,11 @@ def test_folders_for_the_parts_are_kept_to(tmp_path, given, train, validation, t
         assert set(homes(pictures, part)) == {f"{home}/a", f"{home}/b"}
 
 
+def test_a_part_may_be_unpacked_into_a_folder_of_its_own_name(tmp_path):
+    tree(tmp_path, "train/train/a", "train/train/b", "test/a", "test/b", "test/@eaDir", count=4)
+    assert images.load(tmp_path).classes == ["a", "b"]
+
+
 def test_a_test_part_that_lacks_a_class_keeps_the_labels(tmp_path, capsys):
     pictures = images.load(tree(tmp_path, "train/a", "train/b", "test/b"))
     assert [picture.label for picture in pictures.test] == [1, 1, 1]

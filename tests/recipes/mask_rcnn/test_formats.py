@@ -319,3 +319,31 @@ def test_a_picture_is_not_taken_for_another_of_its_name(tmp_path, capsys):
     content["images"].append(content["images"][0] | {"id": 50, "file_name": "day2/wide.jpg"})
     with pytest.raises(wb.DataError, match=r"day2/wide\.jpg.*day1/wide\.jpg"):
         load(write(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("images/{}/{}.png", "masks/{}/{}.png"), ("{}/{}.png", "{}/{}_mask_1.png")],
+)
+def test_a_mask_belongs_to_the_image_in_its_own_folder(tmp_path, image, mask):
+    for group, grey, shape in [("cats", 1, LEFT), ("dogs", 2, RIGHT)]:
+        for n in (1, 2):
+            save(tmp_path / image.format(group, n), Image.new("L", (40, 30), grey))
+            save(tmp_path / mask.format(group, n), Image.fromarray(255 * shape))
+    (tmp_path / image.format("cats", 2)).unlink()
+    (tmp_path / mask.format("dogs", 2)).unlink()
+    dataset = load(tmp_path)
+    found = {s.pixels()[0, 0, 0]: s.instances[0].mask() for s in dataset.train + dataset.held_out}
+    assert len(dataset.train + dataset.held_out) == 2
+    np.testing.assert_array_equal([found[1], found[2]], [LEFT, RIGHT])
+
+
+def test_a_mask_of_all_the_numbered_ones_is_no_further_object(tmp_path):
+    for n in (1, 2):
+        save(tmp_path / f"{n}.png")
+        for name, mask in {"": LEFT | RIGHT, "_0": LEFT, "_1": RIGHT}.items():
+            save(
+                tmp_path / f"{n}_mask{name}.png",
+                Image.fromarray((255 - (Y > 9)).astype("u1") * mask),
+            )
+    assert_objects(load(tmp_path), [("object", LEFT), ("object", RIGHT)])

@@ -14,7 +14,7 @@ PICTURE_SUFFIXES = {
 # What may follow the name of a part, as in trainset or TestImages.
 PART_ENDINGS = "set|data|dataset|images?|imgs?|pictures|pics|photos"
 
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r"}
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "@eadir"}
 
 
 def visible_files(folder: Path, depth: int) -> Iterator[Path]:

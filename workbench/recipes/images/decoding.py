@@ -1,6 +1,5 @@
 """A picture file as a square of RGB bytes, the way up that a viewer shows it."""
 
-import importlib.util
 import math
 from pathlib import Path
 
@@ -8,11 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 import workbench as wb
-from workbench.recipes.mask_rcnn.data.pictures import picture, upright
-
-# Two builds of one library. The first has no wheels for the newest Python.
-if _heif := next(filter(importlib.util.find_spec, ("pi_heif", "pillow_heif")), None):
-    importlib.import_module(_heif).register_heif_opener()
+from workbench.recipes.mask_rcnn.data.pictures import HEIF, picture, upright
 
 MAX_PIXELS = 80_000_000  # An iPhone's largest photograph has 48 million, and its panorama 63.
 MIN_SIDE = 8
@@ -69,7 +64,7 @@ def decode(path: Path, size: int) -> Image.Image:
 
 
 def _why_unknown(path: Path) -> str:
-    if not _heif and path.suffix.lower() in (".heic", ".heif", ".hif"):
+    if not HEIF and path.suffix.lower() in (".heic", ".heif", ".hif"):
         return "needs a decoder for HEIC: pip install pillow-heif"
     return "holds no picture of a known format" if path.stat().st_size else "is empty"
 

@@ -35,10 +35,12 @@ def find_pictures(folder: Path, summary: Summary) -> tuple[list[str], list[Entry
     if not pictures:
         raise _refusal(f"{folder} has no pictures. {EXPECTED}", summary)
     parts = _part_folders(folder, pictures)
-    level = 1 if parts else 0  # Where a class's name stands in a route.
+    # Unpacking train.zip often gives train/train/cat.
+    doubled = {top for top in parts if [*visible_files(folder / top, 1)] == [folder / top / top]}
 
     entries, nested = [], set()
     for route in pictures:
+        level = bool(parts) + (route[0] in doubled)  # Where a class's name stands in it.
         if len(route) < level + 2:
             summary.leave_out("in no class's folder", Path(*route))
         elif parts and route[0] not in parts:
@@ -51,6 +53,7 @@ def find_pictures(folder: Path, summary: Summary) -> tuple[list[str], list[Entry
 
     # A class's folder with no picture in it is a class too, and is refused later by its name.
     homes = [folder / name for name, part in parts.items() if part == "train"] or [folder]
+    homes = [home / home.name if home.name in doubled else home for home in homes]
     folders = {path for home in homes for path in visible_files(home, 1) if path.is_dir()} - runs
     classes = sorted({entry.name for entry in entries} | {_class_name(f.name) for f in folders})
     _require_classes(folder, entries, sorted(nested), summary)

@@ -9,7 +9,7 @@ import workbench as wb
 from workbench.recipes.data.files import PART_ENDINGS, spaced, visible_files
 
 DEPTH = 3  # As in train/masks/7.png.
-PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic", ".heif")
 
 _PARTS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 # COCO's own download has these beside its instances.

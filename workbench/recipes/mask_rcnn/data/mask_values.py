@@ -68,6 +68,10 @@ def _values(file: Path, summary: Summary) -> np.ndarray:
     with opened(file) as image:
         if image.mode == "P":
             ids = _indices(image, summary)
+        elif (
+            image.mode == "F" and ((greys := np.asarray(image)) % 1).any()
+        ):  # Such as 1/3, 2/3 and 1.
+            ids = np.searchsorted(np.union1d(greys, [0]), greys)
         else:
             ids = _colours(image) if len(image.getbands()) > 1 else np.array(image, np.int64)
         is_lossy = file.suffix.lower() not in _LOSSLESS or image.format == "JPEG"

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -25,7 +26,14 @@ _ONLY_MASKS = re.compile(f"^(?!.*({_IMAGES.pattern})).*({_FOLDER.pattern})|mask"
 _BY_OBJECT = re.compile("object|instance", re.IGNORECASE)
 _NEARLY_WHITE = range(250, 256)
 
-_ByName = dict[tuple[str | None, str], list[Path]]
+_Group = tuple[str, ...]  # The folders that a file is in, without those like images and masks.
+_ByName = dict[tuple[str | None, str], dict[_Group, list[Path]]]
+
+
+class _Name(NamedTuple):
+    part: str | None
+    stem: str
+    group: _Group
 
 
 def pair_masks(root: Path, files: list[Path]) -> dict[Path, list[Path]]:
@@ -35,25 +43,28 @@ def pair_masks(root: Path, files: list[Path]) -> dict[Path, list[Path]]:
 
 
 def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[Path, list[Path]]:
-    images: _ByName = defaultdict(list)
-    masks: _ByName = defaultdict(list)
+    images: dict[Path, _Name] = {}
+    masks: _ByName = defaultdict(lambda: defaultdict(list))
+    numbered: _ByName = defaultdict(lambda: defaultdict(list))
     for file in files:
         if file.suffix.lower() in layout.PICTURES:
             folder = file.parent.relative_to(root)
-            is_mask = _AFFIX.search(file.stem) or _holds_masks(folder, mask_folder)
-            stem = _IMAGE_AFFIX.sub("", _AFFIX.sub("", file.stem)).lower()
-            (masks if is_mask else images)[layout.part_of(folder), stem].append(file)
-    pairs: dict[Path, list[Path]] = {}
-    for (part, stem), found in images.items():
-        # One folder of masks may serve all the parts.
-        if candidates := masks.get((part, stem)) or masks.get((None, stem)):
-            pairs |= {image: [_choose(image, candidates, root)] for image in found}
+            part, group = layout.part_of(folder), tuple(filterfalse(_is_telling, folder.parts))
+            if _AFFIX.search(file.stem) or _holds_masks(folder, mask_folder):
+                masks[part, _bare(file.stem)][group].append(file)
+            else:
+                images[file] = _Name(part, _bare(file.stem), group)
+            if found := _NUMBERED.fullmatch(file.stem):
+                numbered[part, _bare(found[1])][group].append(file)
+    groups = {name.group for name in images.values()}
+    pairs: dict[Path, list[Path]] = defaultdict(list)
+    for image, name in images.items():
+        if candidates := _look_up(masks, name, groups):
+            pairs[image].append(_choose(image, candidates, root))
     paired = set(chain(pairs, *pairs.values()))  # Such as a photograph called face_mask_1.jpg.
-    for (part, stem), found in [*masks.items(), *images.items()]:
-        if numbered := _NUMBERED.fullmatch(stem):
-            for image in images.get((part, _IMAGE_AFFIX.sub("", numbered[1])), []):
-                if more := [file for file in found if file not in paired]:
-                    pairs.setdefault(image, []).extend(more)
+    for image, name in images.items():
+        if more := [file for file in _look_up(numbered, name, groups) if file not in paired]:
+            pairs[image] += more
     for mask, count in Counter(chain(*pairs.values())).most_common(1):
         if count > 1:
             shared = listed(image for image in pairs if mask in pairs[image])
@@ -61,12 +72,29 @@ def _pair(root: Path, files: list[Path], mask_folder: re.Pattern[str]) -> dict[P
     return dict(sorted(pairs.items()))
 
 
+def _bare(stem: str) -> str:
+    return _IMAGE_AFFIX.sub("", _AFFIX.sub("", stem)).lower()
+
+
+def _look_up(masks: _ByName, name: _Name, groups: set[_Group]) -> list[Path]:
+    """The masks in the image's own group, or else those that belong to no other group's images."""
+    # One folder of masks may serve all the parts.
+    found = masks.get((name.part, name.stem)) or masks.get((None, name.stem), {})
+    return found.get(name.group) or [
+        mask
+        for group in found
+        if group not in groups or name.group[: len(group)] == group
+        for mask in found[group]
+    ]
+
+
+def _is_telling(name: str) -> bool:
+    return bool(_FOLDER.search(name) or _IMAGES.search(name))
+
+
 def _holds_masks(folder: Path, mask_folder: re.Pattern[str]) -> bool:
     """The innermost telling name decides, as in segmentation/images or masks/train."""
-    telling = (
-        name for name in reversed(folder.parts) if _FOLDER.search(name) or _IMAGES.search(name)
-    )
-    return bool(mask_folder.search(next(telling, "")))
+    return bool(mask_folder.search(next(filter(_is_telling, reversed(folder.parts)), "")))
 
 
 def _choose(image: Path, masks: list[Path], root: Path) -> Path:
@@ -76,9 +104,13 @@ def _choose(image: Path, masks: list[Path], root: Path) -> Path:
         shared = len(set(image.parents) & set(mask.parents))
         return shared, bool(_BY_OBJECT.search(str(mask.relative_to(root))))
 
-    best = [mask for mask in masks if rank(mask) == max(map(rank, masks))]
+    highest = max(map(rank, masks))
+    best = [mask for mask in masks if rank(mask) == highest]
     if len(best) > 1:
-        raise wb.DataError(f"{image} has {len(best)} masks ({listed(best)}). Keep one.")
+        raise wb.DataError(
+            f"{image} has {len(best)} masks ({listed(best)}). Give each image one mask of its "
+            "name, or one for each object, as 7_mask_1.png and 7_mask_2.png for 7.jpg."
+        )
     return best[0]
 
 
@@ -94,17 +126,31 @@ def read_masks(pairs: dict[Path, list[Path]], reading: Reading) -> list[Sample]:
                 samples[image], shape = reading.sample(image, ids.shape), ids.shape
             if ids.shape != shape:
                 raise wb.DataError(f"{mask} and {masks[0]} differ in size. Save them alike.")
-            objects[mask] = _instances(mask, ids, label)
+            found = np.unique(ids[ids != 0]).tolist()
             if len(masks) > 1 or (_NUMBERED.match(mask.stem) and not _NUMBERED.match(image.stem)):
                 reading.summary.note("An object with a mask file of its own is kept whole.")
+                ids = np.sign(ids) if all(value in _NEARLY_WHITE for value in found) else ids
             else:
-                values[mask] = np.unique(ids[ids != 0]).tolist()
+                values[mask] = found
+            objects[mask] = _instances(mask, ids, label)
+        if _is_union(objects[masks[0]], [*chain(*map(objects.__getitem__, masks[1:]))]):
+            why = "the same objects as in the numbered masks"
+            reading.summary.leave_out(why, masks[0].relative_to(reading.root))
+            objects[masks[0]] = []
     for mask in _binary(values, reading) if values else []:
         whole = np.any([instance.mask() for instance in objects[mask]], axis=0)
         objects[mask] = _instances(mask, ndimage.label(whole, np.ones((3, 3)))[0], label)
     for image, masks in pairs.items():
         samples[image].instances.extend(chain(*(objects[mask] for mask in masks)))
     return list(samples.values())
+
+
+def _is_union(first: list[Instance], rest: list[Instance]) -> bool:
+    if not (first and rest):
+        return False
+    return np.array_equal(
+        *(np.any([each.mask() for each in side], axis=0) for side in (first, rest))
+    )
 
 
 def _binary(values: dict[Path, list[int]], reading: Reading) -> list[Path]:

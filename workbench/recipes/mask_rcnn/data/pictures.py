@@ -1,5 +1,6 @@
 """Image files as RGB bytes, the way up that they were annotated."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,10 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 import workbench as wb
+
+# Two builds of one library. The first has no wheels for the newest Python.
+if HEIF := next(filter(importlib.util.find_spec, ("pi_heif", "pillow_heif")), None):
+    importlib.import_module(HEIF).register_heif_opener()
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # The orientations in EXIF that swap width and height.
 _TURNS = {  # By EXIF's orientation.
