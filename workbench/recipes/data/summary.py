@@ -1,5 +1,6 @@
 """What a reader took, and what it left out and why."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -59,8 +60,9 @@ class Summary:
         lines = [f"Read {counted(total, unit)} from {self.source}{parts}."]
         lines += _class_table(counts) if counts else []
         lines += self.remarks() + ([] if self._left_out else [f"No {unit} was left out."])
-        # A file's name may hold bytes that no terminal can print.
-        print("\n  ".join(lines).encode(errors="backslashreplace").decode())
+        # A file's name may hold what the terminal cannot print.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print("\n  ".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def count_classes(classes: Sequence[str], labels: Mapping[str, ArrayLike]) -> Counts:
