@@ -18,7 +18,7 @@ from workbench import cli
 from workbench.recipes import mask_rcnn
 from workbench.recipes.mask_rcnn.boxes import mirrored
 from workbench.recipes.mask_rcnn.data.samples import Instance, Sample, bounds, compress
-from workbench.recipes.mask_rcnn.detections import rescored
+from workbench.recipes.mask_rcnn.detections import rescored, without_doubles
 from workbench.recipes.mask_rcnn.optimizer import AdamW
 
 CROPPED = replace(TINY, crop=0.75, scaled_rates=True, roi_objects=3)
@@ -46,7 +46,8 @@ def test_held_out_images_are_seen_whole():
 
 
 def test_both_ways_a_mirrored_image_has_mirrored_objects():
-    model = mask_rcnn.MaskRCNN(3, replace(TINY, both_ways=True, mask_scoring=True)).eval()
+    config = replace(TINY, both_ways=True, mask_scoring=True, mask_suppression=True)
+    model = mask_rcnn.MaskRCNN(3, config).eval()
     images, regions = mx.random.uniform(0, 255, (1, 32, 32, 3)), mx.array([[[2.0, 4, 20, 30]]])
     model.proposals = lambda *_: regions  # These come from one side only.
     found = model(images)
@@ -62,6 +63,15 @@ def test_a_doubtful_mask_lowers_its_score_and_its_rank():
     found = rescored({"scores": scores, "labels": labels, "box_masks": masks})
     assert found["labels"].tolist() == [[2, 1, 0]]
     np.testing.assert_allclose(found["scores"], [[0.72, 0.54, 0]], rtol=1e-6)
+
+
+def test_a_mask_that_a_better_one_of_its_class_covers_loses_that_share():
+    masks = mx.array([[1, 1, 1, 0], [1, 1, 0, 0], [0, 0, 1, 1], [1, 1, 1, 0], [0, 0, 0, 0]]) > 0
+    scores, labels = mx.array([[0.9, 0.8, 0.7, 0.6, 0]]), mx.array([[1, 1, 1, 2, 0]])
+    found = without_doubles({"scores": scores, "labels": labels, "masks": masks[None, :, None]})
+    assert found["labels"].tolist() == [[1, 2, 1, 1, 0]]
+    np.testing.assert_allclose(found["scores"], [[0.9, 0.6, 0.35, 0, 0]], rtol=1e-6)
+    np.testing.assert_array_equal(found["masks"][0, 2, 0], masks[2])
 
 
 @pytest.mark.parametrize(("size", "factor"), [(0.0, 0.25), (0.015, 0.5), (0.06, 2), (1.0, 3)])

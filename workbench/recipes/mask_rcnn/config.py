@@ -36,6 +36,8 @@ class Config:
         mask_weight: The factor on the loss `mask`.
         both_ways: Whether inference averages the heads over the image and its mirror image.
         mask_scoring: Whether a detection's score is multiplied by the confidence of its mask.
+        mask_suppression: Whether boxes may overlap more, as in a crowd, and a detection instead
+            loses the share of its score that a better mask of its class covers.
     """
 
     image_size: int = 128
@@ -64,6 +66,7 @@ class Config:
     mask_weight: float = 1.0
     both_ways: bool = False
     mask_scoring: bool = False
+    mask_suppression: bool = False
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -105,6 +108,7 @@ LARGE = Config(
     mask_weight=2.0,
     both_ways=True,
     mask_scoring=True,
+    mask_suppression=True,
 )
 # What `large` meant for the runs that stored no configuration. Its layers are those of `LARGE`.
 FIRST_LARGE = replace(
@@ -123,4 +127,5 @@ FIRST_LARGE = replace(
     mask_weight=1.0,
     both_ways=False,
     mask_scoring=False,
+    mask_suppression=False,
 )

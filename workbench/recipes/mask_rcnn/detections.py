@@ -8,7 +8,8 @@ from workbench.recipes.mask_rcnn.config import Config
 from workbench.recipes.mask_rcnn.heads import DELTA_SCALE
 from workbench.recipes.mask_rcnn.suppression import highest, kept_rows, suppress
 
-_LOWEST_SCORE, _OVERLAP = 0.05, 0.5
+_LOWEST_SCORE = 0.05
+_OVERLAP, _OVERLAP_WITH_MASKS = 0.5, 0.7
 
 
 class Detections(nn.Module):
@@ -29,7 +30,8 @@ class Detections(nn.Module):
         boxes = decode(deltas, pick(regions, best // classes))
         boxes = mx.clip(boxes, 0, side or config.image_size)
         usable = (scores >= _LOWEST_SCORE) & (area(boxes) > 0)
-        kept = suppress(boxes, usable, _OVERLAP, config.detections, groups=labels)
+        overlap = _OVERLAP_WITH_MASKS if config.mask_suppression else _OVERLAP
+        kept = suppress(boxes, usable, overlap, config.detections, groups=labels)
         return tuple(kept_rows(values, *kept) for values in (boxes, scores, labels))
 
 
@@ -37,8 +39,22 @@ def rescored(found: dict[str, mx.array]) -> dict[str, mx.array]:
     """Weigh each score by the mean probability within its mask, which is low for a poor mask."""
     inside = found["box_masks"] > 0.5
     confidence = (found["box_masks"] * inside).sum((-2, -1)) / mx.maximum(inside.sum((-2, -1)), 1)
-    scores = found["scores"] * confidence
-    order = highest(scores, scores.shape[1])
+    return _ranked(found, found["scores"] * confidence)
+
+
+def without_doubles(found: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Weigh each score by the share of its mask that no better mask of its class has.
+
+    Two people side by side have boxes that overlap, and masks that do not.
+    """
+    masks, labels = found["masks"].flatten(2).astype(mx.float32), found["labels"]
+    shared = mx.tril(masks @ masks.swapaxes(1, 2), -1) * (labels[:, :, None] == labels[:, None])
+    return _ranked(found, found["scores"] * (1 - shared.max(-1) / mx.maximum(masks.sum(-1), 1)))
+
+
+def _ranked(found: dict[str, mx.array], scores: mx.array) -> dict[str, mx.array]:
+    # A score may have fallen to that of the padding, which stays last.
+    order = highest(mx.where(found["labels"] > 0, scores, -1), scores.shape[1])
     return {name: pick(values, order) for name, values in (found | {"scores": scores}).items()}
 
 

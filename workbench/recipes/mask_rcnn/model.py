@@ -9,7 +9,7 @@ from workbench.recipes.mask_rcnn.anchors import Anchors
 from workbench.recipes.mask_rcnn.backbone import Backbone
 from workbench.recipes.mask_rcnn.boxes import mirrored
 from workbench.recipes.mask_rcnn.config import SMALL, Config
-from workbench.recipes.mask_rcnn.detections import Detections, Paste, rescored
+from workbench.recipes.mask_rcnn.detections import Detections, Paste, rescored, without_doubles
 from workbench.recipes.mask_rcnn.heads import BOX_BINS, MASK_BINS, MASK_SIDE, BoxHead, MaskHead
 from workbench.recipes.mask_rcnn.proposals import Proposals
 from workbench.recipes.mask_rcnn.pyramid import Pyramid
@@ -74,7 +74,8 @@ class MaskRCNN(nn.Module):
         }
         if self.config.mask_scoring:
             found = rescored(found)
-        return found | {"masks": self.paste(found["box_masks"], found["boxes"], side, side)}
+        found["masks"] = self.paste(found["box_masks"], found["boxes"], side, side)
+        return without_doubles(found) if self.config.mask_suppression else found
 
     def losses(
         self, images: mx.array, boxes: mx.array, labels: mx.array, masks: mx.array
