@@ -37,8 +37,8 @@ __all__ = [
 ]
 
 EPOCHS = 18
-_LARGE_EPOCHS, _LARGE_STEPS = 15, 900  # Whichever is longer.
-_STEPS_TO_VALIDATE = 300  # After each epoch of a small set, it would take a fifth of the time.
+_LARGE_EPOCHS, _LARGE_STEPS = 15, 1800  # Whichever is longer.
+_STEPS_TO_VALIDATE = 600  # After each epoch of a small set, it would take a fifth of the time.
 _WARM_UP = 0.05  # Of all steps.
 
 
