@@ -204,6 +204,7 @@ def test_a_pivot_tables_margins_are_named(read):
     [
         (CSV.replace("vat C", "#2 vat"), "line 4: '#2 vat' may be a row's label or"),
         (CSV + "Source: ONS, 2023\n", "line 14, sugar: .* If it is a note"),
+        (",1.2,3.4,5.6\n0.5,2,1,4\n0.7,3,9,1\n", "line 1, column 1: the cell is empty"),
         ("name,x\nAl,1,5\nBo,2,5\n", "decimal commas"),
         ("a,b\n5%,$3\n6%,$4\n", "signs such as % and"),
         ("a,b\n1,5%\n2,6%\n3,n/a\n", "line 4, b: 'n/a' is not a number"),

@@ -24,8 +24,10 @@ def is_header(body: list[Row], *, has_header: bool, summary: Summary) -> bool:
         return False
     below = np.array([rough_numbers([*row.cells, *[""] * width][:width]) for row in rest])
     # A word above numbers, or the gap above pandas' row labels. Other gaps are missing values.
-    is_name = [not is_numeric(cell) and (cell or not n) for n, cell in enumerate(first.cells)]
-    heads_numbers = np.isfinite(below[:, np.array(is_name, bool)]).any()
+    is_name = [bool(cell) and not is_numeric(cell) for cell in first.cells]
+    is_index = not (below[:, 0] % 1).any() and len(np.unique(below[:, 0])) == len(below)
+    is_name[0] |= not first.cells[0] and is_index
+    heads_numbers = np.isfinite(below[:, is_name]).any()
     numbers, below = numbers[is_number], below[:, is_number]
 
     kind = _series(numbers)

@@ -153,11 +153,9 @@ def _without_lone_quotes(text: str, delimiter: str) -> str:
         for n, line in enumerate(lines)
         if n not in dittos
     )
-    return (
-        "\n".join(dittos.get(n, line) for n, line in enumerate(lines))
-        if len(dittos) > halves
-        else text
-    )
+    if len(dittos) <= halves:
+        return text
+    return "\n".join(dittos.get(n, line) for n, line in enumerate(lines))
 
 
 def clean(cell: str) -> str:
