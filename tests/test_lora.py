@@ -1,6 +1,7 @@
 """LoRA on a miniature that mlx-lm loads from a folder, against mlx-lm's own trainer and loader."""
 
 import argparse
+import gc
 import importlib
 import json
 import sys
@@ -141,6 +142,7 @@ def test_checkpointing_lowers_the_peak(miniature):
         model, _ = adapted(miniature, layers=2)
         if checkpointed:
             theirs.grad_checkpoint(model.layers[0])
+        gc.collect()
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         trainer_of(model, compile=False).fit([batch], verbose=False)

@@ -1,5 +1,7 @@
 """The timed pass does the real step's work, and charges each piece to the right row."""
 
+import gc
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -188,6 +190,7 @@ def test_a_pass_holds_little_more_memory_than_the_step():
     trainer, x = trainer_of(nn.Sequential(*layers), plain), np.ones((256, 64), np.float32)
 
     def allocated(run):
+        gc.collect()
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         run()

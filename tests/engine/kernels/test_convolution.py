@@ -1,6 +1,7 @@
 """The tuned convolution against MLX's own."""
 
 import functools
+import gc
 from unittest import mock
 
 import mlx.core as mx
@@ -121,6 +122,7 @@ def test_scratch_memory_does_not_grow_with_the_unfolded_batch():
     x, weight = mx.ones((512, 24, 24, 8)), mx.ones((1, 9, 9, 8))
     gradient = mx.grad(lambda weight: tuned("conv2d")(x, weight).square().sum())
     mx.eval(x)
+    gc.collect()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(gradient(weight))

@@ -1,6 +1,7 @@
 """The tuned matrix products against MLX's own."""
 
 import functools
+import gc
 
 import mlx.core as mx
 import pytest
@@ -59,6 +60,7 @@ def test_frozen_half_weights_are_not_kept_in_float32():
     ]
     mx.eval(weights)
     gradient = mx.grad(lambda x: functools.reduce(tuned("matmul"), weights, x).square().sum())
+    gc.collect()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(gradient(mx.ones((2, 512), mx.bfloat16)))

@@ -276,6 +276,7 @@ def test_frozen_weights_are_not_copied_at_each_step():
     model.layers[0].freeze()
     trainer = trainer_for(model)
     fit(trainer, LABELS)
+    gc.collect()
     mx.reset_peak_memory()
     resting = mx.get_active_memory()
     fit(trainer, LABELS)
